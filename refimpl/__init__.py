@@ -1,0 +1,71 @@
+"""The ground truth for deep-learning kernels: float64 references, and the error that each result may have."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from refimpl.case import Case
+from refimpl.checking import assert_correct, check, expect
+from refimpl.errors import InvalidInput
+from refimpl.ops.activations import gelu, gelu_backward, leaky_relu, leaky_relu_backward, mish, mish_backward
+from refimpl.ops.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
+from refimpl.ops.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_backward,
+    binary_cross_entropy_with_logits,
+    binary_cross_entropy_with_logits_backward,
+)
+from refimpl.ops.multi_head import (
+    multi_head_attention,
+    multi_head_attention_backward,
+    transform_bias_rescale_qkv,
+    transform_bias_rescale_qkv_backward,
+)
+from refimpl.ops.optimizers import fused_adagrad, fused_adam, fused_adamw
+from refimpl.ops.varlen import varlen_attention, varlen_attention_backward
+from refimpl.verdict import Verdict
+
+if TYPE_CHECKING:
+    from refimpl import jit, strategies
+
+sdpa = scaled_dot_product_attention
+sdpa_backward = scaled_dot_product_attention_backward
+
+__all__ = [
+    "Case",
+    "InvalidInput",
+    "Verdict",
+    "assert_correct",
+    "binary_cross_entropy",
+    "binary_cross_entropy_backward",
+    "binary_cross_entropy_with_logits",
+    "binary_cross_entropy_with_logits_backward",
+    "check",
+    "expect",
+    "fused_adagrad",
+    "fused_adam",
+    "fused_adamw",
+    "gelu",
+    "gelu_backward",
+    "jit",
+    "leaky_relu",
+    "leaky_relu_backward",
+    "mish",
+    "mish_backward",
+    "multi_head_attention",
+    "multi_head_attention_backward",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention_backward",
+    "sdpa",
+    "sdpa_backward",
+    "strategies",
+    "transform_bias_rescale_qkv",
+    "transform_bias_rescale_qkv_backward",
+    "varlen_attention",
+    "varlen_attention_backward",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("jit", "strategies"):  # they bring numba and Hypothesis with them
+        return importlib.import_module(f"refimpl.{name}")
+    raise AttributeError(f"module 'refimpl' has no attribute {name!r}")

@@ -1,0 +1,88 @@
+"""Reading other libraries' arrays into numpy, exactly and without importing those libraries."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from refimpl.dtypes import FORMATS, Array, Float64Array, name_of
+from refimpl.errors import InvalidInput
+
+
+def as_numpy(value: Any, name: str = "the array") -> Array:
+    """A numpy array of the same dtype. It may share memory with `value`, so never write to it."""
+    try:
+        array = _from_torch(value) if hasattr(value, "detach") else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"{name} cannot be read as a dense array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf" and name_of(array.dtype) not in FORMATS:
+        seen = f"has dtype {array.dtype}" if hasattr(value, "dtype") else f"is a {type(value).__name__}"
+        raise InvalidInput(f"{name} {seen}; pass an array of real numbers (numpy, torch, JAX or a list).")
+    return array
+
+
+def _from_torch(tensor: Any) -> Array:
+    tensor = tensor.detach().cpu().resolve_neg()
+    if name_of(tensor.dtype) == "bfloat16":
+        return np.asarray(tensor.float().numpy()).astype("bfloat16")
+    return np.asarray(tensor.numpy())
+
+
+def widen(value: Any) -> Float64Array:
+    """The same numbers in float64."""
+    return as_numpy(value).astype(np.float64, copy=False)
+
+
+def is_float(array: Array) -> bool:
+    return name_of(array.dtype) in FORMATS
+
+
+def sum_to_shape(array: Array, shape: tuple[int, ...]) -> Array:
+    """Undo broadcasting in a gradient: add up along every axis that `shape` lacks or has as 1."""
+    extra = array.ndim - len(shape)
+    axes = (*range(extra), *(extra + i for i, size in enumerate(shape) if size == 1))
+    return np.asarray(array.sum(axes)).reshape(shape)
+
+
+def slots(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Every array among the values, with its slot: `query`, or `params[2]` for a member of a list."""
+    for name, value in values.items():
+        if isinstance(value, list):
+            yield from ((f"{name}[{i}]", member) for i, member in enumerate(value) if member is not None)
+        elif hasattr(value, "shape"):
+            yield name, value
+
+
+def owner(slot: str) -> str:
+    """The argument that a slot belongs to."""
+    return slot.partition("[")[0]
+
+
+def map_slots(values: Mapping[str, Any], change: Any) -> dict[str, Any]:
+    """The values, with `change(slot, array)` in the place of each array."""
+    changed = dict(values)
+    for name, value in values.items():
+        if isinstance(value, list):
+            changed[name] = [change(f"{name}[{i}]", member) for i, member in enumerate(value)]
+        elif hasattr(value, "shape"):
+            changed[name] = change(name, value)
+    return changed
+
+
+def shares_memory(first: Any, second: Any) -> bool:
+    """Whether two arrays overlap. CPU tensors are compared with numpy arrays too."""
+    if hasattr(first, "data_ptr") and hasattr(second, "data_ptr"):
+        if first.device != second.device or not (first.numel() and second.numel()):
+            return False
+        if first.device.type != "cpu":
+            return bool(first.data_ptr() == second.data_ptr())
+    return bool(np.shares_memory(_memory(first), _memory(second)))
+
+
+def _memory(value: Any) -> Any:
+    if not hasattr(value, "data_ptr"):
+        return value
+    if value.device.type != "cpu":
+        return np.empty(0)
+    tensor = value.detach()
+    return (tensor.view(tensor.new_empty(0).half().dtype) if tensor.element_size() == 2 else tensor).numpy()

@@ -1,0 +1,166 @@
+"""The errors in some whole rows of attention, step by step as a tiled kernel computes them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from refimpl.bounds import model as constants
+from refimpl.bounds.inexact import Inexact, lift, setting
+from refimpl.bounds.propagation import exact_product, partial_product
+from refimpl.dtypes import Array
+from refimpl.ops.attention import Rules
+
+# The error of exp(s − top) in units of u · (1 + |s| + |top|). The subtraction adds one to the exponential's own slope,
+# and a kernel that folds log₂ e into the scale rounds s and top apart, so their closeness does not help.
+_EXPONENT = max(constants.EXP, constants.EXP_SLOPE + 1)
+_DEFEATED = 1.0  # a relative error of the probabilities at which first-order analysis says nothing more
+_FIRST_ORDER = 0.1  # and one up to which their variance can be believed
+_FEWEST_ULPS = 4  # probabilities that span fewer ulps of the storage type are all rounded the same way
+
+
+class Rows:
+    """`q` is (heads, rows, E); `k` and `v` hold every key of those heads."""
+
+    def __init__(self, q: Inexact, k: Inexact, v: Inexact, bias: Array, keep: Array | None, rules: Rules) -> None:
+        self.model, self.q, self.k, self.v, self.rules, self.keep = q.model, q, k, v, rules, keep
+        self.scale = setting(self.model, rules.scale_for(q.shape[-1]))
+        self.visible = bias > -np.inf
+        self.cap_slope: Any = None
+        self._softmax(self._scores(), np.where(self.visible, bias, 0.0))
+
+    @property
+    def _prescalings(self) -> int:
+        """How many of q and k may be scaled and stored first. Eager code scales each by the scale's root."""
+        return 2 if self.model.narrow_intermediates else int("prescale" in self.model.allow and self.model.is_narrow)
+
+    def _scores(self) -> Inexact:
+        s: Any = partial_product(self.q, self.k.mT, self.q.shape[-1])
+        if self.model.narrow_intermediates:
+            s = s.stored()
+        s = s * self.scale
+        if self._prescalings:
+            s = self._prescaled(s)
+        if self.rules.softcap is not None:
+            cap = setting(self.model, self.rules.softcap)
+            t = np.tanh(s / cap)
+            s, self.cap_slope = t * cap, 1 - t * t
+        return s  # type: ignore[no-any-return]
+
+    def _prescaled(self, s: Inexact) -> Inexact:
+        q, k, storage, scale = np.abs(self.q.value), np.abs(self.k.value), self.model.storage, abs(self.scale.value)
+        unit = self._prescalings * storage.unit
+        underflow = storage.underflow * (q.sum(-1, keepdims=True) + k.sum(-1)[..., None, :])
+        # Elements of one magnitude are all rounded alike, which scales the whole score.
+        variance = None if s.variance is None else unit**2 * ((scale**2 * q**2) @ (k**2).mT + s.value**2)
+        return s.plus_error(unit * scale * (q @ k.mT) + underflow, variance)
+
+    def _softmax(self, s: Inexact, bias: Array) -> None:
+        """By hand: an error that all the scores of a row share cancels, and a hidden key adds none."""
+        model, keys = self.model, s.shape[-1]
+        narrow = model.storage.unit * model.narrow_intermediates
+        biased = s.value + bias
+        shifted = np.where(self.visible, biased, -np.inf)
+        top = shifted.max(-1, keepdims=True)
+        empty = top == -np.inf
+        top[empty] = 0.0
+        shifted -= top
+        total = np.where(empty, 1.0, np.exp(shifted).sum(-1, keepdims=True))
+        log_p = shifted - np.log(total)
+        p = np.exp(log_p)
+
+        own = _EXPONENT * model.unit * (1 + np.abs(biased) + np.abs(top))
+        if self.rules.additive_mask is not None:
+            own += (model.unit + narrow) * np.abs(biased) * (bias != 0)
+        if narrow:
+            own += narrow * (1 + np.abs(biased - top))  # the difference and its exponential are stored
+        error = np.where(self.visible, s.bound + own, 0.0)
+        # p · (exp(error) − 1), in a form that is also right where p underflows but the error is huge.
+        grown = np.exp(np.minimum(log_p + error, _DEFEATED)) * np.minimum(error, 1.0)
+        worst, typical = model.sum_error(keys)
+        rescaling = model.unit * (constants.EXP + constants.DIVISION) + 2 * narrow
+        shared = np.log1p(grown.sum(-1, keepdims=True)) + worst + rescaling
+        self.defeated = grown.max(-1, keepdims=True) >= _DEFEATED
+        bound = grown * np.exp(shared) + p * np.expm1(shared) + model.working.underflow * self.visible
+
+        variance = None
+        if s.variance is not None:
+            each = np.where(p > 0, s.variance + own * own / 3, 0.0)
+            variance = p * p * (each + (p * each).sum(-1, keepdims=True) + (typical + rescaling) ** 2 / 3)
+            variance += np.where((shared > _FIRST_ORDER) | self._are_flat(p, log_p), np.inf, 0.0)
+        self.p = Inexact(model, p, bound, variance)
+        lse = Inexact(model, top + np.log(total), np.where(self.defeated, error.max(-1, keepdims=True), 0) + shared)
+        self.lse = lse.rounded(constants.LOG_RELATIVE, constants.LOG_ABSOLUTE + constants.LOG_RELATIVE * math.log(keys))
+
+    def _are_flat(self, p: Array, log_p: Array) -> bool:
+        """Whether most rows' probabilities are nearly equal, as with tiny queries or a scale of 0."""
+        log_p = np.where(p > 0, log_p, 0.0)
+        deviation = log_p - (p * log_p).sum(-1, keepdims=True)
+        width = np.sqrt((p * deviation * deviation).sum(-1))[p.max(-1) < 0.5]
+        return bool(width.size and np.median(width) < _FEWEST_ULPS * 2 * self.model.storage.unit)
+
+    def _stored(self, x: Inexact) -> Inexact:
+        return np.where(self.visible, x.stored(), 0.0) if self.model.is_narrow else x  # type: ignore[call-overload,no-any-return]
+
+    def _dropped(self, x: Inexact) -> Inexact:
+        if not self.rules.dropout_p:
+            return x
+        if self.rules.dropout_p == 1:
+            return exact_product(x, lift(x, 0.0))
+        gain = 1 / (1 - setting(self.model, self.rules.dropout_p))
+        return np.where(self.keep, x * gain, 0.0)  # type: ignore[call-overload,no-any-return]
+
+    def weights(self) -> Inexact:
+        """The probabilities as they meet the values: rounded to the storage type."""
+        if not hasattr(self, "_weights"):
+            self._weights = self._dropped(self._stored(self.p))
+        return self._weights
+
+    def output(self) -> Inexact:
+        out = partial_product(self.weights(), self.v, self.v.shape[-2])
+        if self.model.is_narrow:  # a row's sum may be taken over its rounded probabilities
+            storage = self.model.storage
+            share = storage.unit + storage.underflow * self.visible.sum(-1, keepdims=True)
+            out = out.plus_error(share * (np.abs(out.value) + out.bound), 0.0)
+        # However wrong the probabilities are, the output is a mean of the values.
+        reach = 2 * self.rules.dropout_gain * (np.abs(self.v.value) + self.v.bound).max(-2, keepdims=True)
+        out.bound = np.where(self.defeated, np.abs(out.value) + reach, out.bound)
+        return out
+
+    def gradients(self, g: Inexact, queries: int) -> tuple[Inexact, Inexact, Inexact, Inexact]:
+        """These rows of dQ and of the mask's gradient, and their share of dK and dV."""
+        dp = self._dropped(g @ self.v.mT)
+        delta = self._delta(g, dp)
+        # The error of delta is the same along a row, so its variance goes round the sum over the keys.
+        dm = self.p * (dp - Inexact(self.model, delta.value, delta.bound, None if delta.variance is None else 0.0))
+        ds = self._scaled(dm if self.cap_slope is None else dm * self.cap_slope)
+        dq, dk = partial_product(ds, self.k, self.k.shape[-2]), partial_product(ds.mT, self.q, queries)
+        if dq.variance is not None:
+            p = self.scale.value * self.p.value
+            dq.variance += delta.variance * (p @ self.k.value) ** 2
+            dk.variance += (delta.variance * p * p).mT @ self.q.value**2
+        dv, dm = partial_product(self.weights().mT, g, queries), self._stored(dm)
+        if self.defeated.any():  # probabilities recomputed from such a row's lse may be anything
+            dq.bound = np.where(self.defeated, np.inf, dq.bound)
+            dm.bound = np.where(self.defeated, np.inf, dm.bound)
+            for shared in (dk, dv):
+                shared.bound = np.where((self.defeated & self.visible).any(-2)[..., None], np.inf, shared.bound)
+        return dq, dk, dv, dm
+
+    def _delta(self, g: Inexact, dp: Inexact) -> Inexact:
+        """rowsum(g ∘ O) from the stored output, or rowsum(P ∘ dP)."""
+        delta = (g * self.output().stored()).sum(-1, keepdims=True)
+        by_keys = exact_product(self._stored(self.p), dp).sum(-1, keepdims=True)
+        delta.bound = np.maximum(delta.bound, by_keys.bound)
+        if delta.variance is not None:
+            delta.variance = np.maximum(delta.variance, by_keys.variance)
+        return delta
+
+    def _scaled(self, ds: Inexact) -> Inexact:
+        """The scores' gradient times the scale, stored before or after that product."""
+        scaled = self._stored(ds) * self.scale
+        if not self.model.is_narrow:
+            return scaled
+        storage = self.model.storage
+        error = storage.underflow * self.visible + self._prescalings * storage.unit * np.abs(scaled.value)
+        return scaled.plus_error(error)

@@ -1,0 +1,178 @@
+"""The error-carrying array: a value, a bound on a kernel's error in it, and that error's variance.
+
+Arithmetic and numpy's functions work on it, so a bound reads like the kernel that it describes. The rule for each
+function is in `propagation`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from refimpl.bounds.model import Model
+from refimpl.dtypes import Array, round_to
+from refimpl.errors import InvalidInput
+
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+@dataclass(eq=False)
+class Inexact:
+    """`bound` and `variance` broadcast against `value`. A plain 0.0 means exact."""
+
+    model: Model
+    value: Array
+    bound: Any = 0.0
+    variance: Any = None  # None where it is not tracked
+    is_setting: bool = False  # computed from options alone, as on a host, so never in the storage type
+    undefined: Any = False  # where kernels have no agreed answer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def is_exact(self) -> bool:
+        return is_zero(self.bound)
+
+    @property
+    def mT(self) -> "Inexact":
+        return self.swapaxes(-1, -2)
+
+    def moved(self, move: Callable[[Array], Array]) -> "Inexact":
+        """The same numbers in other places."""
+
+        def carry(part: Any) -> Any:
+            if part is None or is_zero(part):
+                return part
+            return move(part if np.shape(part) == self.shape else np.broadcast_to(part, self.shape))
+
+        return Inexact(self.model, move(self.value), carry(self.bound), carry(self.variance), self.is_setting)
+
+    def __getitem__(self, index: Any) -> "Inexact":
+        return self.moved(lambda array: array[index])
+
+    def reshape(self, *shape: int) -> "Inexact":
+        return self.moved(lambda array: array.reshape(shape))
+
+    def swapaxes(self, first: int, second: int) -> "Inexact":
+        return self.moved(lambda array: array.swapaxes(first, second))
+
+    def sum(self, axis: Any = None, keepdims: bool = False) -> "Inexact":
+        return RULES[np.sum](self, axis, keepdims)  # type: ignore[no-any-return]
+
+    def plus_error(self, error: Any, variance: Any = None) -> "Inexact":
+        """With a further error of at most this size. Unless its variance is given, it is taken as uniform."""
+        total = None if self.variance is None else self.variance + (error * error / 3 if variance is None else variance)
+        return Inexact(self.model, self.value, self.bound + error, total, self.is_setting)
+
+    def rounded(self, units: Any = 1.0, absolute: Any = 0.0) -> "Inexact":
+        """As the result of one operation, whose own error is so many units of the working type."""
+        model = self.model
+        error = model.unit * units * (np.abs(self.value) + self.bound) + (model.unit * absolute + model.working.underflow)
+        result = self.plus_error(error)
+        return result.stored() if model.narrow_intermediates and not self.is_setting else result
+
+    def stored(self) -> "Inexact":
+        """After a round trip through the storage type. What may overflow there has no bound."""
+        if not self.model.is_narrow:
+            return self
+        storage, size = self.model.storage, np.abs(self.value) + self.bound
+        result = self.plus_error(np.maximum(storage.unit * size, storage.underflow))
+        if np.max(size, initial=0.0) > storage.largest:
+            result.bound = np.where(size > storage.largest, np.inf, result.bound)
+        return result
+
+    def except_at(self, undefined: Any) -> "Inexact":
+        """As a result, of which these elements are not to be judged."""
+        return replace(self, undefined=undefined)
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            raise InvalidInput(f"the error-carrying array has no rule for {function.__name__}.{method}({options}).")
+        return _apply(function, *operands)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _rule(function)(*args, **kwargs)
+
+    def __neg__(self) -> "Inexact":
+        return replace(self, value=-self.value)
+
+    def __add__(self, other: Any) -> "Inexact":
+        return _apply(np.add, self, other)
+
+    def __sub__(self, other: Any) -> "Inexact":
+        return _apply(np.subtract, self, other)
+
+    def __rsub__(self, other: Any) -> "Inexact":
+        return _apply(np.subtract, other, self)
+
+    def __mul__(self, other: Any) -> "Inexact":
+        return _apply(np.multiply, self, other)
+
+    def __truediv__(self, other: Any) -> "Inexact":
+        return _apply(np.divide, self, other)
+
+    def __rtruediv__(self, other: Any) -> "Inexact":
+        return _apply(np.divide, other, self)
+
+    def __matmul__(self, other: Any) -> "Inexact":
+        return _apply(np.matmul, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def is_zero(part: Any) -> bool:
+    return isinstance(part, float) and part == 0.0
+
+
+def given(model: Model, values: Array, *, track_variance: bool = False) -> Inexact:
+    """An input. It is exact, unless the working type cannot hold it or may flush it."""
+    lost: Any = 0.0
+    if model.working.name != "float64":
+        size = np.abs(values)
+        lost = np.where(size < model.working.smallest_normal, size, np.abs(values - round_to(values, "float32")))
+        lost = lost if lost.any() else 0.0
+    return Inexact(model, np.asarray(values), lost, lost * lost if track_variance else None)
+
+
+def setting(model: Model, value: Any) -> Inexact:
+    """An option, which reaches the kernel rounded to the working type."""
+    return replace(given(model, np.asarray(value, np.float64), track_variance=True), is_setting=True)
+
+
+def lift(like: Inexact, value: Any) -> Inexact:
+    """A constant of a formula. Unless the type that it is used in holds it exactly, it is rounded to that type."""
+    if isinstance(value, Inexact):
+        return value
+    model, array = like.model, np.asarray(value, np.float64)
+    narrow = model.narrow_intermediates and not like.is_setting
+    if array.ndim or round_to(array, model.storage.name if narrow else "float32") == array:
+        return Inexact(model, array, 0.0, 0.0, is_setting=not array.ndim)
+    error = abs(float(array)) * (model.storage.unit if narrow else model.unit)
+    return Inexact(model, array, error, error * error, is_setting=True)
+
+
+def lift_all(*values: Any) -> list[Inexact]:
+    like = next(value for value in values if isinstance(value, Inexact))
+    return [lift(like, value) for value in values]
+
+
+def either(first: Inexact, *others: Inexact) -> Inexact:
+    """One quantity by several honest formulas. The bound of one would reject another, so each element gets the widest."""
+    bound = first.bound
+    for other in others:
+        bound = np.fmax(bound, other.bound)
+    return Inexact(first.model, first.value, bound, None, first.is_setting)
+
+
+def _rule(function: Any) -> Callable[..., Any]:
+    if function not in RULES:
+        known = ", ".join(sorted(each.__name__ for each in RULES))
+        raise InvalidInput(f"the error-carrying array has no rule for {function.__name__}. It has rules for {known}.")
+    return RULES[function]
+
+
+def _apply(function: Any, *operands: Any) -> Inexact:
+    return _rule(function)(*lift_all(*operands))  # type: ignore[no-any-return]

@@ -1,0 +1,80 @@
+"""What an honest kernel may do. Every constant of the bounds is here, with its source."""
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from refimpl.dtypes import FORMATS, Format
+from refimpl.errors import unknown
+
+ALLOWANCES = {
+    "tf32": "float32 matrix operands are cut to 10 fraction bits",
+    "prescale": "the scale is folded into q or k, which is rounded again",
+    "approx_tanh": "hardware tanh",
+    "narrow_accumulator": "partial sums are rounded to the storage type",
+    "narrow_intermediates": "each operation's result is rounded to the storage type",
+}
+
+# In units of u, the working type's unit roundoff. One ulp is at most 2u.
+DIVISION = 4.0  # 2 ulps: CUDA's __fdividef, and PTX's div.full, which Triton uses
+SQUARE_ROOT = 4.0  # 2 ulps: CUDA's rsqrtf
+EXP, EXP_SLOPE = 4.0, 2 * 1.173  # 2 + 1.173 |x| ulps: CUDA's __expf
+LOG_RELATIVE, LOG_ABSOLUTE = 6.0, 2 ** (24 - 21.41)  # 3 ulps, or 2^-21.41 near 1: CUDA's __logf
+ERF_ABSOLUTE, TANH_ABSOLUTE = 8.0, 4.0  # measured: vectorised libraries fit polynomials to an absolute error
+MATRIX_UNIT = 2.0  # tensor cores truncate their sums rather than round them
+MATRIX_EXTRA = 2  # roundings in a matrix product beyond its additions: the products, and the final scaling
+
+LONGEST_SUM = 4096  # a longer sum is charged as this many roundings: no fast kernel adds more terms in one chain
+TF32_CUT = 2.0**-10  # truncation to 10 fraction bits
+APPROX_TANH = 2.0**-11  # relative: PTX's tanh.approx.f32
+
+
+def parse_allowances(names: Iterable[str] | str) -> frozenset[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if name not in ALLOWANCES:
+            raise unknown("allowance", name, ALLOWANCES)
+    return frozenset(listed)
+
+
+@dataclass(frozen=True)
+class Model:
+    working: Format  # the type of the arithmetic
+    storage: Format  # the type of whatever is written to memory, or fed to a matrix unit, on the way
+    allow: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, inputs: str | None, result: str, allow: frozenset[str]) -> "Model":
+        """The model for a kernel with these dtypes."""
+        formats = [FORMATS[result], FORMATS.get(inputs or result, FORMATS[result])]
+        return cls(FORMATS["float64" if result == "float64" else "float32"], max(formats, key=lambda f: f.unit), allow)
+
+    @functools.cached_property
+    def unit(self) -> float:
+        """In float64 the oracle rounds as often as the kernel, so each rounding counts twice."""
+        return self.working.unit * (2 if self.working.name == "float64" else 1)
+
+    @functools.cached_property
+    def is_narrow(self) -> bool:
+        """Whether the storage type holds less than the arithmetic does."""
+        return self.storage.unit > self.working.unit
+
+    @functools.cached_property
+    def narrow_intermediates(self) -> bool:
+        return self.is_narrow and "narrow_intermediates" in self.allow
+
+    @functools.cached_property
+    def narrow_accumulator(self) -> bool:
+        return self.is_narrow and "narrow_accumulator" in self.allow
+
+    def sum_error(self, terms: int, *, matrix: bool = False) -> tuple[float, float]:
+        """The error of a sum in any order, as shares of the sum of magnitudes: the worst, and the typical."""
+        roundings = min(terms, LONGEST_SUM)
+        unit, extra = (self.unit * MATRIX_UNIT, MATRIX_EXTRA) if matrix else (self.unit, 0)
+        cut = 2 * TF32_CUT if matrix and "tf32" in self.allow and self.storage.name == "float32" else 0.0
+        narrow = self.storage.unit * self.narrow_accumulator
+        return (
+            unit * (extra + roundings) + cut + narrow * roundings,
+            unit * (extra + math.sqrt(terms)) + cut + narrow * math.sqrt(terms),
+        )

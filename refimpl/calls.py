@@ -1,0 +1,232 @@
+"""Checking a call against its operator's spec.
+
+`inspect_call` reads only shapes, dtypes and options, so it serves numpy arrays and tensors on any device alike.
+"""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from refimpl.arrays import as_numpy, is_float, map_slots, owner, slots, widen
+from refimpl.axes import Dims, Reading, solve
+from refimpl.dtypes import FORMATS, name_of
+from refimpl.errors import InvalidInput, listing
+from refimpl.operators import UPSTREAM, Operator
+from refimpl.predicates import constraints
+from refimpl.spec import Option, Spec
+
+
+@dataclass(frozen=True)
+class Call:
+    """A valid call."""
+
+    operator: Operator
+    arguments: dict[str, Any]
+    readings: tuple[Reading, ...]  # one, or one for each position in the lists
+    dtypes: dict[str, str]  # by operand
+    facts: dict[str, Any]  # options, optional tensors' dtypes, and the first reading's axes
+
+    @property
+    def work(self) -> int:
+        return work(self.operator.spec, self.facts) + sum(math.prod(each.shape) for _, each in slots(self.arguments))
+
+
+def work(spec: Spec, sizes: Mapping[str, Any]) -> int:
+    """Roughly how many numbers the oracle handles, beyond the operands themselves."""
+    return sum(term.size(sizes) for term in spec.work)
+
+
+def inspect_call(operator: Operator, arguments: Mapping[str, Any], untyped: Collection[str] = ()) -> Call:
+    """Check everything but the tensors' values. The dtypes of `untyped` operands are not compared."""
+    spec = operator.spec
+    try:
+        options = {name: checked_option(name, option, arguments[name], operator) for name, option in spec.options.items()}
+        arguments = {**arguments, **options}
+        tensors = _tensors(operator, arguments)
+        dtypes = _dtypes(operator, tensors, untyped)
+        readings = _readings(operator, arguments, tensors)
+        optional = {name: dtypes.get(name) for name in spec.operands if name in operator.defaults}
+        facts = {**options, **optional, **readings[0].axes, "dtype": dtypes.get(spec.first), "grad": False}
+        for rule in constraints(operator):
+            if not rule.holds(facts):
+                raise InvalidInput(f"{spec.constraints[rule.name].says} ({rule.seen(facts)}).")
+        if operator.is_backward:
+            _check_upstream(operator, arguments[UPSTREAM], facts, readings[0].leading or ())
+    except InvalidInput as error:
+        raise InvalidInput(f"{operator.name}: {error}") from None
+    return Call(operator, arguments, readings, dtypes, facts)
+
+
+def read_call(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    """A call with numpy arrays in their own dtypes, checked down to the values."""
+    arguments = operator.bind(args, kwargs)
+    given = {name: arguments[name] for name in operator.operands if arguments.get(name) is not None}
+    for name, value in given.items():
+        many = operator.operands[name].count or (name == UPSTREAM and len(operator.upstream) > 1)
+        if many and not isinstance(value, list | tuple):
+            raise InvalidInput(f"{operator.name}: {name} is a {type(value).__name__}; it must be a list of arrays.")
+        arguments[name] = [as_numpy(each, name) for each in value] if many else as_numpy(value, name)
+    untyped = {UPSTREAM, *(name for name in given if _is_untyped(operator, name, given[name]))}
+    call = inspect_call(operator, arguments, untyped)
+    _check_values(call)
+    return call
+
+
+def widened(call: Call) -> dict[str, Any]:
+    """The arguments, with all but masks and indices in float64."""
+
+    def change(slot: str, array: Any) -> Any:
+        operand = call.operator.operands.get(owner(slot))
+        if operand is None:
+            return float(array)
+        if operand.dtypes and set(operand.dtypes) <= {"int32", "int64"}:
+            return array.astype(np.int64)
+        return array if array.dtype == bool and "bool" in operand.dtypes else widen(array)
+
+    return map_slots(call.arguments, change)
+
+
+def upstream_shapes(operator: Operator, facts: Mapping[str, Any], leading: Dims) -> list[Dims]:
+    def is_scalar(function: str | None) -> bool:
+        return bool(function and getattr(operator.family("contracts"), function)(facts))
+
+    return [() if is_scalar(out.scalar_when) else out.shape.sizes(facts, leading) for out in operator.upstream.values()]
+
+
+def checked_option(name: str, option: Option, value: Any, operator: Operator) -> Any:
+    """An option's value in its plain Python form."""
+    if value is None and operator.defaults.get(name, ...) is None:
+        return None
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if option.type == "float" and hasattr(value, "shape") and math.prod(value.shape) == 1:
+        return value  # a learning rate kept on a device: reading it would stall that device
+    fits, wanted = _OPTION_TYPES[option.type]
+    low, high = option.range or (-math.inf, math.inf)
+    if option.choices:
+        wanted = listing(map(repr, option.choices), "or")
+    elif option.range:
+        wanted += f" from {low:g} " + (f"to {high:g}" if high < math.inf else "up")
+    if not fits(value) or (option.choices and value not in option.choices):
+        raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
+    value = {"bool": bool, "int": int, "float": float, "string": str, "pair": _pair}[option.type](value)
+    if option.type != "string" and not all(low <= each <= high for each in (value if option.type == "pair" else [value])):
+        raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
+    return value
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return int(value[0]), int(value[1])
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
+    "bool": (lambda value: isinstance(value, int) and value in (0, 1), "True or False"),
+    "int": (_is_whole, "a whole number"),
+    "float": (lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool), "a number"),
+    "string": (lambda value: isinstance(value, str), "a string"),
+    "pair": (lambda v: isinstance(v, list | tuple) and len(v) == 2 and all(map(_is_whole, v)), "two whole numbers"),
+}
+
+
+def _is_untyped(operator: Operator, name: str, value: Any) -> bool:
+    """Python numbers have no dtype to disagree about, and whole numbers widen exactly."""
+    operand = operator.operands[name]
+    if operand.count:
+        value = value[0] if len(value) else None
+    if not hasattr(value, "dtype") or (operand.control and set(operand.dtypes) <= FORMATS.keys()):
+        return not {"int32", "int64"} & set(operand.dtypes)
+    is_whole = name_of(value.dtype).startswith(("int", "uint"))
+    return is_whole and not {"bool", "int32", "int64"} & set(operand.dtypes)
+
+
+def _tensors(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The tensors of each operand that takes part in the call."""
+    tensors = {}
+    for name, operand in operator.spec.operands.items():
+        value = arguments[name]
+        if (value is None and (name in operator.defaults or operand.nullable)) or not arguments.get(operand.when or "", True):
+            continue
+        tensors[name] = value if operand.count else [value]
+        if not isinstance(tensors[name], list | tuple) or not all(hasattr(each, "shape") for each in tensors[name]):
+            raise InvalidInput(f"{name} is {type(value).__name__}; it must be {'a list of tensors' if operand.count else 'a tensor'}.")
+    return tensors
+
+
+def _dtypes(operator: Operator, tensors: Mapping[str, list[Any]], untyped: Collection[str]) -> dict[str, str]:
+    spec = operator.spec
+    dtypes: dict[str, str] = {}
+    for name, members in tensors.items():
+        seen = list(dict.fromkeys(name_of(member.dtype) for member in members))
+        if len(seen) > 1 and name not in untyped:
+            raise InvalidInput(f"{name} mixes {listing(seen)}; its tensors must have one dtype.")
+        if not seen:
+            continue
+        dtypes[name] = seen[0]
+        accepted: dict[str, str] = {}
+        for word in spec.operands[name].dtypes or (spec.dtypes if name == spec.first else (spec.first,)):
+            if word not in spec.operands:
+                accepted.setdefault(word, word)
+            elif word in untyped or word not in dtypes:
+                accepted |= {dtype: dtype for dtype in spec.dtypes}
+            else:
+                accepted[dtypes[word]] = f"{dtypes[word]} (as {word})"
+        if seen[0] not in accepted and name not in untyped:
+            raise InvalidInput(f"{name} has dtype {seen[0]}; it must be {listing(accepted.values(), 'or')}.")
+    return dtypes
+
+
+def _readings(operator: Operator, arguments: Mapping[str, Any], tensors: Mapping[str, list[Any]]) -> tuple[Reading, ...]:
+    spec, count = operator.spec, len(tensors[operator.spec.first])
+    for name, members in tensors.items():
+        if spec.operands[name].count and len(members) != count:
+            raise InvalidInput(f"{name} has {len(members)} tensors; it must have {count}, as {spec.first} does.")
+    counted = spec.operands[spec.first].count
+    readings = []
+    for position in range(count):
+        shapes = {name: tuple(each[position if spec.operands[name].count else 0].shape) for name, each in tensors.items()}
+        reading = Reading(dict(shapes))
+        if counted:
+            reading.state(counted, count, spec.first)
+        for name, option in spec.options.items():
+            if option.axis:
+                reading.state(option.axis, arguments[name], name)
+        try:
+            if measure := operator.function("measure"):
+                measure(reading, arguments)
+            solve(spec, reading, shapes)
+        except InvalidInput as error:
+            raise InvalidInput(f"at position {position} of the lists, {error}" if counted else str(error)) from None
+        readings.append(reading)
+    return tuple(readings) or (Reading({}, dict.fromkeys(spec.axes, 0)),)
+
+
+def _check_upstream(operator: Operator, upstream: Any, facts: Mapping[str, Any], leading: Dims) -> None:
+    wanted = upstream_shapes(operator, facts, leading)
+    seen = [tuple(each.shape) for _, each in slots({UPSTREAM: upstream})]
+    if seen != wanted:
+        raise InvalidInput(f"{UPSTREAM} has shape {listing(seen) or None}; it must have the result's, {listing(wanted)}.")
+
+
+def _check_values(call: Call) -> None:
+    operator = call.operator
+    for slot, array in slots(call.arguments):
+        operand = operator.spec.operands.get(owner(slot))
+        if operand and operand.domain:
+            low, high = operand.domain
+            values = widen(array) if is_float(array) else array
+            outside = values[~((values >= low) & (values <= high))]
+            if outside.size:
+                raise InvalidInput(f"{operator.name}: {slot} holds {outside[0]:g}; it must lie in [{low:g}, {high:g}].")
+    if check := operator.function("check"):
+        try:
+            check(call.arguments, call.facts)
+        except InvalidInput as error:
+            raise InvalidInput(f"{operator.name}: {error}") from None

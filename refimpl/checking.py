@@ -1,0 +1,116 @@
+"""`check`, `assert_correct` and `expect`: the verdict on one result, with no tolerance to choose."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from refimpl.arrays import as_numpy, shares_memory, slots
+from refimpl.bounds.model import ALLOWANCES, parse_allowances
+from refimpl.calls import read_call
+from refimpl.dtypes import FORMATS, Array, name_of, parse_dtype
+from refimpl.errors import InvalidInput, listing, unknown
+from refimpl.expectation import Expectation
+from refimpl.operators import Operator, find_operator
+from refimpl.results import flatten, refill
+from refimpl.results import result_dtype as usual_dtype
+from refimpl.verdict import Verdict, judge_all
+
+
+@dataclass(frozen=True)
+class Expected:
+    """`value` is what the reference returns, and `bound` is arranged like it."""
+
+    value: Any
+    bound: Any
+
+
+def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> Verdict:
+    """Judge what a kernel returned for `op(*args, **kwargs)`.
+
+    The result's dtype says how finely it was stored. Parts of it that are None, or left off the end, are not judged.
+    For an operator that works in place, pass the new state as the result and a copy of the old one as the arguments.
+
+    >>> import numpy as np
+    >>> x = np.float32([-2.0, 3.0])
+    >>> check(np.maximum(x, x / 100), "leaky_relu", x).status, check(np.maximum(x, 0), "leaky_relu", x).status
+    ('pass', 'fail')
+    """
+    operator, allowed = find_operator(op), parse_allowances(allow)
+    parts = flatten(operator, result)
+    expectation = Expectation(read_call(operator, args, kwargs))
+    _refuse_updated_arguments(operator, parts, operator.bind(args, kwargs))
+    if not parts and expectation.values:
+        raise InvalidInput(f"the result holds nothing to judge; {operator.name} returns {listing(operator.outputs)}.")
+    for slot in parts.keys() - expectation.values.keys():
+        raise InvalidInput(f"the result holds {slot}, but this call returns only {listing(expectation.values)}.")
+    results = {slot: as_numpy(part, f"the result's {slot}") for slot, part in parts.items()}
+    dtype = storage_of(results)
+    verdict = judge_all(results, expectation.truths(dtype, allowed)) if results else Verdict((), "")
+    if verdict.status != "fail":
+        return verdict
+    cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
+    return Verdict(verdict._outputs, allowance_note(cure)) if cure else verdict
+
+
+def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
+    """Raise AssertionError if `check` fails the result, and warn if it is inconclusive."""
+    __tracebackhide__ = True
+    verdict = check(result, op, *args, allow=allow, **kwargs)
+    if verdict.status == "fail":
+        raise AssertionError(f"{op}: {verdict}")
+    if verdict.status == "inconclusive":
+        warnings.warn(f"{op}: {verdict}", stacklevel=2)
+
+
+def expect(op: str, /, *args: Any, allow: Iterable[str] = (), result_dtype: object = None, **kwargs: Any) -> Expected:
+    """The truth of `op(*args, **kwargs)`, and how far from it each element of an honest result may lie.
+
+    The result is taken to have the inputs' dtype, unless `result_dtype` names another. An infinite bound marks an
+    element that is not judged.
+
+    >>> import numpy as np
+    >>> expected = expect("leaky_relu", np.float16([3.0]))
+    >>> expected.value, expected.bound
+    (array([3.]), array([0.00097656]))
+    """
+    operator, allowed = find_operator(op), parse_allowances(allow)
+    expectation = Expectation(read_call(operator, args, kwargs))
+    dtypes = {name: dtype if dtype in FORMATS else "float64" for name, dtype in expectation.call.dtypes.items()}
+    if result_dtype is not None:
+        dtypes = dict.fromkeys(dtypes, parse_dtype(result_dtype))
+        if parse_dtype(result_dtype) not in FORMATS:
+            raise unknown("result_dtype", str(result_dtype), FORMATS)
+    truths = expectation.truths(dtypes.get(operator.spec.first, "float64"), allowed)
+    bounds = {slot: truth.bound(FORMATS[usual_dtype(operator, slot, dtypes)]) for slot, truth in truths.items()}
+    return Expected(expectation.result, refill(operator, expectation.result, bounds))
+
+
+def storage_of(results: Mapping[str, Array]) -> str:
+    """The dtype that tells a kernel's arithmetic: that of its first result."""
+    return next((name for each in results.values() if (name := name_of(each.dtype)) in FORMATS), "float64")
+
+
+def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: frozenset[str]) -> str | None:
+    """The first single allowance under which every failing output would pass, and not for want of evidence."""
+    failing = {each.slot for each in judge_with(allowed)._outputs if each.status == "fail"}
+    for name in ALLOWANCES:
+        if name not in allowed:
+            outputs = judge_with(allowed | {name})._outputs
+            if all(each.status == "pass" for each in outputs if each.slot in failing):
+                return name
+    return None
+
+
+def allowance_note(name: str) -> str:
+    return f"passes with allow=[{name!r}] ({ALLOWANCES[name]}); that does not prove the formula right"
+
+
+def _refuse_updated_arguments(operator: Operator, parts: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+    state = {name: list(x) if isinstance(x, tuple) else x for name, x in arguments.items() if name in operator.spec.in_place}
+    for slot, before in slots(state):
+        if hasattr(before, "shape") and hasattr(parts.get(slot), "shape") and shares_memory(parts[slot], before):
+            raise InvalidInput(
+                f"{operator.name}: the result's {slot} shares memory with the argument {slot}, so the state from before "
+                "the call is lost. Pass copies that were made before the kernel ran."
+            )

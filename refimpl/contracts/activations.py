@@ -1,0 +1,1 @@
+"""The activations' specs say everything themselves."""

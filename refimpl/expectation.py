@@ -1,0 +1,119 @@
+"""The truth of a call, with the error that each element may have."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from refimpl.arrays import map_slots, owner, slots
+from refimpl.bounds.model import Model
+from refimpl.calls import Call, widened
+from refimpl.dtypes import Array, Format
+from refimpl.references import evaluate
+from refimpl.results import flatten
+
+
+@dataclass(frozen=True)
+class Truth:
+    """One output. Its errors are those before the last rounding, which depends on the result's dtype."""
+
+    value: Array
+    error: Any
+    variance: Any = None
+    undefined: Any = False  # elements that have no agreed answer
+    may_be_nan: Any = False  # infinities for which NaN will do
+    before: Array | None = None  # what an in-place output held
+
+    def bound(self, storage: Format) -> Array:
+        """The whole allowance. It is infinite where nothing can be said, and 0 where the truth is not finite."""
+        with np.errstate(all="ignore"):
+            size = np.abs(self.value)
+            bound = np.where(self.error >= storage.largest, np.inf, self.error + storage.half_ulp(size + self.error))
+            # Beyond the type's range an error of any size may be harmless: what matters is whether it overflows.
+            bound = np.where(size - self.error > storage.largest, self.error, bound)
+            return np.where(self.undefined, np.inf, np.where(np.isfinite(size), bound, 0.0))
+
+    def plus(self, other: "Truth", storage: Format) -> "Truth":
+        """The sum of two gradients of one tensor, each stored before they are added."""
+        with np.errstate(all="ignore"):
+            value = self.value + other.value
+            undefined = self.undefined | other.undefined | (~np.isfinite(value) & ~np.isnan(self.value * other.value))
+            overflows = np.maximum(np.abs(self.value), np.abs(other.value)) > storage.largest / 2
+            # With three terms, either pair may be added first.
+            error = self.bound(storage) + other.bound(storage) + storage.half_ulp(np.abs(self.value) + np.abs(other.value))
+            return Truth(value, np.where(overflows, np.inf, error), None, undefined)
+
+
+class Expectation:
+    """The truth is computed once; the bounds, once for each model that is asked about."""
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.operator, self.arguments = call, call.operator, widened(call)
+        self.result = evaluate(call, self.arguments)
+        self.values = flatten(self.operator, self.result)
+        self._odd = {slot: odd for slot, x in slots(self.arguments) if (odd := self._not_finite(slot, x)).any()}
+        self._truths: dict[Model, dict[str, Truth]] = {}
+
+    def truths(self, result_dtype: str, allow: frozenset[str]) -> dict[str, Truth]:
+        model = Model.of(self.call.facts["dtype"], result_dtype, allow)
+        if model not in self._truths:
+            with np.errstate(all="ignore"):
+                self._truths[model] = self._derive(model)
+        return self._truths[model]
+
+    def _derive(self, model: Model) -> dict[str, Truth]:
+        bound = getattr(self.operator.family("bounds"), self.operator.name)
+        carried = bound(model, **self._with_odd(0.0))
+        errors = flatten(self.operator, tuple(carried) if isinstance(carried, list) else carried)
+        before = dict(slots({name: self.arguments[name] for name in self.operator.spec.in_place}))
+        truths = {}
+        for slot, value in self.values.items():
+            error = errors[slot]
+            truth = Truth(value, error.bound, error.variance, error.undefined, before=before.get(slot))
+            truths[slot] = self._near_odd_inputs(slot, truth) if self._odd else truth
+        return truths
+
+    def _not_finite(self, slot: str, x: Array) -> Array:
+        allowed = x == -np.inf if self.operator.operands[owner(slot)].minus_infinity else False
+        return np.asarray(~(np.isfinite(x) | allowed))
+
+    def _with_odd(self, number: float, *, only_nan: bool = False) -> Mapping[str, Any]:
+        """The arguments with a number in the place of each NaN and infinity. With `only_nan`, infinities become 0."""
+
+        def change(slot: str, x: Array) -> Array:
+            if slot not in self._odd:
+                return x
+            return np.where(self._odd[slot], np.where(np.isnan(x), number, 0.0) if only_nan else number, x)
+
+        return map_slots(self.arguments, change)
+
+    @functools.cached_property
+    def _reached(self) -> dict[str, Array]:
+        """The elements that a NaN or an infinity reaches if nothing is skipped."""
+        only_nan = all(np.isnan(x[self._odd[slot]]).all() for slot, x in slots(self.arguments) if slot in self._odd)
+        values = self.values if only_nan else flatten(self.operator, evaluate(self.call, self._with_odd(np.nan)))
+        return {slot: np.isnan(value) for slot, value in values.items()}
+
+    @functools.cached_property
+    def _dependence(self) -> dict[str, Array]:
+        """How much each element changes when the NaNs among the inputs are 0 rather than 1."""
+        zero, one = (flatten(self.operator, evaluate(self.call, self._with_odd(x, only_nan=True))) for x in (0.0, 1.0))
+        return {slot: np.abs(one[slot] - zero[slot]) for slot in zero}
+
+    def _near_odd_inputs(self, slot: str, truth: Truth) -> Truth:
+        """Decide what NaN and infinity in the inputs oblige a kernel to give.
+
+        An element that depends on a NaN must be NaN, and an infinite truth must be met. The other elements that they
+        reach have no agreed answer: a kernel may skip a masked NaN or not, and may or may not find the limit of 0 · ∞.
+        """
+        value = truth.value
+        reached = self._reached[slot] | np.isnan(value)
+        if not reached.any():
+            return truth
+        must_be_nan = np.isnan(value) & (self._dependence[slot] > truth.error)
+        undefined = truth.undefined | (reached & ~must_be_nan & ~np.isinf(value))
+        # A gradient is a sum of products, and an infinite factor distributed over it gives ∞ − ∞.
+        may_be_nan = np.isinf(value) & (self.operator.spec.infinity_may_be_nan or self.operator.is_backward)
+        return replace(truth, undefined=undefined, may_be_nan=may_be_nan)

@@ -1,0 +1,139 @@
+"""The table of operators: each spec, joined to its family's functions."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from refimpl.errors import InvalidInput, unknown
+from refimpl.spec import Operand, Output, Shape, Spec
+from refimpl.spec_file import FOLDER, load_spec
+
+BACKWARD = "_backward"
+UPSTREAM = "grad_output"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator or its backward. Both share one spec."""
+
+    spec: Spec
+    is_backward: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.spec.name + BACKWARD * self.is_backward
+
+    @property
+    def forward(self) -> "Operator":
+        return find_operator(self.spec.name)
+
+    @property
+    def backward(self) -> "Operator":
+        return find_operator(self.spec.name + BACKWARD)
+
+    def family(self, folder: str) -> Any:
+        """The family's file in `ops`, `jit`, `bounds`, `contracts` or `variants`."""
+        return importlib.import_module(f"refimpl.{folder}.{self.spec.family}")
+
+    def function(self, role: str) -> Callable[..., Any] | None:
+        """The family's function for one of the roles under a spec's [functions]."""
+        name = self.spec.functions.get(role)
+        return getattr(self.family("contracts"), name) if name else None
+
+    @functools.cached_property
+    def formula(self) -> Callable[..., Any]:
+        """The readable reference, without input checks. It takes every argument by keyword."""
+        return inspect.unwrap(getattr(self.family("ops"), self.name))  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        if not self.is_backward:
+            return inspect.signature(self.formula)
+        upstream = inspect.Parameter(UPSTREAM, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        return inspect.Signature([upstream, *self.forward.signature.parameters.values()])
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The options and optional tensors, with their default values."""
+        return {name: each.default for name, each in self.signature.parameters.items() if each.default is not each.empty}
+
+    @functools.cached_property
+    def required(self) -> tuple[str, ...]:
+        return tuple(name for name in self.signature.parameters if name not in self.defaults)
+
+    @functools.cached_property
+    def kernel_options(self) -> tuple[str, ...]:
+        """The options and optional tensors that a kernel may take."""
+        hidden = {name for name, operand in self.spec.operands.items() if operand.oracle_only}
+        return tuple(name for name in self.defaults if name not in hidden)
+
+    @functools.cached_property
+    def torch_options(self) -> tuple[str, ...]:
+        """Those of them that PyTorch's own function has."""
+        described: dict[str, Any] = {**self.spec.operands, **self.spec.options}
+        return tuple(name for name in self.kernel_options if not described[name].extension)
+
+    @functools.cached_property
+    def random_options(self) -> tuple[str, ...]:
+        """Those of them that bring in the kernel's own random numbers."""
+        return tuple(name for name, option in self.spec.options.items() if option.random)
+
+    @functools.cached_property
+    def upstream(self) -> dict[str, Output]:
+        """The outputs that have an upstream gradient."""
+        outputs = self.spec.outputs.items() if self.spec.differentiable else {}.items()
+        return {name: output for name, output in outputs if output.differentiable}
+
+    @functools.cached_property
+    def operands(self) -> dict[str, Operand]:
+        """The spec's operands, and the upstream gradient if there can be one."""
+        shapes = [output.shape for output in self.upstream.values()] or [Shape()]
+        gradient = {UPSTREAM: Operand("the upstream gradient", shapes[0])} if self.upstream else {}
+        return {**self.spec.operands, **gradient}
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Output]:
+        """What a call returns, in order. A backward returns one gradient for each differentiable operand."""
+        if not self.is_backward:
+            return dict(self.spec.outputs)
+        operands = self.spec.operands.items()
+        return {each.gradient: Output(f"the gradient of `{name}`", like=name) for name, each in operands if each.gradient}
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every argument by name, defaults filled in."""
+        for name in kwargs.keys() - self.signature.parameters.keys():
+            raise unknown("option", name, self.defaults, f"for {self.name}")
+        try:
+            given = self.signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidInput(f"{self.name}({', '.join(self.signature.parameters)}): {error}.") from None
+        return {name: given.get(name, self.defaults.get(name)) for name in self.signature.parameters}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_operator, (self.name,)
+
+
+@functools.cache
+def _operators() -> dict[str, Operator]:
+    table = {}
+    for spec in map(load_spec, sorted(FOLDER.glob("*.toml"))):
+        forward, backward = Operator(spec), Operator(spec, is_backward=True)
+        for name in (spec.name, *spec.aliases):
+            table |= {name: forward, name + BACKWARD: backward} if spec.differentiable else {name: forward}
+    return table
+
+
+def all_operators() -> list[Operator]:
+    """The forward operators."""
+    return [each for name, each in _operators().items() if name == each.spec.name]
+
+
+def find_operator(name: str) -> Operator:
+    if not isinstance(name, str) or name not in _operators():
+        forwards = [each for each in _operators() if not each.endswith(BACKWARD)]
+        error = unknown("operator", name if isinstance(name, str) else type(name).__name__, forwards)
+        raise InvalidInput(f"{error} Add {BACKWARD!r} for the backward of a differentiable one.")
+    return _operators()[name]

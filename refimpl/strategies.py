@@ -1,0 +1,54 @@
+"""Hypothesis strategies for your own tests."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from hypothesis import strategies as st
+
+from refimpl.case import Case
+from refimpl.errors import InvalidInput
+from refimpl.generation.building import build
+from refimpl.generation.chance import pools, recipe_from
+from refimpl.generation.drawing import positions
+from refimpl.generation.settling import settle
+from refimpl.generation.space import Space
+from refimpl.limits import parse_limits
+from refimpl.operators import find_operator
+
+__all__ = ["cases"]
+
+
+def cases(
+    op: str,
+    *,
+    dtypes: Any = None,
+    axes: Mapping[str, Any] | None = None,
+    layouts: Iterable[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    where: Callable[..., bool] | None = None,
+) -> st.SearchStrategy[Case]:
+    """Valid calls of an operator, with finite values, within the given limits.
+
+    Hypothesis draws the structure, and shrinks it: sizes, layouts, options, the kind of values and a seed. The tensors
+    are filled densely from that seed. Options that PyTorch's function lacks, and dropout, stay at their defaults
+    unless `options` lists them.
+    """
+    operator = find_operator(op)
+    limits = parse_limits(operator, dtypes=dtypes, axes=axes, layouts=layouts, options=options, where=where, grad=False)
+    held = [name for name in operator.kernel_options if name not in operator.torch_options or name in operator.random_options]
+    limits = limits.holding(operator, held)
+    spaces = [Space(operator, limits, dtype) for dtype in limits.dtypes_for(operator, operator.spec.first, {})]
+    spaces = [space for space in spaces if settle(space, space.plain, {})]
+    if not spaces:
+        raise InvalidInput(f"no call of {operator.name} was found that meets these limits.")
+    return st.one_of(*map(_cases_in, spaces))
+
+
+def _cases_in(space: Space) -> st.SearchStrategy[Case]:
+    def make(draw: dict[str, int]) -> Case:
+        recipe = recipe_from(space, draw) or settle(space, space.plain | {"seed": draw["seed"]}, {})
+        case = recipe and build(space, recipe | {"grad": ()})
+        assert case
+        return case
+
+    return positions(pools(space)).map(make)
