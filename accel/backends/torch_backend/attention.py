@@ -1,0 +1,101 @@
+"""Attention: torch's fused kernels where they are right, and the formula written out elsewhere."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accel.backends.torch_backend.precision import wide
+from accel.registry import register
+from refimpl.layouts import classify
+from refimpl.ops.attention import Rules
+
+
+@register("sdpa", backend="torch", priority=0)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: str = "top_left",
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    rules = Rules(None, dropout_p, is_causal, scale, enable_gqa, causal_align, window_size, softcap, None, return_lse)
+    queries, keys = query.shape[-2], key.shape[-2]
+    first, last = rules.band(queries, keys)
+    is_banded = first > 1 - queries or last < keys - 1
+    is_top_left = first <= 1 - queries and last == 0
+    if _fused_is_right(query, key, value, rules):
+        if attn_mask is None and (is_top_left or not is_banded):
+            return _fused(query, key, value, None, is_banded, rules)
+        # Their backward is wrong on rows that a float mask hides with a large finite number.
+        if attn_mask is None or attn_mask.dtype == torch.bool:
+            return _fused(query, key, value, _visible(query, keys, attn_mask, rules), False, rules)
+    visible = _visible(query, keys, None, rules) if is_banded else None
+    p, lse = probabilities(query, key, attn_mask, visible, rules)
+    out = (F.dropout(p, dropout_p) @ _grouped(wide(value), query, rules)).to(query.dtype)
+    return (out, lse.expand(out.shape[:-1]).contiguous()) if return_lse else out
+
+
+def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> bool:
+    """Fused kernels mishandle a scale that is not positive, and know nothing of the extensions."""
+    return (
+        rules.softcap is None
+        and not rules.return_lse
+        and rules.dropout_p < 1
+        and rules.scale_for(query.shape[-1]) > 0
+        and query.ndim == 4
+        and key.shape[:-1] == value.shape[:-1]
+        and query.shape[: 1 if rules.enable_gqa else 2] == key.shape[: 1 if rules.enable_gqa else 2]
+        and all(x.numel() for x in (query, key, value))
+    )
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is_causal: bool, rules: Rules) -> Tensor:
+    on_cpu = query.device.type == "cpu"  # where the backward adds up dK and dV in the storage type
+    q, k, v = (wide(x) if on_cpu else _aligned(x) for x in (query, key, value))
+    has_keys = None if visible is None else visible.any(-1, keepdim=True)
+    mask = None if visible is None or has_keys is None else visible | ~has_keys
+    out = F.scaled_dot_product_attention(q, k, v, mask, rules.dropout_p, is_causal, scale=rules.scale, enable_gqa=rules.enable_gqa)
+    if on_cpu:  # where a short row of NaN scores comes out as zeros
+        out = out + torch.where(q.isnan().any(-1, keepdim=True), torch.nan, 0.0)
+    elif out.requires_grad:
+        out.register_hook(lambda gradient: None if gradient is None else _aligned(gradient))
+    return (out if has_keys is None else out.masked_fill(~has_keys, 0)).to(query.dtype)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A copy, unless the layout is one that every fused kernel reads correctly."""
+    is_safe = classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
+    return x if is_safe else x.clone(memory_format=torch.contiguous_format)
+
+
+def _visible(query: Tensor, keys: int, mask: Tensor | None, rules: Rules) -> Tensor:
+    first, last = rules.band(query.shape[-2], keys)
+    band = torch.ones(query.shape[-2], keys, dtype=torch.bool, device=query.device).tril(last).triu(first)
+    return band if mask is None else band & mask
+
+
+def _grouped(x: Tensor, query: Tensor, rules: Rules) -> Tensor:
+    return x.repeat_interleave(query.shape[-3] // max(x.shape[-3], 1), -3) if rules.enable_gqa else x
+
+
+def probabilities(query: Tensor, key: Tensor, mask: Tensor | None, visible: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
+    """The softmax of the scores, in float32 or wider, and the lse."""
+    s = wide(query) @ _grouped(wide(key), query, rules).mT * rules.scale_for(query.shape[-1])
+    if rules.softcap is not None:
+        s = rules.softcap * torch.tanh(s / rules.softcap)
+    for each in (mask, visible):
+        if each is not None:
+            s = torch.where(each, s, -torch.inf) if each.dtype == torch.bool else s + each.to(s.dtype)
+    empty = (s == -torch.inf).all(-1, keepdim=True)
+    lse = s.detach().logsumexp(-1) if rules.return_lse else s.new_empty(0)
+    return s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0), lse

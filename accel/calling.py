@@ -1,0 +1,61 @@
+"""How a kernel is called: required arguments by position, and by keyword the options that its signature names."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from refimpl.errors import InvalidInput, listing
+from refimpl.limits import Limits
+from refimpl.operators import Operator
+
+_Parameter = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Convention:
+    options: tuple[str, ...]
+    saved: tuple[tuple[str, str], ...] = ()  # for a backward: each parameter that takes a forward's output, and which
+
+    def call(self, function: Callable[..., Any], operator: Operator, arguments: Mapping[str, Any]) -> Any:
+        keywords = {name: arguments[name] for name in (*self.options, *dict(self.saved))}
+        return function(*(arguments[name] for name in operator.required), **keywords)
+
+
+def read_convention(function: Callable[..., Any], operator: Operator, name: str) -> Convention:
+    try:
+        parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+    except (TypeError, ValueError):  # built in, as torch's own functions are
+        return Convention(operator.torch_options)
+    kinds = {each.kind for each in parameters}
+    positional = [each for each in parameters if each.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)]
+    taken = positional[: len(operator.required)]
+    if len(taken) < len(operator.required) and _Parameter.VAR_POSITIONAL not in kinds:
+        raise InvalidInput(f"{name} takes {len(taken)} by position, but {operator.name} sends {listing(operator.required)}.")
+    rest = [each for each in parameters if each not in taken and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    named = {each.name for each in rest if each.kind is not each.POSITIONAL_ONLY}
+    outputs = list(operator.spec.outputs)
+    saved = {"output": outputs[0], **{each: each for each in outputs}} if operator.is_backward else {}
+    for each in rest:
+        if each.default is each.empty and each.name not in named & {*operator.kernel_options, *saved}:
+            sendable = listing([*operator.kernel_options, *saved]) or "nothing"
+            raise InvalidInput(
+                f"{name} needs an argument {each.name!r}, which {operator.name} does not have. After "
+                f"{listing(operator.required)} it can send {sendable} by keyword. Rename it or give it a default."
+            )
+    named |= set(operator.torch_options) if _Parameter.VAR_KEYWORD in kinds else set()
+    options = tuple(each for each in operator.kernel_options if each in named)
+    return Convention(options, tuple(each for each in saved.items() if each[0] in named))
+
+
+def hold_unsent(limits: Limits, convention: Convention, operator: Operator, name: str) -> Limits:
+    """An option that cannot be sent stays at its default, or at the one value that the limits give it."""
+    unsent = [option for option in operator.kernel_options if option not in convention.options]
+    for option in unsent:
+        values = limits.options.get(option, (None,))
+        if len(values) > 1 or (option in operator.spec.operands and values != (None,)):
+            raise InvalidInput(
+                f"options lists {list(values)} for {option}, but {name} has no parameter of that name. "
+                "Add one, or give the option the single value that the kernel assumes."
+            )
+    return limits.holding(operator, unsent)

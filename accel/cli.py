@@ -1,0 +1,148 @@
+"""The `accel` command. torch is imported only once a command runs, so that `--help` is quick."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from accel.errors import BackendUnavailable
+from accel.flags import parse_axes, parse_options, words
+from accel.reports.json_report import as_json
+from accel.reports.terminal import progress_bar, say, show
+from accel.reports.text import printable
+from accel.validation.settings import DEFAULT_EXAMPLES, DEFAULT_TIMEOUT, parse_settings
+from accel.validation.worker import warm_up
+from refimpl.errors import InvalidInput
+from refimpl.files import check_writable, write_atomically
+
+PASSED, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+app = typer.Typer(
+    help="Check kernels against the truth, with no reference, inputs or tolerance of your own.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_TARGET = "A backend's name, file.py or module (whatever it registers), or file.py:name or module:name."
+Target = Annotated[str | None, typer.Argument(help=_TARGET, show_default=False)]
+Device = Annotated[str | None, typer.Option(help="Any device that torch takes.")]
+Allow = Annotated[list[str] | None, typer.Option(help="A further rounding that the kernel makes, such as tf32.")]
+Timeout = Annotated[float, typer.Option(help="Seconds that one case may take, compiling included.")]
+Isolate = Annotated[bool, typer.Option(help="Run the kernel in a process of its own.")]
+Seed = Annotated[int | None, typer.Option(help="Repeat a run. By default each run has a new seed.")]
+
+
+@contextlib.contextmanager
+def _usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (InvalidInput, BackendUnavailable) as error:
+        say(Console(stderr=True), f"error: {printable(' '.join(str(error).split()))}")
+        raise typer.Exit(BAD_USAGE) from None
+
+
+@app.command()
+def validate(
+    target: Target = None,
+    op: Annotated[list[str] | None, typer.Option(help="The operator; needed unless the kernel is registered.")] = None,
+    device: Device = None,
+    dtype: Annotated[list[str] | None, typer.Option(help="A dtype that the kernel takes.")] = None,
+    axis: Annotated[list[str] | None, typer.Option(help="Sizes that it takes: E=64,128 or L=64:8193:64.")] = None,
+    layout: Annotated[list[str] | None, typer.Option(help="A layout that it takes.")] = None,
+    option: Annotated[list[str] | None, typer.Option(help="Values that it takes: approximate=tanh.")] = None,
+    allow: Allow = None,
+    clobber: Annotated[list[str] | None, typer.Option(help="An input that it may overwrite.")] = None,
+    no_grad: Annotated[bool, typer.Option("--no-grad", help="It has no backward.")] = False,
+    suite: Annotated[list[str] | None, typer.Option(help="core, extreme or huge. By default the first two.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Findings of the extreme suite are errors.")] = False,
+    seed: Seed = None,
+    examples: Annotated[int, typer.Option(help="Random cases for each dtype, besides the constructed ones.")] = DEFAULT_EXAMPLES,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    isolate: Isolate = True,
+    forbid_torch: Annotated[bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")] = False,
+    json: Annotated[Path | None, typer.Option(help="Also write the report to this file.")] = None,
+) -> None:
+    """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
+    with _usage_errors():
+        flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
+        settings = parse_settings(seed=seed, suites=words(suite), examples=examples, timeout=timeout, **flags)
+        limits = {"dtypes": words(dtype), "axes": parse_axes(axis), "layouts": words(layout), "options": parse_options(option)}
+        limits |= {"allow": words(allow), "clobbers": words(clobber), "grad": False if no_grad else None}  # type: ignore[dict-item]
+        if json:
+            check_writable(json, "the report")
+        if isolate:
+            warm_up()
+        from accel.validation.campaign import Interrupted, run_campaign
+        from accel.validation.selection import select
+
+        kernels = select(target, words(op) or [], device, limits)
+        try:
+            with progress_bar(enabled=isolate) as progress:
+                report = run_campaign(kernels, settings, progress)
+        except Interrupted as interrupted:
+            report = interrupted.report
+    if json:
+        write_atomically(json, as_json(report))
+    show(report, Console())
+    statuses = {"pass": PASSED, "fail": FINDINGS, "nothing judged": BAD_USAGE}
+    raise typer.Exit(INTERRUPTED if report._interrupted else statuses[report._status])
+
+
+@app.command()
+def replay(
+    case: Annotated[Path, typer.Argument(help="A case that `accel validate` saved.")],
+    target: Target = None,
+    device: Device = None,
+    allow: Allow = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    isolate: Isolate = True,
+) -> None:
+    """Run a saved case again, on the kernel that it names or on TARGET. Exits 1 if it still fails."""
+    with _usage_errors():
+        settings = parse_settings(timeout=timeout, isolate=isolate)
+        if isolate:
+            warm_up()
+        from accel.validation import replaying
+
+        errors = Console(stderr=True)
+        kernel, place, outcome = replaying.replay(
+            case, target, device, words(allow) or [], settings, lambda text: say(errors, printable(text))
+        )
+    word = {"pass": "PASS", "fail": "FAIL"}.get(outcome.status, "NOTHING JUDGED")
+    detail = outcome.text or ("raised, as it should" if outcome.case._invalid else str(outcome.verdict).partition(": ")[2])
+    lines = [f"{word}  {outcome.case.op} · {kernel.name} · {place}", *detail.splitlines(), f"case: {outcome.case._describe()}"]
+    say(Console(), "\n  ".join(printable(line.strip()) for line in lines))
+    raise typer.Exit({"pass": PASSED, "fail": FINDINGS}.get(outcome.status, BAD_USAGE))
+
+
+@app.command("list")
+def list_kernels(target: Target = None) -> None:
+    """Show the kernels and their limits; with TARGET, only its own."""
+    from accel.registry import BUILT_IN, why_unavailable
+    from accel.reports.support import support_table
+    from accel.validation.selection import find
+
+    with _usage_errors():
+        kernels, _ = find(target)
+        if callable(kernels):
+            raise InvalidInput(f"{target} is not registered, so it has no limits to show.")
+    console = Console()
+    console.print(support_table(kernels), width=max(console.width, 120), crop=False)
+    for name in BUILT_IN if target is None else ():
+        if reason := why_unavailable(name):
+            say(console, printable(f"{name} is unavailable: {reason}"))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job gets its partial report too
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    app(prog_name="accel")

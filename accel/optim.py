@@ -1,0 +1,113 @@
+"""Drop-in `torch.optim` classes whose step is one call of a fused kernel for each device and dtype.
+
+They are torch's own classes in all but `step`, so arguments, schedulers and state dicts are the same.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.functions import fused_adagrad, fused_adam, fused_adamw
+from refimpl.errors import InvalidInput
+
+__all__ = ["Adagrad", "Adam", "AdamW"]
+
+
+class _Fused(torch.optim.Optimizer):
+    # GradScaler then leaves unscaling and skipping to the step, so that nothing waits for the device.
+    _step_supports_amp_scaling = True
+
+    def _state_names(self, group: dict[str, Any]) -> list[str]:
+        raise NotImplementedError
+
+    def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, and return what the closure returns if there is one."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        with torch.no_grad():
+            batches = [(group, params) for group in self.param_groups for params in _batches(group)]
+            for group, params in batches:
+                self._step_batch(group, params)
+        return loss
+
+    def _step_batch(self, group: dict[str, Any], params: list[Any]) -> None:
+        device, names = params[0].device, self._state_names(group)
+        states = [self._state_of(param, group, names) for param in params]
+        scaler = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+        scaler = {name: None if x is None else x.to(device, torch.float32, non_blocking=device.type != "cpu") for name, x in scaler.items()}
+        lists = [params, [param.grad for param in params], *([state[name] for state in states] for name in names)]
+        lists = [[torch.view_as_real(x) if x.is_complex() else x for x in members] for members in lists]
+        steps = [state["step"] for state in states]
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
+        torch._foreach_add_(steps, 1)
+        self._update(group, lists, steps, **options, **scaler)
+        if scaler["found_inf"] is not None:
+            torch._foreach_sub_(steps, [(scaler["found_inf"].reshape(()) == 1).float()] * len(steps))
+
+    def _state_of(self, param: Tensor, group: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        state: dict[str, Any] = self.state[param]
+        start = group.get("initial_accumulator_value", 0.0)
+        for name in names:
+            if name not in state:
+                state[name] = torch.full_like(param, complex(start, start) if param.is_complex() else start)
+        # torch's unfused classes keep the step on the CPU, and old ones kept it as a number.
+        step = state.get("step", 0.0)
+        if not isinstance(step, Tensor) or step.device != param.device or step.dtype != torch.float32:
+            state["step"] = torch.tensor(float(step), dtype=torch.float32, device=param.device)
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Steps are put where torch's class would keep them under the same arguments."""
+        saved = super().state_dict()
+        for group in (group for group in saved["param_groups"] if not (group.get("fused") or group.get("capturable"))):
+            for index in (index for index in group["params"] if isinstance(saved["state"].get(index, {}).get("step"), Tensor)):
+                saved["state"][index] = saved["state"][index] | {"step": saved["state"][index]["step"].cpu()}
+        return saved
+
+
+def _batches(group: dict[str, Any]) -> list[list[Tensor]]:
+    """A group's parameters that have gradients, by device and dtype."""
+    if group.get("differentiable"):
+        raise InvalidInput("differentiable=True needs torch.optim's own class: a fused step has no gradient.")
+    batches = defaultdict(list)
+    for param in group["params"]:
+        if param.grad is not None:
+            if param.grad.layout != torch.strided:
+                raise InvalidInput("a gradient is sparse; fused steps need dense ones. Use torch.optim for that parameter.")
+            batches[param.device, param.dtype, param.grad.dtype].append(param)
+    return list(batches.values())
+
+
+class _FusedAdam(_Fused):
+    def _state_names(self, group: dict[str, Any]) -> list[str]:
+        return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+
+    def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
+        kernel = fused_adamw if group.get("decoupled_weight_decay") else fused_adam
+        beta1, beta2 = group["betas"]
+        maxima = lists[4] if group["amsgrad"] else []
+        kernel(*lists[:4], maxima, steps, beta1=beta1, beta2=beta2, amsgrad=group["amsgrad"], **options)
+
+
+class Adam(_FusedAdam, torch.optim.Adam):
+    """`torch.optim.Adam` on `accel.fused_adam`."""
+
+
+class AdamW(_FusedAdam, torch.optim.AdamW):
+    """`torch.optim.AdamW` on `accel.fused_adamw`."""
+
+
+class Adagrad(_Fused, torch.optim.Adagrad):
+    """`torch.optim.Adagrad` on `accel.fused_adagrad`."""
+
+    def _state_names(self, group: dict[str, Any]) -> list[str]:
+        return ["sum"]
+
+    def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
+        fused_adagrad(*lists, steps, lr_decay=group["lr_decay"], **options)

@@ -1,0 +1,142 @@
+"""The kernels that are known, with what each says that it takes."""
+
+import importlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from accel.calling import Convention, hold_unsent, read_convention
+from accel.devices import device_type
+from accel.errors import BackendUnavailable
+from refimpl.errors import InvalidInput, unknown
+from refimpl.limits import Limits, parse_limits
+from refimpl.operators import Operator, find_operator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+BUILT_IN = ("torch", "triton", "numba")
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    function: Callable[..., Any]
+    operator: Operator
+    name: str
+    declared: Limits
+    convention: Convention
+    backend: str | None = None  # None for a function that was never registered
+    devices: tuple[str, ...] | None = None
+    priority: float | None = None
+    target: str | None = None  # how the command line finds it again
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_limits", hold_unsent(self.declared, self.convention, self.operator, self.name))
+
+    @property
+    def limits(self) -> Limits:
+        """What was declared, and what the signature implies."""
+        return self._limits  # type: ignore[attr-defined,no-any-return]
+
+    @property
+    def dtypes(self) -> list[str]:
+        return self.limits.dtypes_for(self.operator, self.operator.spec.first, {})
+
+    def runs_on(self, device_type: str) -> bool:
+        return self.devices is None or device_type in self.devices
+
+    def narrowed(self, limits: Limits) -> "Kernel":
+        """A registered kernel may be tested within narrower limits, but never outside its own."""
+        return replace(self, declared=(self.limits if self.backend else self.declared).narrowed(limits))
+
+
+def make_kernel(function: Callable[..., Any], operator: Operator, limits: Limits, name: str) -> Kernel:
+    if not callable(function):
+        raise InvalidInput(f"{name} is a {type(function).__name__}; a kernel must be a function or a module.")
+    return Kernel(function, operator, name, limits, read_convention(function, operator, name))
+
+
+def name_of_function(function: object) -> str:
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+_KERNELS: list[Kernel] = []
+_UNAVAILABLE: dict[str, str | None] = {}
+
+
+def register(
+    op: str,
+    *,
+    backend: str | None = None,
+    devices: Iterable[str] | None = None,
+    priority: float | None = None,
+    dtypes: Any = None,
+    axes: Mapping[str, Any] | None = None,
+    layouts: Iterable[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+    allow: Iterable[str] = (),
+    where: Callable[..., bool] | None = None,
+    grad: bool = True,
+    clobbers: Iterable[str] = (),
+) -> Callable[[Function], Function]:
+    """A decorator that makes a function a kernel of `op`, within these limits. It returns the function unchanged.
+
+    `backend` is the name to call it by, the function's own by default. Without a `priority` it runs only when named.
+    """
+    operator = find_operator(op)
+    words = {"dtypes": dtypes, "axes": axes, "layouts": layouts, "options": options, "allow": allow, "where": where}
+    limits = parse_limits(operator, **words, grad=grad, clobbers=clobbers)
+    types = None if devices is None else tuple(map(device_type, [devices] if isinstance(devices, str) else devices))
+    if not isinstance(priority, int | float | None) or not isinstance(backend, str | None):
+        raise InvalidInput(f"backend={backend!r}, priority={priority!r}; they must be a string and a number.")
+
+    def add(function: Function) -> Function:
+        name = backend or name_of_function(function)
+        if name in BUILT_IN and not getattr(function, "__module__", "").startswith("accel.backends."):
+            raise InvalidInput(f"backend={name!r} is built in; choose another name.")
+        kernel = replace(make_kernel(function, operator, limits, name), backend=name, devices=types, priority=priority)
+        _KERNELS[:] = [*(each for each in _KERNELS if not _is_redefined(each, kernel)), kernel]
+        return function
+
+    return add
+
+
+def _is_redefined(old: Kernel, new: Kernel) -> bool:
+    """Whether a notebook's cell, or a reloaded module, has defined the same kernel again."""
+
+    def identity(kernel: Kernel) -> tuple[Any, ...]:
+        names = (getattr(kernel.function, each, None) for each in ("__module__", "__qualname__"))
+        return kernel.operator, kernel.backend, *names
+
+    if identity(old) != identity(new):
+        return False
+    is_sibling = old.function is new.function or any(mark in str(identity(new)[-1]) for mark in ("<locals>", "<lambda>", "None"))
+    return not is_sibling or (old.declared, old.devices) == (new.declared, new.devices)
+
+
+def why_unavailable(backend: str) -> str | None:
+    """Load a built-in backend, and say why it cannot run here if it cannot."""
+    if backend in BUILT_IN and backend not in _UNAVAILABLE:
+        try:
+            importlib.import_module(f"accel.backends.{backend}_backend").load()
+            _UNAVAILABLE[backend] = None
+        except (ImportError, BackendUnavailable) as error:
+            _UNAVAILABLE[backend] = str(error)
+    return _UNAVAILABLE.get(backend)
+
+
+def kernels_of(backend: str) -> list[Kernel]:
+    if reason := why_unavailable(backend):
+        raise BackendUnavailable(f'backend "{backend}" cannot run here: {reason}')
+    found = [kernel for kernel in _KERNELS if kernel.backend == backend]
+    if not found:
+        raise unknown("backend", backend, backend_names())
+    return found
+
+
+def backend_names() -> list[str]:
+    return list(dict.fromkeys([*BUILT_IN, *(str(kernel.backend) for kernel in _KERNELS)]))
+
+
+def registered() -> list[Kernel]:
+    """The kernels of the backends that are loaded."""
+    return list(_KERNELS)

@@ -1,0 +1,44 @@
+"""Reports as JSON. docs/formats.md describes the keys."""
+
+import json
+import platform
+from importlib.metadata import version
+from typing import Any
+
+from accel.reports.report import Cell, Finding, Report
+
+FORMAT = 1
+
+
+def as_json(report: Report) -> bytes:
+    document = {
+        "format": FORMAT,
+        "status": report._status,
+        "ok": report.ok,
+        "interrupted": report._interrupted,
+        "seed": report.seed,
+        "suites": report._suites,
+        "strict": report._strict,
+        "seconds": round(report._seconds, 2),
+        "versions": {"python": platform.python_version(), "torch": version("torch")},
+        "results": [_cell(cell) for cell in report._cells],
+        "findings": [_finding(each) for each in report.findings],
+        "warnings": [_finding(each) for each in report.warnings],
+    }
+    return json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def _cell(cell: Cell) -> dict[str, Any]:
+    names = ("op", "kernel", "device", "dtype", "status", "passed", "failed", "inconclusive", "refused", "usage", "spread")
+    tried = {knob: sorted(values, key=lambda x: (not isinstance(x, int), x if isinstance(x, int) else str(x))) for knob, values in cell.tried.items()}
+    return {name: getattr(cell, name) for name in names} | {
+        "untested": [*cell.held, *cell.untested],
+        "refusals": cell.refusals,
+        "covered": cell.purposes,
+        "tried": tried,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    names = ("op", "kernel", "device", "dtypes", "suite", "symptom", "summary", "causes", "notes", "count", "replay", "script")
+    return {name: getattr(finding, name) for name in names} | {"case": finding.case._describe(), "path": str(finding.path)}

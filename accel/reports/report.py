@@ -1,0 +1,135 @@
+"""The result of a run."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from accel.reports.text import printable
+from refimpl.case import Case
+
+if TYPE_CHECKING:
+    from accel.validation.trial import Outcome
+    from refimpl.generation.plan import Planned
+    from refimpl.generation.space import Space
+
+
+@dataclass(frozen=True, repr=False)
+class Finding:
+    """One fault, however many cases hit it. `str()` says all of it."""
+
+    op: str
+    kernel: str
+    device: str
+    dtypes: tuple[str, ...]
+    suite: str
+    symptom: str
+    summary: str
+    causes: tuple[str, ...]
+    notes: tuple[str, ...]
+    count: int
+    case: Case
+    path: Path
+    replay: str
+    script: str
+    _tags: tuple[str, ...] = ()
+    _is_error: bool = True
+
+    def __str__(self) -> str:
+        title = f"{'FAIL' if self._is_error else 'WARN'}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
+        lines = [self.summary, f"smallest case: {self.case._describe()}", *(f"cause: {cause}" for cause in self.causes)]
+        lines += [*self.notes, f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
+        return "\n  ".join(map(printable, [f"{title} · {self.count} case{'s' * (self.count != 1)}", *lines]))
+
+    def __repr__(self) -> str:
+        return f"<Finding {self}>"
+
+
+@dataclass
+class Cell:
+    """One kernel in one dtype."""
+
+    op: str
+    kernel: str
+    device: str
+    dtype: str
+    passed: int = 0
+    inconclusive: int = 0
+    failed: int = 0
+    refused: int = 0
+    evidence: int = 0  # passing cases that had something to judge
+    errors: int = 0
+    warnings: int = 0
+    usage: float = 0.0  # over the cases that passed
+    spread: float | None = None
+    held: list[str] = field(default_factory=list)
+    untested: Counter[str] = field(default_factory=Counter)
+    refusals: Counter[str] = field(default_factory=Counter)
+    purposes: Counter[str] = field(default_factory=Counter)
+    tried: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))  # the values of each knob
+
+    @property
+    def status(self) -> str:
+        return "fail" if self.errors else "pass" if self.evidence else "nothing judged"
+
+    def count(self, space: "Space", planned: "Planned", outcome: "Outcome") -> None:
+        if outcome.status == "untested":
+            self.untested[outcome.text] += 1
+        elif outcome.symptom == "refusal":
+            self.refused += 1
+            self.refusals[outcome.text] += 1
+        else:
+            self.purposes[planned.purpose] += 1
+            for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
+                self.tried[knob].add(planned.recipe[knob])
+            self._judged(outcome)
+
+    def _judged(self, outcome: "Outcome") -> None:
+        self.failed += outcome.status == "fail"
+        self.inconclusive += outcome.status == "inconclusive"
+        self.untested.update(f"{slot}, which the kernel does not return" for slot in outcome.unreturned if outcome.status != "fail")
+        if outcome.status == "pass":
+            verdict = outcome.verdict
+            self.passed += 1
+            self.evidence += any(each.judged for each in verdict._outputs)
+            self.usage = max(self.usage, verdict.usage)
+            self.spread = self.spread if verdict.spread is None else max(self.spread or 0.0, verdict.spread)
+
+
+@dataclass(repr=False)
+class Report:
+    """`findings` are errors and `warnings` are not. `str()` gives what the command line prints."""
+
+    seed: int
+    _suites: tuple[str, ...]
+    _strict: bool
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    _cells: list[Cell] = field(default_factory=list)
+    _interrupted: bool = False
+    _seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        """Whether the run ended with no finding, and judged something of every kernel."""
+        return self._status == "pass"
+
+    @property
+    def _status(self) -> str:
+        judged = {(cell.op, cell.kernel) for cell in self._cells if cell.evidence}
+        if self.findings:
+            return "fail"
+        if self._interrupted:
+            return "interrupted"
+        return "pass" if judged and all((cell.op, cell.kernel) in judged for cell in self._cells) else "nothing judged"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        from accel.reports.terminal import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return str(self)

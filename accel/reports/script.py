@@ -1,0 +1,150 @@
+"""A finding as a script for a bug report. It needs only torch and the kernel.
+
+Whatever comes from outside, names and messages alike, enters the script through `repr` or as a one-line comment.
+"""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from accel.registry import BUILT_IN, Kernel
+from accel.reports.text import printable
+from accel.validation.answer_key import saved_outputs
+from refimpl.arrays import map_slots, owner, slots
+from refimpl.case import Case
+from refimpl.dtypes import FORMATS, Array, name_of
+from refimpl.layouts import View, dense_strides
+from refimpl.operators import UPSTREAM
+
+if TYPE_CHECKING:
+    from accel.validation.trial import Outcome
+
+_MOST_INLINE = 600  # numbers; a larger case is read from its file
+
+_PLACE = '''
+def place(values, strides, offset):
+    """The values in a buffer whose other elements are NaN."""
+    span = offset + sum((size - 1) * stride for size, stride in zip(values.shape, strides) if size) + 1
+    buffer = values.new_full((span + 1024,), nan if values.is_floating_point() else 0)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    buffer.as_strided(values.shape, strides, offset)[once] = values[once]
+    return buffer.as_strided(values.shape, strides, offset).detach()
+'''
+_LOAD = '''
+def load(name, dtype):
+    """A tensor from the saved case, which is a safetensors file."""
+    with open(CASE, "rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, stop = entry["data_offsets"]
+        data = bytearray(file.read(stop)[start:])
+    return (torch.frombuffer(data, dtype=dtype) if data else torch.zeros(0, dtype=dtype)).reshape(entry["shape"]).to(device)
+'''
+
+
+class _Code(str):
+    """Text that stands in a script as it is."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Path) -> str:
+    case = outcome.case
+    calls = [*((f"earlier.{i}.", each) for i, each in enumerate(case._earlier)), ("", case)]
+    inline = sum(array.size for _, each in calls for _, array in slots(each._values)) <= _MOST_INLINE
+    body, seen = [], {}
+    for prefix, each in calls:
+        body += ["", *_call(kernel, each, None if inline else prefix, outcome.symptom == "memory" and not prefix, seen)]
+    body += _check(case, outcome)
+    text = "\n".join(body)
+    head = [f"# {printable(f'{case.op} · {kernel.name}: {outcome.text}')}", *["import json"] * (not inline)]
+    head += ["from math import inf, nan", "", "import torch", *_import(kernel), f"device = {device!r}"]
+    head += [f"CASE = {str(path.resolve())!r}", "", _LOAD] * (not inline) + ["", _PLACE] * ("place(" in text)
+    return "\n".join([*head, text, ""])
+
+
+def _import(kernel: Kernel) -> list[str]:
+    if kernel.backend in BUILT_IN:
+        return ["import accel, functools", "", f"kernel = functools.partial(accel.{kernel.operator.name}, backend={kernel.backend!r})"]
+    place, colon, name = (kernel.target or "").rpartition(":")
+    if not colon or not all(part.isidentifier() for part in name.split(".")):
+        return ["", f"kernel = ...  # define or import {printable(kernel.name)} here"]
+    if place.endswith(".py"):
+        file = Path(place).resolve()
+        first, dot, rest = name.partition(".")
+        lines = ["import runpy, sys", "", f"sys.path.append({str(file.parent)!r})", f"kernel = runpy.run_path({str(file)!r})[{first!r}]{dot}{rest}"]
+    else:
+        lines = ["import importlib", "", f"kernel = importlib.import_module({place!r}).{name}"]
+    return lines + ["kernel = kernel() if isinstance(kernel, type) else kernel"] * hasattr(kernel.function, "forward")
+
+
+def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, seen: dict[str, Any]) -> list[str]:
+    operator, lines = case._operator, []
+    for slot, array in slots(case._values):
+        if slot in case._same[1:]:
+            lines.append(f"{slot} = {case._same[0]}")
+            continue
+        values = _literal(array) if prefix is None else f"load({prefix + slot!r}, torch.{name_of(array.dtype)})"
+        if case._tiling and owner(slot) in case._tiling.operands:
+            values += f".repeat({case._tiling.times}, *[1] * {array.ndim - 1})"
+        view, name = case._view(slot, array.shape), _variable(slot)
+        if (view != View(dense_strides(array.shape)) or case._offset or keep_copies) and not case._tiling:
+            values = f"place({values}, {view.strides}, {view.offset + 256 * case._offset})"
+        form = (array.shape, array.dtype, view)
+        if seen.get(slot) == form and 0 not in view.strides:  # new values at the same address
+            lines += [f"{name}.grad = None", f"{name}.detach().copy_({values})"]
+        else:
+            lines.append(f"{name} = {values}{'.requires_grad_()' * (slot in case._requires_grad)}")
+        seen[slot] = form
+    if keep_copies:
+        names = ", ".join(_variable(slot) for slot, _ in slots(case._values))
+        lines += [f"inputs = [{names}]", "before = [x.untyped_storage().clone().tolist() for x in inputs]"]
+    saved = {} if case._invalid else saved_outputs(case, kernel.convention.saved)
+    arguments = operator.bind(*case._split(map_slots(case._values, lambda slot, _: _Code(_variable(slot)))))
+    words = [repr(arguments[name]) for name in operator.required]
+    words += [f"{name}={arguments[name]!r}" for name in kernel.convention.options]
+    words += [f"{name}={_literal(array)}" for name, array in saved.items()]
+    lines += [f"torch.manual_seed({case._seed})"] * any(name in case._values for name in operator.random_options)
+    lines += [f"{'with torch.no_grad(): ' * case._no_grad}result = kernel({', '.join(words)})"]
+    if not (operator.spec.in_place or case._invalid):
+        lines.append("outputs = result if isinstance(result, (tuple, list)) else [result]")
+    if case._requires_grad and not case._no_grad:
+        upstream = ", ".join(_variable(slot) for slot, _ in slots({UPSTREAM: case._values[UPSTREAM]}))
+        lines += [f"pairs = [(y, g) for y, g in zip(outputs, [{upstream}]) if y.requires_grad]"]
+        lines += ['assert pairs, "the result has no gradient"', "torch.autograd.backward(*zip(*pairs))"]
+    return lines
+
+
+def _variable(slot: str) -> str:
+    return slot.replace("[", "_").rstrip("]")
+
+
+def _literal(array: Array) -> str:
+    dtype = name_of(array.dtype)
+    values = (array.astype(np.float64) if dtype in FORMATS else array).tolist()
+    shaped = f".reshape({array.shape})" * (array.size == 0)
+    return f"torch.tensor({values if array.size else []}, dtype=torch.{dtype}, device=device){shaped}"
+
+
+def _check(case: Case, outcome: "Outcome") -> list[str]:
+    """An assertion that fails for as long as the fault is there."""
+    if case._invalid:
+        return [f"raise AssertionError({f'the call should have raised: {case._invalid}'!r})"]
+    if outcome.symptom == "memory" and not case._operator.spec.in_place:
+        return ['assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"']
+    if not outcome.wrong:
+        return []
+    wrong, operator = outcome.wrong[0], case._operator
+    if operator.spec.in_place:
+        found = _variable(wrong.slot)
+    elif wrong.slot in operator.outputs:
+        found = f"outputs[{list(operator.outputs).index(wrong.slot)}]"
+    else:
+        found = f"{operator.backward.outputs[wrong.slot].like}.grad"
+    if wrong.worst is None or case._tiling or (outcome.key and outcome.key.case._values is not case._values):
+        return [f"print({found})", f"assert {found} is not None", f"# {printable(wrong.text)}"]
+    lines = ["", f"seen, truth, bound = {found}[{wrong.worst}].item(), {wrong.truth!r}, {wrong.bound!r}"]
+    test = "seen != seen" if math.isnan(wrong.truth) else "seen == truth or abs(seen - truth) <= bound"
+    return [*lines, f'assert {test}, f"{{seen}}, but the truth is {{truth}} ± {{bound}}"']

@@ -1,0 +1,1 @@
+"""Scoring the validator on kernels whose rightness is known."""

@@ -1,0 +1,106 @@
+"""The right answers to one case: outputs and gradients, with their bounds."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refimpl.calls import inspect_call, read_call
+from refimpl.case import Case
+from refimpl.dtypes import FORMATS, Array, name_of, round_to
+from refimpl.expectation import Expectation, Truth
+from refimpl.generation.slicing import Cut, cut_case, cut_results, independent_dimensions
+from refimpl.operators import UPSTREAM
+from refimpl.results import flatten, result_dtype
+from refimpl.verdict import Judgement, Verdict, failure, judge
+
+NO_GRADIENT = "no gradient"
+_SAMPLED_FROM = 1 << 23  # the work above which only some heads are judged
+_Results = Mapping[str, Array]
+
+
+class AnswerKey:
+    def __init__(self, case: Case, learned: Mapping[str, Any] | None = None) -> None:
+        self.case, self.operator = case, case._operator
+        arguments = case._arguments | dict(learned or {})
+        self.expectations = [Expectation(read_call(self.operator, (), arguments))]
+        if case._requires_grad and not case._no_grad:
+            upstream = {UPSTREAM: case._values[UPSTREAM]}
+            self.expectations.append(Expectation(read_call(self.operator.backward, (), arguments | upstream)))
+        self.dtype = self.expectations[0].call.facts["dtype"] or "float64"
+        self.dtypes = {slot: result_dtype(e.operator, slot, e.call.dtypes) for e in self.expectations for slot in e.values}
+
+    def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
+        truths = [each.truths(self.dtype, allow) for each in self.expectations]
+        if self.case._tiling:  # the least and greatest of many errors are not spread as one error is
+            truths = [{slot: replace(truth, variance=None) for slot, truth in each.items()} for each in truths]
+        return self.merged(truths, lambda a, b: a.plus(b, FORMATS[self.dtype]))
+
+    def merged(self, parts: list[dict[str, Any]], add: Callable[[Any, Any], Any]) -> dict[str, Any]:
+        """The forward's slots, and the gradients that were asked for. One tensor in several places has their sum."""
+        merged, same = dict(parts[0]), self.case._same
+        for name in self.case._requires_grad if len(parts) > 1 else ():
+            if name not in same[1:]:
+                slots = [self.operator.spec.operands[each].gradient or "" for each in (same if name in same else [name])]
+                merged[slots[0]] = functools.reduce(add, (parts[1][slot] for slot in slots))
+        return merged
+
+    def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
+        truths = truths or self.truths(allow)
+        judged = [self._judge(slot, results.get(slot), truth) for slot, truth in truths.items()]
+        # A backward kernel may well return a gradient for a mask that has none.
+        extra = [] if self.operator.is_backward else [slot for slot, x in results.items() if slot not in truths and x.size]
+        unasked = [failure(slot, f"the kernel returned {slot}, which this call does not ask for") for slot in extra]
+        return Verdict((*filter(None, judged), *unasked))
+
+    def _judge(self, slot: str, result: Array | None, truth: Truth) -> Judgement | None:
+        if result is None:
+            return self._missing(slot, truth)
+        wanted, seen = self.dtypes[slot], name_of(result.dtype)
+        output = self.operator.outputs.get(slot)
+        if seen != wanted and not (output and output.wide and seen == "float64"):
+            return failure(slot, f"{slot} has dtype {seen}; it must be {wanted}")
+        return judge(slot, result, truth)
+
+    def _missing(self, slot: str, truth: Truth) -> Judgement | None:
+        if slot in self.expectations[0].values:
+            is_optional = self.operator.is_backward and slot != next(iter(self.operator.outputs))
+            return None if is_optional else failure(slot, f"the kernel returned no {slot}")
+        if not (np.abs(truth.value) > truth.bound(FORMATS[self.dtypes[slot]])).any():
+            return None  # to autograd, no gradient is a gradient of zero
+        name = self.operator.backward.outputs[slot].like
+        return failure(slot, f"{NO_GRADIENT} reached `{name}`. If the kernel has no backward, declare grad=False")
+
+
+def parts_to_judge(case: Case) -> Iterator[tuple[Case, Callable[[_Results], _Results]]]:
+    """The case itself or, if it is large, its first, last and one other head; and how to find each in the results."""
+    call, dimensions = inspect_call(case._operator, case._arguments), list(independent_dimensions(case))
+    if not (case._operator.spec.work and dimensions and call.work > _SAMPLED_FROM):
+        yield case, lambda results: results
+        return
+    rng = np.random.default_rng(case._seed)
+    picks = [[0, units - 1, int(rng.integers(units))] for _, units in dimensions]
+    for corner in dict.fromkeys(zip(*picks)):
+        cuts = [Cut(dimension, units, at, at + 1) for (dimension, units), at in zip(dimensions, corner)]
+        part = functools.reduce(cut_case, cuts, case)
+        shared = [name for name in case._requires_grad if case._operator.spec.operands[name].broadcasts]
+        part = replace(part, _requires_grad=tuple(name for name in part._requires_grad if name not in shared))
+        yield part, functools.partial(_cut_all, case, cuts)
+
+
+def _cut_all(case: Case, cuts: list[Cut], results: _Results) -> _Results:
+    return functools.reduce(lambda each, cut: cut_results(case, each, cut), cuts, results)
+
+
+def saved_outputs(case: Case, wanted: tuple[tuple[str, str], ...]) -> dict[str, Array]:
+    """The forward's rounded truth, for a backward kernel that takes it."""
+    if not wanted:
+        return {}
+    forward = case._operator.forward
+    arguments = {name: value for name, value in case._arguments.items() if name != UPSTREAM}
+    arguments |= {when: True for _, output in wanted if (when := forward.outputs[output].when)}
+    expectation = Expectation(read_call(forward, (), arguments))
+    values = flatten(forward, expectation.result)
+    return {name: round_to(values[slot], result_dtype(forward, slot, expectation.call.dtypes)) for name, slot in wanted}

@@ -1,0 +1,179 @@
+"""Why a shrunk recipe fails. One thing is varied at a time, and only what was seen is said."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from accel.validation.causes import Cause, at_rest, turned
+from accel.validation.experiments import Experiments
+from accel.validation.likeness import allowance_cause, memory_cause, variant_cause
+from accel.validation.size_causes import size_causes
+from accel.validation.trial import Outcome
+from refimpl.errors import listing
+from refimpl.generation.settling import settle
+from refimpl.generation.space import NO_GRAD, Recipe, Space
+from refimpl.layouts import LAYOUTS, needs
+
+_MEMORY_ADVICE = {"clobber": "clobbers=[...] names the inputs that a kernel may overwrite"}
+
+
+def diagnose(lab: Experiments, recipe: Recipe) -> list[Cause]:
+    outcome = lab.run(recipe)
+    if outcome is None:
+        return []
+    causes = [*_history(lab, recipe), *_knobs(lab, recipe)]
+    if outcome.tag:
+        causes.append(Cause("", outcome.tag, outcome.tag, advice=_MEMORY_ADVICE.get(outcome.tag)))
+    roomy = _roomy(lab, recipe)
+    if outcome.symptom == "wrong":
+        is_misplaced = any(cause.identity in ("layout", "history") for cause in causes)
+        likeness = variant_cause([outcome, *roomy]) or (None if is_misplaced else allowance_cause(lab, [outcome, *roomy]))
+        causes += filter(None, [likeness, memory_cause(lab, recipe, is_misplaced)])
+    explained = any(cause.identity in ("layout", "history") or cause.tag == "variant" for cause in causes)
+    causes += size_causes(lab, recipe, only_striking=explained)
+    causes += _only(lab.space, [outcome, *roomy])
+    return sorted(causes, key=lambda cause: cause.identity is None)
+
+
+def _roomy(lab: Experiments, recipe: Recipe) -> list[Outcome]:
+    """The same failure with several of everything and every gradient, where a likeness is no coincidence."""
+    space = lab.space
+    larger = {axis: space.plain[axis] for axis in space.free_axes if 0 < recipe[axis] < space.plain[axis]}
+    larger |= {"ndim": space.plain["ndim"]} if recipe.get("ndim") == 0 else {}
+    gradients = {"grad": space.plain["grad"]} if recipe["grad"] != NO_GRAD else {}
+    for changes in (larger | gradients, larger, gradients):
+        outcome = lab.run(settle(space, recipe | changes, {a: recipe[a] for a in space.free_axes if a not in changes}))
+        if outcome and lab.is_same_failure(outcome):
+            return [outcome]
+    return []
+
+
+def _history(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
+    earlier = recipe["earlier"]
+    if earlier and lab.passes(lab.vary(recipe, {"earlier": ()})):
+        names = ["its values" if knob == "seed" else f"`{knob}`".replace("`layout:", "the layout of `") for knob in earlier[0]]
+        after = f"{len(earlier)} earlier cases" if len(earlier) > 1 else "an earlier call"
+        differing = f" that differs only in {listing(names)}" if len(earlier) == 1 and names else ""
+        text = f"passes in a new process, and fails after {after}{differing}, so the kernel keeps state between calls"
+        yield Cause(text, "history", "history")
+
+
+def _knobs(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
+    space = lab.space
+    for knob in (*space.knobs, "special", "huge", "offset"):
+        if knob in space.free_axes or recipe[knob] == space.simplest[knob] or not space.is_active(knob, recipe):
+            continue
+        if lab.passes(lab.vary(recipe, {knob: space.simplest[knob]})):
+            yield from _explain(lab, recipe, knob)
+    for knob in (knob for knob in space.spec.options if knob in space.knobs and recipe[knob] == space.simplest[knob]):
+        others = space.knobs[knob][1:]
+        if space.spec.options[knob].type in ("bool", "string") and others and _acts_alone(lab, recipe, knob, others):
+            yield Cause(f"fails only with {knob}={recipe[knob]!r}", f"option:{knob}")
+
+
+def _acts_alone(lab: Experiments, recipe: Recipe, knob: str, others: tuple[Any, ...]) -> bool:
+    varied = [lab.vary(recipe, {knob: value}) for value in others]
+    return all(each == recipe | {knob: value} and lab.passes(each) for each, value in zip(varied, others))
+
+
+def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
+    """The cause, given that the recipe passes with this knob at rest."""
+    space, value, (kind, _, operand) = lab.space, recipe[knob], knob.partition(":")
+    plain: dict[str, Any] = {"holds": turned(knob), "cure": at_rest(knob)}
+    if kind == "layout":
+        yield _layout(lab, recipe, operand)
+    elif kind == "shape":
+        yield Cause(f"passes once `{operand}` has the full shape, and fails when it is broadcast", f"option:{operand}", knob, **plain)
+    elif knob in space.spec.options or knob in space.spec.operands:
+        yield _option(lab, recipe, knob)
+    elif knob in space.spec.choices:
+        choice = space.spec.choices[knob]
+        text = f"depends on {choice.about}: fails with {value!r}, passes with {space.simplest[knob]!r}"
+        yield Cause(text, f"option:{choice.needs}" if choice.needs else "values", extra_tags=("values",), **plain)
+    elif knob == "grad":
+        yield from _gradients(lab, recipe)
+    elif knob == "values":
+        yield Cause(f"fails on {space.spec.values[value].about}, and passes on ordinary values", "values", **plain)
+    elif knob == "special":
+        yield Cause(f"fails only with {value[1]} in `{value[0]}`", "nonfinite", "nonfinite", **plain)
+    elif knob == "same":
+        yield Cause(f"passes once {listing(f'`{name}`' for name in value)} are separate tensors", "alias", "alias", **plain)
+    elif knob == "offset":
+        yield Cause("passes once every operand's storage offset is 0", "offset", "layout", **plain)
+    elif knob == "huge":
+        yield Cause("passes at ordinary sizes, and fails once offsets pass 2³¹ elements", "huge", "huge", **plain)
+    elif knob == "members":
+        how = "the tensors' sizes differ" if value == "mixed" else f"the lists have an {value.replace(' ', ' tensor ')}".replace("tensor middle", "tensor in the middle")
+        yield Cause(f"fails only when {how}", "members" if value == "mixed" else "empty:N", "members", **plain)
+    elif knob == "steps":
+        yield Cause("the first step is right; a later one, from the kernel's own state, is wrong", "values", **plain)
+
+
+def _layout(lab: Experiments, recipe: Recipe, operand: str) -> Cause:
+    knobs = [knob for knob in lab.space.knobs if knob.startswith("layout:")]
+    variant = recipe[f"layout:{operand}"]
+    text = f"passes once `{operand}` is contiguous"
+    if variant.startswith("unaligned"):
+        text += " and aligned to 16 bytes"
+    elif variant in lab.space.operator.operands[operand].layouts:
+        text = f"passes once `{operand}` has every axis in full, and fails when one of size 1 has to broadcast"
+    elif lab.failure.outcome.symptom == "wrong":
+        text += ", so the kernel mishandles its strides"
+    usable = {"contiguous"}
+    if lab.failure.outcome.symptom != "wrong":
+        wide = {"ndim": lab.space.plain["ndim"]} if "ndim" in recipe else {}
+        wide |= {axis: max(recipe[axis], lab.space.plain[axis]) for axis in lab.space.free_axes}
+        for name in LAYOUTS.keys() - needs(variant):
+            variants = [each for each in lab.space.knobs[f"layout:{operand}"] if name in needs(each)]
+            usable |= {name} if variants and all(lab.passes(lab.vary(recipe, wide | {f"layout:{operand}": v})) for v in variants) else set()
+    advice = f"layouts={[name for name in LAYOUTS if name in usable]}"
+    return Cause(text, f"layout:{operand}", "layout", turned(*knobs), at_rest(*knobs), "layouts", advice)
+
+
+def _option(lab: Experiments, recipe: Recipe, knob: str) -> Cause:
+    space, value = lab.space, recipe[knob]
+    others = [each for each in space.knobs[knob] if each != value]
+    good = [each for each in others if lab.passes(lab.vary(recipe, {knob: each}))]
+    if knob in space.spec.operands and knob in space.operator.defaults:
+        text = f"passes without `{knob}`" + f", and with a {listing(good[1:], 'or')} one" * (len(good) > 1)
+    elif len(good) == len(others):
+        text = f"fails only with {knob}={value!r}"
+    else:
+        text = f"fails with {knob}={value!r}, and passes with {listing(map(repr, good), 'or')}"
+    # Settings that merely make a fault large enough to see do not tell one fault from another.
+    identity = None if knob in space.spec.plain else f"option:{knob}"
+    advice = f"options={{{knob!r}: {good}}}" if knob in space.operator.defaults else f"dtypes={{{knob!r}: {good}}}"
+    return Cause(text, f"option:{knob}", identity, turned(knob), at_rest(knob), f"options:{knob}", advice)
+
+
+def _gradients(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
+    def wants_gradients(space: Space, each: Recipe) -> bool:
+        return each["grad"] not in ((), NO_GRAD)
+
+    value, outcome, cure = recipe["grad"], lab.run(recipe), at_rest("grad")
+    if value == NO_GRAD:
+        yield Cause("fails only under no_grad", "requires_grad", "no_grad", lambda _, each: each["grad"] == NO_GRAD, cure)
+        return
+    names, everything = listing(f"`{name}`" for name in value), lab.space.plain["grad"]
+    if value != everything and lab.passes(lab.vary(recipe, {"grad": everything})):
+        text = f"fails when only {names} requires a gradient, and passes when all do"
+        yield Cause(text, "requires_grad", "requires_grad", wants_gradients, cure, "grad", "grad=False")
+    elif outcome and outcome.wrong and not outcome.wrong_names & set(lab.space.operator.outputs):
+        yield Cause("", "gradients", None, wants_gradients, cure, "grad", "grad=False")  # `_only` puts it in words
+    else:
+        yield Cause("passes when no gradient is asked for", "requires_grad", "grad", wants_gradients, cure, "grad", "grad=False")
+
+
+def _only(space: Space, outcomes: list[Outcome]) -> Iterator[Cause]:
+    """Which outputs are wrong, if others are right."""
+    wrong = frozenset().union(*(each.wrong_names for each in outcomes))
+    order = [each.slot.partition("[")[0] for outcome in outcomes for each in outcome.verdict._outputs]
+    names = [name for name in dict.fromkeys(order) if name in wrong]
+    operator = space.operator
+    gradients = {name: output.like for name, output in operator.backward.outputs.items()} if operator.upstream else {}
+    is_downstream = not operator.is_backward and set(order) - wrong <= gradients.keys() and not wrong <= gradients.keys()
+    if names and set(order) - wrong and not is_downstream:
+        words = [f"{name} (the gradient of `{gradients[name]}`)" if name in gradients and len(names) == 1 else name for name in names]
+        text = f"only {listing(words)} {'is' if len(names) == 1 else 'are'} wrong"
+        tags = [f"only:{gradients.get(name, name)}" for name in names] if len(names) == 1 else ["only:several"]
+        tags += ["only:gradients"] if wrong <= gradients.keys() else []
+        yield Cause(text, tags[0], extra_tags=tuple(tags[1:]))

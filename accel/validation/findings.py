@@ -1,0 +1,97 @@
+"""Writing faults up as findings, and saving their cases."""
+
+import hashlib
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from accel.registry import Kernel
+from accel.reports.report import Cell, Finding
+from accel.reports.script import standalone_script
+from accel.validation.grouping import Fault
+from accel.validation.settings import Settings
+from accel.validation.trial import Outcome
+from refimpl.case_file import encode_case
+from refimpl.errors import InvalidInput, listing
+from refimpl.files import check_writable, write_atomically
+
+_MOST_LISTED = 6
+
+
+class Archive:
+    """One kernel's saved cases. Those saved before shrinking are removed once smaller ones stand for them."""
+
+    def __init__(self, kernel: Kernel, device: str, settings: Settings) -> None:
+        self.kernel, self.device, self.folder = kernel, device, settings.folder
+        self._provisional: set[Path] = set()
+        self._kept: set[Path] = set()
+        self._about: dict[str, Any] = {
+            "name": kernel.name,
+            "target": kernel.target,
+            "device": device,
+            "allow": sorted(kernel.limits.allow),
+            "clobbers": kernel.limits.clobbers,
+            "forbid_torch": settings.forbid_torch,
+        }
+
+    def save(self, outcome: Outcome) -> Path:
+        try:
+            check_writable(self.folder / "case", "cases")
+        except InvalidInput:  # a read-only working folder is no reason to lose a failure
+            self.folder = Path(tempfile.mkdtemp(prefix="accel-failures-"))
+        content = encode_case(outcome.case, self._about)
+        path = self.folder / f"{outcome.case.op}-{hashlib.sha256(content).hexdigest()[:8]}.safetensors"
+        if not path.exists():
+            self._provisional.add(path)
+        write_atomically(path, content)
+        return path
+
+    def keep(self, outcome: Outcome) -> tuple[Path, str]:
+        """The case's path, and its standalone script, which is saved beside it."""
+        path = self.save(outcome)
+        self._kept.add(path)
+        script = standalone_script(self.kernel, self.device, outcome, path)
+        write_atomically(path.with_suffix(".py"), script.encode())
+        return path, script
+
+    def tidy(self) -> None:
+        for path in self._provisional - self._kept:
+            path.unlink(missing_ok=True)
+
+
+def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
+    kernel, shown = archive.kernel, fault.shown
+    failures = [each for each in fault.failures if each.counted] or fault.failures
+    dtypes = tuple(dict.fromkeys([fault.first.space.dtype, *(each.space.dtype for each in failures)]))
+    causes = [cause.text for cause in fault.causes if cause.text]
+    notes = [fault.note] if fault.note else []
+    if shown.symptom == "accepted":
+        others = list(dict.fromkeys(each.outcome.case._invalid for each in failures if each.space is fault.first.space))[1:]
+        notes += [f"also accepted: {each}" for each in others[:_MOST_LISTED]]
+    advice = [cause.advice for cause in fault.causes if cause.advice]
+    if clean := [cell.dtype for cell in cells if cell.passed and cell.dtype not in dtypes and shown.symptom != "accepted"]:
+        causes.append(f"does not happen in {listing(clean, 'or')}")
+        advice += [] if advice else [f"dtypes={clean}"]
+    if shown.symptom == "refusal":
+        notes.append("the kernel refused a call that its limits admit, so its declaration is wrong")
+    if advice and shown.symptom not in ("wrong", "no gradient"):
+        notes.append(f"if it is not meant for this, declare {advice[0]}")
+    path, script = archive.keep(shown)
+    return Finding(
+        op=kernel.operator.name,
+        kernel=kernel.name,
+        device=archive.device,
+        dtypes=dtypes,
+        suite=fault.first.suite,
+        symptom=shown.symptom,
+        summary=shown.text,
+        causes=tuple(causes),
+        notes=tuple(notes),
+        count=len(failures),
+        case=shown.case,
+        path=path,
+        replay=shlex.join(["accel", "replay", str(path)]) + " TARGET" * (kernel.target is None),
+        script=script,
+        _tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
+    )

@@ -1,0 +1,53 @@
+"""How a run goes, whatever the kernel."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from refimpl.errors import InvalidInput, unknown
+from refimpl.generation.plan import SUITES
+
+DEFAULT_SUITES = ("core", "extreme")
+DEFAULT_EXAMPLES = 40
+DEFAULT_TIMEOUT = 120.0
+MOST_EXAMPLES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    suites: tuple[str, ...] = DEFAULT_SUITES
+    strict: bool = False
+    examples: int = DEFAULT_EXAMPLES
+    timeout: float = DEFAULT_TIMEOUT
+    isolate: bool = True
+    forbid_torch: bool = False
+    folder: Path = Path(".accel/failures")
+    environment: Mapping[str, str] = field(default_factory=dict)  # further variables for the worker
+
+
+def parse_settings(
+    *,
+    seed: int | None = None,
+    suites: Iterable[str] | None = None,
+    strict: bool = False,
+    examples: int | None = None,
+    timeout: float | None = None,
+    isolate: bool = True,
+    forbid_torch: bool = False,
+) -> Settings:
+    """A seed that is not given is drawn afresh, so that no kernel can be fitted to the cases."""
+    names = DEFAULT_SUITES if suites is None else (suites,) if isinstance(suites, str) else tuple(suites)
+    for name in names or ("",):
+        if name not in SUITES:
+            raise unknown("suite", name, SUITES)
+    seed = secrets.randbelow(10**6) if seed is None else seed
+    examples, timeout = DEFAULT_EXAMPLES if examples is None else examples, DEFAULT_TIMEOUT if timeout is None else timeout
+    if not hasattr(seed, "__index__"):
+        raise InvalidInput(f"seed={seed!r}; it must be a whole number.")
+    if not hasattr(examples, "__index__") or not 0 <= examples <= MOST_EXAMPLES:
+        raise InvalidInput(f"examples={examples!r}; it must be a whole number from 0 to {MOST_EXAMPLES:,}.")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise InvalidInput(f"timeout={timeout!r}; it must be a positive number of seconds.")
+    return Settings(int(seed), names, bool(strict), int(examples), min(timeout, 1e6), bool(isolate), bool(forbid_torch))

@@ -1,0 +1,126 @@
+"""Getting a kernel into the worker, from a module, an unguarded script or a notebook."""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import io
+import linecache
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from accel.registry import BUILT_IN, Kernel
+from refimpl.errors import InvalidInput
+
+
+@dataclass(frozen=True)
+class Parcel:
+    pickled: bytes
+    files: dict[str, str]  # where the kernel's modules lie, for those that `sys.path` does not lead to
+
+    def open(self) -> Callable[..., Any]:
+        sys.meta_path.insert(0, _Finder(self.files))
+        return pickle.loads(self.pickled)  # type: ignore[no-any-return]
+
+
+def entry_point(kernel: Kernel) -> Callable[..., Any]:
+    """What users call. A built-in kernel is reached only through dispatch, so that is how it is tested."""
+    return _ThroughDispatch(kernel.operator.name, kernel.backend) if kernel.backend in BUILT_IN else kernel.function
+
+
+@dataclass(frozen=True)
+class _ThroughDispatch:
+    op: str
+    backend: str | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from accel import functions
+
+        return getattr(functions, self.op)(*args, **kwargs, backend=self.backend)
+
+
+def pack(kernel: Kernel) -> Parcel:
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    try:
+        pickler.dump(entry_point(kernel))
+    except Exception as error:
+        if kernel.target is None or kernel.function.__module__ == "__main__":
+            advice = "Define it at the top of a module, or pass isolate=False to run it in this process."
+            raise InvalidInput(f"{kernel.name} cannot be sent to the worker process ({error}). {advice}") from None
+        return Parcel(pickle.dumps(_ByTarget(kernel.target)), {})
+    return Parcel(stream.getvalue(), pickler.files)
+
+
+@dataclass(frozen=True)
+class _ByTarget:
+    target: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from accel.validation.targets import load_function
+
+        return load_function, (self.target,)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, taught the kinds of object that kernels are made of and that do not pickle."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.files: dict[str, str] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        module = obj if kind is ModuleType else sys.modules.get(getattr(obj, "__module__", None) or "") if callable(obj) else None
+        if module and module.__name__ != "__main__" and str(getattr(module, "__file__", "")).endswith(".py"):
+            self.files[module.__name__] = os.path.abspath(str(module.__file__))
+        if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _torch_operator, (str(obj),)
+        if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
+            return _reduce_triton(obj)
+        return super().reducer_override(obj)
+
+
+def _torch_operator(name: str) -> Any:
+    found: Any = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def _reduce_triton(kernel: Any) -> tuple[Any, ...]:
+    """A Triton function is rebuilt from its source, which a notebook keeps only in `linecache`."""
+    function = kernel.fn
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    options = getattr(kernel, "kwargs", None) or {name: getattr(kernel, name) for name in names if hasattr(kernel, name)}
+    filename = function.__code__.co_filename
+    return _rebuild_triton, (function, options, filename, linecache.getlines(filename))
+
+
+def _rebuild_triton(function: Any, options: dict[str, Any], filename: str, lines: list[str]) -> Any:
+    import triton
+
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+    return triton.jit(function, **options)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, files: dict[str, str]) -> None:
+        self.files = files
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name in self.files:
+            return importlib.util.spec_from_file_location(name, self.files[name])
+        if any(each.startswith(f"{name}.") for each in self.files) and not importlib.machinery.PathFinder.find_spec(name, path):
+            return None if self._is_installed(name, path) else importlib.machinery.ModuleSpec(name, None, is_package=True)
+        return None
+
+    def _is_installed(self, name: str, path: Any) -> bool:
+        return any(finder.find_spec(name, path) for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))

@@ -1,0 +1,190 @@
+"""One case against one kernel: call it, judge what came back, and sum that up."""
+
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from accel.registry import Kernel
+from accel.validation.answer_key import NO_GRADIENT, AnswerKey, parts_to_judge, saved_outputs
+from accel.validation.messages import BOTH_POISONS, Poison, Problem, Request, Response
+from accel.validation.worker import Runner
+from refimpl.arrays import owner, slots
+from refimpl.case import Case
+from refimpl.dtypes import FORMATS, Array
+from refimpl.generation.building import build, next_step
+from refimpl.generation.probing import Probe, Untestable, Wrong
+from refimpl.generation.space import Recipe, Space
+from refimpl.verdict import Judgement, Verdict
+
+_SHORTEST_TIMEOUT = 1.0
+_SLOWDOWN = 10  # once a kernel has hung, a call this much slower than any that finished is taken to hang too
+_LARGEST_REPEATED = 1 << 27  # elements spanned; a larger case is called once
+
+
+@dataclass
+class Outcome:
+    status: Literal["pass", "inconclusive", "fail", "untested"]
+    case: Case
+    symptom: str = ""
+    text: str = ""
+    tag: str = ""  # the cause, where the symptom alone tells it
+    verdict: Verdict = field(default_factory=lambda: Verdict(()))
+    key: AnswerKey | None = None
+    results: Mapping[str, Array] = field(default_factory=dict)
+    unsteady: str = ""  # how two identical calls differed, though both were inside the bound
+    unreturned: tuple[str, ...] = ()
+
+    @property
+    def wrong(self) -> list[Judgement]:
+        return [each for each in self.verdict._outputs if each.status == "fail"]
+
+    @property
+    def wrong_names(self) -> frozenset[str]:
+        return frozenset(owner(each.slot) for each in self.wrong)
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        """What two failures must share to be the same failure, seen at different inputs."""
+        if self.symptom in ("exception", "refusal"):
+            return self.symptom, re.sub(r"[\d\s,()\[\]-]+|b?float|double|half", "", self.text.lower())[:60]
+        return self.symptom, self.tag
+
+
+class Examiner:
+    def __init__(self, kernel: Kernel, runner: Runner, timeout: float) -> None:
+        self.kernel, self.runner, self.timeout, self.allow = kernel, runner, timeout, kernel.limits.allow
+        self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
+        self._slowest, self._has_hung = 0.0, False
+
+    def restart(self) -> None:
+        if not self.runner.is_fresh:
+            self.runner.stop()
+
+    def run(self, space: Space, recipe: Recipe, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome | None:
+        """A recipe's outcome; of several steps, the first that fails. None if the recipe makes no case."""
+        case = build(space, recipe)
+        if case is None:
+            return None
+        if self.runner.is_fresh:
+            self.history = []
+        self.history.append((space, recipe))
+        outcome = self.examine(case, poisons)
+        for _ in range(recipe["steps"] - 1):
+            if outcome.status not in ("pass", "inconclusive") or not outcome.results:
+                break
+            later = next_step(outcome.case, dict(outcome.results))
+            # The earlier steps were just made in this worker, so they are not made again.
+            step = replace(self.examine(replace(later, _earlier=()), poisons), case=later)
+            outcome = step if step.status == "fail" else replace(step, verdict=Verdict(outcome.verdict._outputs + step.verdict._outputs))
+        return outcome
+
+    def examine(self, case: Case, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome:
+        try:
+            learned = {} if case._invalid else self._probe(case)
+        except Untestable as error:
+            return Outcome("untested", case, text=str(error))
+        except Wrong as error:
+            return Outcome("fail", case, "wrong", str(error))
+        except _ProbeFailed as failed:
+            return self._failed(case, failed.args[0])
+        saved = {} if case._invalid else saved_outputs(case, self.kernel.convention.saved)
+        self._send(Request(case, poisons[: 1 if _is_huge(case) or case._invalid else None], saved))
+        whole: Any = [(case, lambda results: results)]
+        parts = [] if case._invalid else whole if learned else list(parts_to_judge(case))
+        keys = [(AnswerKey(part, learned), select) for part, select in parts]
+        for key, _ in keys:
+            key.truths(self.allow)
+        response = self._receive()
+        if response.problem:
+            return self._failed(case, response.problem)
+        if case._invalid:
+            return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case._invalid}", "invalid")
+        outcomes = [self._judged(case, key, [select(each) for each in response.results]) for key, select in keys]
+        return next((each for each in outcomes if each.status == "fail"), max(outcomes, key=lambda each: each.verdict.usage))
+
+    def _send(self, request: Request) -> None:
+        self.runner.send(request)
+        self._started = time.monotonic()
+
+    def _receive(self) -> Response:
+        patience = max(_SHORTEST_TIMEOUT, _SLOWDOWN * self._slowest) if self._has_hung and self._slowest else self.timeout
+        response = self.runner.receive(min(self.timeout, patience))
+        if response.problem and response.problem.symptom == "timeout":
+            self._has_hung = True
+        else:
+            self._slowest = max(self._slowest, time.monotonic() - self._started)
+        return response
+
+    def _failed(self, case: Case, problem: Problem) -> Outcome:
+        if case._invalid and problem.symptom in ("exception", "refusal"):
+            return Outcome("pass", case)
+        if case._invalid:
+            return Outcome("fail", case, "accepted", f"{problem.text}, on a call that should raise: {case._invalid}", "invalid")
+        if problem.symptom == "out of memory" and _is_huge(case):
+            return Outcome("untested", case, text="huge cases that do not fit in the device's memory")
+        return Outcome("fail", case, problem.symptom, problem.text, problem.tag)
+
+    def _judged(self, case: Case, key: AnswerKey, calls: list[Mapping[str, Array]]) -> Outcome:
+        distinct = [calls[0], *(each for each in calls[1:] if _differences(calls[0], each))]
+        verdicts = [key.judge(results, self.allow) for results in distinct]
+        verdict, results = max(zip(verdicts, distinct), key=lambda pair: (pair[0].status == "fail", pair[0].usage))
+        unreturned = tuple(slot for slot in key.expectations[0].values if slot not in results)
+        outcome = Outcome(verdict.status, case, verdict=verdict, key=key, results=results, unreturned=unreturned)
+        if outcome.status == "fail":
+            outcome.text = outcome.wrong[0].text
+            outcome.symptom = NO_GRADIENT if outcome.text.startswith(NO_GRADIENT) else "wrong"
+        elif len(distinct) > 1 and not case._tiling:
+            outcome.unsteady = self._unsteadiness(key, *distinct[:2])
+        return outcome
+
+    def _unsteadiness(self, key: AnswerKey, first: Mapping[str, Array], second: Mapping[str, Array]) -> str:
+        truths = key.truths(self.allow)
+        for slot in _differences(first, second):
+            if slot in truths and slot in first and slot in second:
+                a, b = first[slot].astype(np.float64), second[slot].astype(np.float64)
+                judged = np.isfinite(truths[slot].bound(FORMATS[key.dtypes[slot]]))
+                if count := int((judged & (a != b) & np.isfinite(a + b)).sum()):
+                    return f"{slot} differs between two identical calls in {count:,} of {a.size:,} elements, inside the bound"
+        return ""
+
+    def _probe(self, case: Case) -> dict[str, Any]:
+        """What the oracle has to learn from the kernel, such as a dropout mask."""
+        operator = case._operator
+        probe = operator.function("probe")
+        if probe is None or not any(name in case._values for name in operator.random_options):
+            return {}
+        if operator.is_backward:
+            raise Untestable(f"{', '.join(operator.random_options)} in a backward kernel alone")
+
+        def call(changes: Mapping[str, Array]) -> Array:
+            self._send(Request(replace(case, _values={**case._values, **changes}, _earlier=()), BOTH_POISONS[:1]))
+            response = self._receive()
+            output = None if response.problem else response.results[0].get(next(iter(operator.outputs)))
+            if output is None:
+                raise _ProbeFailed(response.problem or Problem("bad result", "the kernel returned no output"))
+            return output
+
+        try:
+            return probe(Probe(case._arguments, call))  # type: ignore[no-any-return]
+        except ValueError as error:  # numpy's word for shapes that do not fit
+            raise Wrong(f"the output does not have the shape that the call asks for ({error})") from None
+
+
+class _ProbeFailed(Exception):
+    """Carries a Problem out of a probe."""
+
+
+def _is_huge(case: Case) -> bool:
+    spans = (case._view(slot, array.shape).span(array.shape) for slot, array in slots(case._values))
+    return case._tiling is not None or max(spans, default=0) > _LARGEST_REPEATED
+
+
+def _differences(first: Mapping[str, Array], second: Mapping[str, Array]) -> list[str]:
+    """The slots that are not the same to the bit."""
+    both = first.keys() & second.keys()
+    changed = (slot for slot in both if first[slot].shape != second[slot].shape or first[slot].tobytes() != second[slot].tobytes())
+    return sorted([*(first.keys() ^ second.keys()), *changed])
