@@ -13,7 +13,7 @@ from rich.console import Console
 from accel.errors import BackendUnavailable
 from accel.flags import parse_axes, parse_options, words
 from accel.reports.json_report import as_json
-from accel.reports.terminal import progress_bar, say, show
+from accel.reports.terminal import progress_bar, say, show, show_table
 from accel.reports.text import printable
 from accel.validation.settings import DEFAULT_EXAMPLES, DEFAULT_TIMEOUT, parse_settings
 from accel.validation.worker import warm_up
@@ -36,6 +36,7 @@ Device = Annotated[str | None, typer.Option(help="Any device that torch takes.")
 Allow = Annotated[list[str] | None, typer.Option(help="A further rounding that the kernel makes, such as tf32.")]
 Timeout = Annotated[float, typer.Option(help="Seconds that one case may take, compiling included.")]
 Isolate = Annotated[bool, typer.Option(help="Run the kernel in a process of its own.")]
+Examples = Annotated[int, typer.Option(help="Random cases for each dtype, besides the constructed ones.")]
 Seed = Annotated[int | None, typer.Option(help="Repeat a run. By default each run has a new seed.")]
 
 
@@ -63,7 +64,7 @@ def validate(
     suite: Annotated[list[str] | None, typer.Option(help="core, extreme or huge. By default the first two.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Findings of the extreme suite are errors.")] = False,
     seed: Seed = None,
-    examples: Annotated[int, typer.Option(help="Random cases for each dtype, besides the constructed ones.")] = DEFAULT_EXAMPLES,
+    examples: Examples = DEFAULT_EXAMPLES,
     timeout: Timeout = DEFAULT_TIMEOUT,
     isolate: Isolate = True,
     forbid_torch: Annotated[bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")] = False,
@@ -134,10 +135,39 @@ def list_kernels(target: Target = None) -> None:
         if callable(kernels):
             raise InvalidInput(f"{target} is not registered, so it has no limits to show.")
     console = Console()
-    console.print(support_table(kernels), width=max(console.width, 120), crop=False)
+    show_table(console, support_table(kernels))
     for name in BUILT_IN if target is None else ():
         if reason := why_unavailable(name):
             say(console, printable(f"{name} is unavailable: {reason}"))
+
+
+@app.command()
+def score(
+    only: Annotated[list[str] | None, typer.Option(help="honest, planted, an operator, or a kernel's name.")] = None,
+    device: Annotated[str, typer.Option(help="Any device that torch takes.")] = "cpu",
+    seed: Seed = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds, counting up from the first.")] = 1,
+    examples: Examples = DEFAULT_EXAMPLES,
+    jobs: Annotated[int, typer.Option(min=1, help="Kernels to validate at once.")] = 1,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Print every kernel's findings.")] = False,
+) -> None:
+    """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 on a mistake of ours."""
+    from accel.devices import usable_device
+    from accel.scoring import score as scoring
+    from accel.scoring.summary import mistakes, show_score
+
+    console, marks = Console(), []
+    with _usage_errors(), progress_bar() as progress:
+        settings, entries = parse_settings(seed=seed, examples=examples), scoring.library(words(only) or [])
+        for mark in scoring.score(entries, str(usable_device(device)), settings, seeds, jobs):
+            marks.append(mark)
+            if progress:
+                progress(mark.name, len(marks), len(entries) * seeds)
+            if verbose:
+                verdict = "honest" if mark.kind is None else f"kind {mark.kind}, {'' if mark.diagnosed else 'not '}diagnosed"
+                say(console, "\n".join([f"{mark.name} ({verdict}), seed {mark.seed}, {mark.seconds:.0f} s", *mark.findings]))
+    show_score(marks, console)
+    raise typer.Exit(FINDINGS if mistakes(marks) else PASSED)
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def _from_torch(tensor: Any) -> Array:
 
 def widen(value: Any) -> Float64Array:
     """The same numbers in float64."""
-    return as_numpy(value).astype(np.float64, copy=False)
+    return (value if isinstance(value, np.ndarray) else as_numpy(value)).astype(np.float64, copy=False)
 
 
 def is_float(array: Array) -> bool:

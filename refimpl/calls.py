@@ -26,7 +26,7 @@ class Call:
 
     operator: Operator
     arguments: dict[str, Any]
-    readings: tuple[Reading, ...]  # one, or one for each position in the lists
+    readings: tuple[Reading, ...]  # one, or one for each shape in the lists
     dtypes: dict[str, str]  # by operand
     facts: dict[str, Any]  # options, optional tensors' dtypes, and the first reading's axes
 
@@ -189,9 +189,11 @@ def _readings(operator: Operator, arguments: Mapping[str, Any], tensors: Mapping
         if spec.operands[name].count and len(members) != count:
             raise InvalidInput(f"{name} has {len(members)} tensors; it must have {count}, as {spec.first} does.")
     counted = spec.operands[spec.first].count
-    readings = []
+    readings = {}
     for position in range(count):
         shapes = {name: tuple(each[position if spec.operands[name].count else 0].shape) for name, each in tensors.items()}
+        if (seen := tuple(shapes.values())) in readings:
+            continue
         reading = Reading(dict(shapes))
         if counted:
             reading.state(counted, count, spec.first)
@@ -204,8 +206,8 @@ def _readings(operator: Operator, arguments: Mapping[str, Any], tensors: Mapping
             solve(spec, reading, shapes)
         except InvalidInput as error:
             raise InvalidInput(f"at position {position} of the lists, {error}" if counted else str(error)) from None
-        readings.append(reading)
-    return tuple(readings) or (Reading({}, dict.fromkeys(spec.axes, 0)),)
+        readings[seen] = reading
+    return tuple(readings.values()) or (Reading({}, dict.fromkeys(spec.axes, 0)),)
 
 
 def _check_upstream(operator: Operator, upstream: Any, facts: Mapping[str, Any], leading: Dims) -> None:

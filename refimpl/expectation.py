@@ -23,7 +23,7 @@ class Truth:
     error: Any
     variance: Any = None
     undefined: Any = False  # elements that have no agreed answer
-    may_be_nan: Any = False  # infinities for which NaN will do
+    may_be_nan: Any = False  # infinities for which NaN, or the other infinity, will do
     before: Array | None = None  # what an in-place output held
 
     def bound(self, storage: Format) -> Array:
@@ -76,8 +76,8 @@ class Expectation:
         return truths
 
     def _not_finite(self, slot: str, x: Array) -> Array:
-        allowed = x == -np.inf if self.operator.operands[owner(slot)].minus_infinity else False
-        return np.asarray(~(np.isfinite(x) | allowed))
+        odd = np.asarray(~np.isfinite(x))
+        return odd & (x != -np.inf) if self.operator.operands[owner(slot)].minus_infinity else odd
 
     def _with_odd(self, number: float, *, only_nan: bool = False) -> Mapping[str, Any]:
         """The arguments with a number in the place of each NaN and infinity. With `only_nan`, infinities become 0."""

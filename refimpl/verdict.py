@@ -121,7 +121,7 @@ def _ratio(result: Array, truth: Truth, bound: Array, storage: Format) -> Array:
         overflowed = np.isinf(result) & np.isfinite(value)
         error = np.where(overflowed, np.maximum(storage.largest - np.sign(result) * value, 0.0), error)
         error = np.where(overflowed & (error > bound), np.inf, error)
-        agree = (result == value) | (np.isnan(result) & (np.isnan(value) | truth.may_be_nan))
+        agree = (result == value) | (np.isnan(result) & np.isnan(value)) | (truth.may_be_nan & ~np.isfinite(result))
         error = np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
     ratio = np.where(error == 0, 0.0, error / bound)
     # A NaN bound convicts only what no bound could excuse; `_doubt` keeps it from acquitting.

@@ -25,7 +25,7 @@ def _kernel(op: str, step: Step, fixed: dict[str, Any]) -> Callable[..., None]:
         *updated, steps = lists
         settings = Settings(**options, **fixed)
         with torch.no_grad():
-            step(settings, steps, *updated[: None if settings.amsgrad else 4])
+            step(settings, steps, *updated[: settings.lists_used])
 
     kernel.__name__ = kernel.__qualname__ = op
     return kernel

@@ -19,6 +19,7 @@ from refimpl.operators import find_operator
 
 _COLOURS = {"pass": "green", "fail": "bold red", "interrupted": "yellow", "nothing judged": "yellow"}
 _MOST_REFUSALS = 3
+_WIDEST = 150
 
 
 @contextlib.contextmanager
@@ -54,10 +55,16 @@ def show(report: Report, console: Console) -> None:
     for cell in report._cells:
         rows.setdefault((cell.op, cell.kernel, cell.device), []).append(cell)
     if rows:
-        console.print(_table(rows), crop=False, width=max(console.width, 120))
+        show_table(console, _table(rows))
     for line in _remarks(rows):
         say(console, printable(line))
     say(console, _last_line(report), _COLOURS[report._status])
+
+
+def show_table(console: Console, content: Table) -> None:
+    """At its natural width: a name that is cut short cannot be searched for."""
+    content.width = min(console.measure(content, options=console.options.update_width(_WIDEST)).maximum, _WIDEST)
+    console.print(content, crop=False)
 
 
 def table(*headings: str) -> Table:

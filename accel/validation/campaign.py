@@ -27,6 +27,7 @@ _MOST_LOST = 45.0  # seconds of one dtype's cases that may go to hangs and resta
 _FATAL = ("crash", "timeout", "out of memory")
 
 Progress = Callable[[str, int, int], None]  # what is going on, cases done, cases in all
+Watch = Callable[[Planned, Outcome], None]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -45,8 +46,10 @@ class _Job:
     cases: list[list[Planned]] = field(default_factory=list)  # for each space
 
 
-def run_campaign(kernels: Sequence[tuple[Kernel, str]], settings: Settings, progress: Progress | None = None) -> Report:
-    """Validate each kernel on its device."""
+def run_campaign(
+    kernels: Sequence[tuple[Kernel, str]], settings: Settings, progress: Progress | None = None, watch: Watch | None = None
+) -> Report:
+    """Validate each kernel on its device. `watch` is shown the outcome of every planned case."""
     report = Report(settings.seed, settings.suites, settings.strict)
     started = time.monotonic()
     try:
@@ -57,7 +60,7 @@ def run_campaign(kernels: Sequence[tuple[Kernel, str]], settings: Settings, prog
         # The worker runs the kernel while this process computes the truth, and small products gain nothing from threads.
         with threadpool_limits(1, "blas"):
             for job in jobs:
-                _KernelRun(job, settings, report, counter).run()
+                _KernelRun(job, settings, report, counter).run(watch)
     except KeyboardInterrupt:
         report._interrupted = True
         raise Interrupted(report) from None
@@ -105,11 +108,11 @@ class _KernelRun:
         self._lost = dict.fromkeys(job.spaces, -settings.timeout)
         self._title = f"{job.kernel.operator.name} · {job.kernel.name}"
 
-    def run(self) -> None:
+    def run(self, watch: Watch | None) -> None:
         try:
             for space, cell, planned in self._in_order():
                 self.counter.show(f"{self._title} · {space.dtype}", 1)
-                self._run_case(space, cell, planned)
+                self._run_case(space, cell, planned, watch)
             self.counter.show(f"{self._title} · shrinking")
             self.examiner.restart()
             self.grouper.group()
@@ -124,7 +127,7 @@ class _KernelRun:
         rows = [(s, cell, each) for s, cell, cases in zip(self.job.spaces, self.cells, self.job.cases) for each in cases]
         yield from sorted(rows, key=lambda row: (row[2].recipe["invalid"] is not None, SUITES.index(row[2].suite)))
 
-    def _run_case(self, space: Space, cell: Cell, planned: Planned) -> None:
+    def _run_case(self, space: Space, cell: Cell, planned: Planned, watch: Watch | None) -> None:
         if self._lost[space] > _MOST_LOST:
             cell.untested["cases dropped after repeated crashes or hangs"] += 1
             return
@@ -135,6 +138,8 @@ class _KernelRun:
         if self.settings.isolate and (was_fresh or self.examiner.runner.is_fresh):
             self._lost[space] += time.monotonic() - started
         cell.count(space, planned, outcome)
+        if watch:
+            watch(planned, outcome)
         if outcome.status == "fail":
             light = replace(outcome, key=None, results={})
             failure = Failure(space, planned.recipe, planned.suite, light, tuple(self.examiner.history[:-1]))

@@ -33,7 +33,16 @@ def _fill(buffer: Tensor, poison: float) -> Tensor:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    return tensor.detach().view(_BITS[tensor.element_size()])
+    return tensor.view(_BITS[tensor.element_size()])
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    """To the bit. Eight bytes at a time is several times faster."""
+    return torch.equal(first.view(torch.int64), second.view(torch.int64))
+
+
+def _whole_words(size: int) -> int:
+    return -(-size // 8) * 8
 
 
 class Guarded:
@@ -43,7 +52,7 @@ class Guarded:
         self.shape = (array.shape[0] * times, *array.shape[1:]) if times > 1 else array.shape
         self.view, self.times, self.start = view, times, _FRONT * offset
         size = self.start + view.span(self.shape) + _back_guard(self.shape, view.strides)
-        self.buffer = torch.empty(size, dtype=torch_dtype(array), device=device)
+        self.buffer = torch.empty(_whole_words(size), dtype=torch_dtype(array), device=device)
         self.tensor = view_of(self.buffer, self.shape, view, self.start)
         self.before: Tensor | None = None
 
@@ -58,23 +67,23 @@ class Guarded:
             self.tensor.view(self.times, *array.shape).copy_(values.to(self.buffer.device))
         else:
             write(self.tensor, values)
-        self.before = _bits(self.buffer).clone() if is_watched else None
+        self.before = self.buffer.clone() if is_watched else None
         return self.tensor
 
     def damage(self, slot: str, *, may_change: bool) -> Problem | None:
         """What the kernel did to this operand that it should not have."""
         if not may_change and (self.tensor.shape, self.tensor.stride()) != (self.shape, self.view.strides):
             return Problem("memory", f"the kernel changed the shape or strides of its input `{slot}`", "clobber")
-        if self.before is None or torch.equal(self.before, _bits(self.buffer)):
+        if self.before is None or (not may_change and _is_same(self.before, self.buffer)):
             return None
-        changed = self.before != _bits(self.buffer)
-        write(view_of(changed, self.shape, self.view, self.start), changed.new_zeros(()).expand(self.shape))
-        if outside := int(changed.sum()):
-            first = int(changed.nonzero()[0]) - self.start - self.view.offset
-            end = self.view.span(self.shape) - self.view.offset
-            place = "before its start" if first < 0 else "past its end" if first >= end else "in the gaps between its elements"
-            return Problem("memory", f"the kernel wrote outside `{slot}`: {outside:,} elements, the first {place}", "overrun")
-        return None if may_change else Problem("memory", f"the kernel changed its input `{slot}`", "clobber")
+        inside = [view_of(_bits(each), self.shape, self.view, self.start) for each in (self.before, self.buffer)]
+        write(*inside)  # what still differs is outside the operand
+        if _is_same(self.before, self.buffer):
+            return None if may_change else Problem("memory", f"the kernel changed its input `{slot}`", "clobber")
+        changed = (_bits(self.before) != _bits(self.buffer)).nonzero()
+        first, end = int(changed[0]) - self.start, self.view.span(self.shape)
+        place = "before its start" if first < self.view.offset else "past its end" if first >= end else "in its gaps"
+        return Problem("memory", f"the kernel wrote outside `{slot}`: {len(changed):,} elements, the first {place}", "overrun")
 
 
 class FreshMemory:

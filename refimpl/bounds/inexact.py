@@ -4,6 +4,7 @@ Arithmetic and numpy's functions work on it, so a bound reads like the kernel th
 function is in `propagation`.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -65,12 +66,13 @@ class Inexact:
     def plus_error(self, error: Any, variance: Any = None) -> "Inexact":
         """With a further error of at most this size. Unless its variance is given, it is taken as uniform."""
         total = None if self.variance is None else self.variance + (error * error / 3 if variance is None else variance)
-        return Inexact(self.model, self.value, self.bound + error, total, self.is_setting)
+        return Inexact(self.model, self.value, error if self.is_exact else self.bound + error, total, self.is_setting)
 
     def rounded(self, units: Any = 1.0, absolute: Any = 0.0) -> "Inexact":
         """As the result of one operation, whose own error is so many units of the working type."""
         model = self.model
-        error = model.unit * units * (np.abs(self.value) + self.bound) + (model.unit * absolute + model.working.underflow)
+        size = np.abs(self.value) if self.is_exact else np.abs(self.value) + self.bound
+        error = model.unit * units * size + (model.unit * absolute + model.working.underflow)
         result = self.plus_error(error)
         return result.stored() if model.narrow_intermediates and not self.is_setting else result
 
@@ -97,7 +99,7 @@ class Inexact:
         return _rule(function)(*args, **kwargs)
 
     def __neg__(self) -> "Inexact":
-        return replace(self, value=-self.value)
+        return Inexact(self.model, -self.value, self.bound, self.variance, self.is_setting)
 
     def __add__(self, other: Any) -> "Inexact":
         return _apply(np.add, self, other)
@@ -146,12 +148,16 @@ def lift(like: Inexact, value: Any) -> Inexact:
     """A constant of a formula. Unless the type that it is used in holds it exactly, it is rounded to that type."""
     if isinstance(value, Inexact):
         return value
-    model, array = like.model, np.asarray(value, np.float64)
-    narrow = model.narrow_intermediates and not like.is_setting
-    if array.ndim or round_to(array, model.storage.name if narrow else "float32") == array:
-        return Inexact(model, array, 0.0, 0.0, is_setting=not array.ndim)
-    error = abs(float(array)) * (model.storage.unit if narrow else model.unit)
-    return Inexact(model, array, error, error * error, is_setting=True)
+    if np.ndim(value):
+        return Inexact(like.model, np.asarray(value, np.float64), 0.0, 0.0)
+    return _constant(like.model, float(value), like.model.narrow_intermediates and not like.is_setting)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(model: Model, value: float, narrow: bool) -> Inexact:
+    is_held = float(round_to(value, model.storage.name if narrow else "float32")) == value
+    error = 0.0 if is_held else abs(value) * (model.storage.unit if narrow else model.unit)
+    return Inexact(model, np.asarray(value), error, error * error, is_setting=True)
 
 
 def lift_all(*values: Any) -> list[Inexact]:

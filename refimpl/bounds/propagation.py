@@ -29,7 +29,8 @@ def _linear(value: Array, *parts: tuple[Inexact, Any]) -> Inexact:
             continue
         slope = slope() if callable(slope) else slope
         unscaled = isinstance(slope, int)
-        bound = bound + (x.bound if unscaled else _times(slope, x.bound))
+        error = x.bound if unscaled else _times(slope, x.bound)
+        bound = error if is_zero(bound) else bound + error
         if variance is not None:
             variance = variance + (x.variance if unscaled else slope * slope * x.variance)
     return Inexact(parts[0][0].model, np.asarray(value), bound, variance, all(x.is_setting for x, _ in parts))
@@ -37,7 +38,7 @@ def _linear(value: Array, *parts: tuple[Inexact, Any]) -> Inexact:
 
 def _times(slope: Any, error: Any) -> Any:
     product = slope * error
-    return _unbounded(product) if math.isnan(np.sum(product)) else product
+    return _unbounded(product) if math.isnan(np.add.reduce(product, None)) else product
 
 
 def _unbounded(bound: Any) -> Any:
@@ -61,7 +62,7 @@ def subtract(a: Inexact, b: Inexact) -> Inexact:
 
 
 def exact_product(a: Inexact, b: Inexact) -> Inexact:
-    return _linear(a.value * b.value, (a, lambda: np.abs(b.value) + b.bound), (b, lambda: np.abs(a.value)))
+    return _linear(a.value * b.value, (a, lambda: np.abs(b.value) if b.is_exact else np.abs(b.value) + b.bound), (b, lambda: np.abs(a.value)))
 
 
 @rule(np.multiply)

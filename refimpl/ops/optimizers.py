@@ -41,6 +41,15 @@ class Settings:
     decoupled: bool = False
     lr_decay: float = 0.0
 
+    @property
+    def skips(self) -> bool:
+        return self.found_inf is not None and bool(self.found_inf.item() == 1)
+
+    @property
+    def lists_used(self) -> int:
+        """Adam's fifth list takes part only under `amsgrad`."""
+        return 5 if self.amsgrad else 4
+
 
 @reference
 def fused_adam(
@@ -159,13 +168,10 @@ def bias_correction(beta: float, t: Any) -> Any:
 
 
 def step_all(update: Callable[..., list[Any]], s: Settings, steps: list[Any], *lists: list[Any]) -> list[list[Any]]:
-    """Apply `update` at each position of the lists. Adam's fifth list takes part only under `amsgrad`."""
+    """Apply `update` at each position of the lists."""
     new = [[each.copy() for each in members] for members in lists]
-    if s.found_inf is not None and s.found_inf.item() == 1:
-        return new
-    used = len(lists) if s.amsgrad else min(len(lists), 4)
-    for i, t in enumerate(steps):
-        updated = update(s, np.float64(t.item()), *(members[i] for members in lists[:used]))
-        for members, result in zip(new[:used], updated):
+    for i, t in enumerate([] if s.skips else steps):
+        updated = update(s, np.float64(t.item()), *(members[i] for members in lists[: s.lists_used]))
+        for members, result in zip(new[: s.lists_used], updated):
             members[i] = result
     return new

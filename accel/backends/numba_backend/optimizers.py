@@ -41,7 +41,7 @@ def _adagrad(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
 def _run(loop: Any, scalars: Callable[[float], list[float]], s: Settings, steps: list[Tensor], lists: Any, *flags: bool) -> None:
     from refimpl.jit.loops import on_all_cores
 
-    if s.found_inf is not None and s.found_inf.item() == 1:
+    if s.skips:
         return
     scaled = s.grad_scale is not None
     shared = [1.0 if s.grad_scale is None else s.grad_scale.item(), -1.0 if s.maximize else 1.0]

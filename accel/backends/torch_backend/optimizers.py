@@ -13,7 +13,7 @@ from refimpl.ops.optimizers import Settings
 
 def _adam(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
     if not _fused_is_right(s, steps, lists):
-        return _each(_adam_formula, s, steps, lists)
+        return _each(adam_formula, s, steps, lists)
     names = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize", "grad_scale", "found_inf")
     fused: Any = torch._fused_adamw_ if s.decoupled else torch._fused_adam_
     fused(*lists[:4], lists[4] if s.amsgrad else [], steps, **{name: getattr(s, name) for name in names})
@@ -35,30 +35,30 @@ def _fused_is_right(s: Settings, steps: list[Tensor], lists: tuple[list[Tensor],
 def _each(formula: Callable[..., list[Tensor]], s: Settings, steps: list[Tensor], lists: tuple[list[Tensor], ...]) -> None:
     skip = None if s.found_inf is None else torch.as_tensor(s.found_inf).reshape(()) == 1
     for step, p, grad, *state in zip(steps, *lists):
-        g = wide(grad) if s.grad_scale is None else wide(grad) / torch.as_tensor(s.grad_scale).reshape(())
+        dtype = wide(p).dtype
+        g = grad.to(dtype) if s.grad_scale is None else grad.to(dtype) / torch.as_tensor(s.grad_scale).reshape(())
         changed = [] if s.grad_scale is None else [(grad, g)]
         g = -g if s.maximize else g
         g = g + s.weight_decay * wide(p) if s.weight_decay and not s.decoupled else g
-        t = step.reshape(()).to(wide(p).dtype)
-        changed += zip((p, *state), formula(s, t, wide(p), g, *map(wide, state)))
+        changed += zip((p, *state), formula(s, step.reshape(()).to(dtype), wide(p), g, *(x.to(dtype) for x in state)))
         for old, new in changed:
             old.copy_(new if skip is None else torch.where(skip, old, new.to(old.dtype)))
 
 
-def _adam_formula(s: Settings, t: Tensor, p: Tensor, g: Tensor, m: Tensor, v: Tensor, top: Tensor | None = None) -> list[Tensor]:
+def adam_formula(s: Settings, t: Tensor, p: Tensor, g: Tensor, m: Tensor, v: Tensor, top: Tensor | None = None) -> list[Tensor]:
     m, v = s.beta1 * m + (1 - s.beta1) * g, s.beta2 * v + (1 - s.beta2) * g * g
     top = v if top is None else torch.maximum(top, v)
     p = p * (1 - s.lr * s.weight_decay) if s.decoupled else p
     return [p - s.lr / (1 - s.beta1**t) * m / (top.sqrt() / (1 - s.beta2**t).sqrt() + s.eps), m, v, top]
 
 
-def _adagrad_formula(s: Settings, t: Tensor, p: Tensor, g: Tensor, total: Tensor) -> list[Tensor]:
+def adagrad_formula(s: Settings, t: Tensor, p: Tensor, g: Tensor, total: Tensor) -> list[Tensor]:
     total = total + g * g
     return [p - s.lr / (1 + (t - 1) * s.lr_decay) * g / (total.sqrt() + s.eps), total]
 
 
 def _adagrad(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
-    _each(_adagrad_formula, s, steps, lists)
+    _each(adagrad_formula, s, steps, lists)
 
 
 register_steps(_adam, _adagrad, backend="torch", priority=0)

@@ -179,7 +179,7 @@ def query_gradient(
     delta = tl.sum(g.to(tl.float32) * _tile(OUT + head * L * D, D, start, L, BLOCK_M, D, True).to(tl.float32), 1)
     tl.store(DELTA + head * L + rows, delta, rows < L)
     top, share = _row_sums(TOP, TOTAL, head * L + rows, rows < L)
-    own = q, g, rows, top, share, delta, (rows < L) & (wants_dbias != 0)
+    own = q, g, rows, top, share, delta, rows < L * wants_dbias
     keys = K + b * k_b + h // group * k_h, k_l, V + b * v_b + h // group * v_h, v_l, S
     rules = scale, cap, L, S, first, last, bias_l, bias_s
     BIAS += b * bias_b + h * bias_h

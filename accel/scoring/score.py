@@ -1,0 +1,104 @@
+"""Running the library through the validator, and counting."""
+
+import importlib
+import importlib.util
+import multiprocessing
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from accel.reports.report import Finding
+from accel.scoring.entries import ENTRIES, Entry
+from accel.scoring.peers import NO_POISON, OURS, RULES, randn_recipes, rejecting
+from accel.validation.campaign import run_campaign
+from accel.validation.runners import make_runner
+from accel.validation.selection import select
+from accel.validation.settings import Settings
+from accel.validation.trial import Examiner, Outcome
+from refimpl.errors import unknown
+from refimpl.generation.plan import Planned
+from refimpl.generation.space import Space
+
+_MODULES = ("activations", "attention", "attention_faults", "varlen", "multi_head", "losses", "optimizers")
+_WARNED_ONLY = {"nonfinite", "invalid"}  # faults that belong to the extreme suite, where a finding is a warning
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How one kernel fared under one seed."""
+
+    name: str
+    kind: int | None
+    seed: int
+    cases: int
+    on_our_cases: frozenset[str]  # the rules that rejected it
+    on_randn: frozenset[str]
+    diagnosed: bool
+    findings: tuple[str, ...]
+    usage: float
+    spread: float
+    seconds: float
+
+
+def library(only: Sequence[str] = ()) -> list[Entry]:
+    """The entries, or those of them that are `honest`, `planted`, of an operator, or named."""
+    for module in (*_MODULES, *["triton_kernels"] * bool(importlib.util.find_spec("triton"))):
+        importlib.import_module(f"accel.scoring.library.{module}")
+    labels = {each.name: {each.name, each.op, "honest" if each.kind is None else "planted"} for each in ENTRIES}
+    for word in only:
+        if not any(word in each for each in labels.values()):
+            raise unknown("kernel or group", word, ["honest", "planted", *dict.fromkeys(each.op for each in ENTRIES)])
+    return [each for each in ENTRIES if not only or labels[each.name] & set(only)]
+
+
+def score(entries: Sequence[Entry], device: str, settings: Settings, seeds: int, jobs: int) -> Iterator[Mark]:
+    tasks = [(each.name, device, replace(settings, seed=settings.seed + i)) for i in range(seeds) for each in entries]
+    if jobs == 1:
+        yield from (mark(*task) for task in tasks)
+        return
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(mark, *zip(*tasks))
+
+
+def mark(name: str, device: str, settings: Settings) -> Mark:
+    (entry,) = (each for each in library() if each.name == name)
+    ((kernel, _),) = placed = select(entry.function, [entry.op], device, entry.limits)
+    interpreted = {"TRITON_INTERPRET": "1"} if entry.uses_triton and device == "cpu" else {}
+    warned_only = bool(_WARNED_ONLY & set(entry.causes))
+    rejected: set[str] = set()
+
+    def watch(planned: Planned, outcome: Outcome) -> None:
+        if planned.suite == "core" or warned_only:
+            rejected.update(list(rejecting(outcome, set(RULES) - rejected - {OURS})))
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = replace(settings, folder=Path(folder), environment=interpreted)
+        report = run_campaign(placed, settings, watch=watch)
+    found = report.findings + [each for each in report.warnings if _WARNED_ONLY & set(entry.causes) & set(each._tags)]
+    on_randn: set[str] = set()
+    examiner = Examiner(kernel, make_runner(kernel, device, settings), settings.timeout)
+    try:
+        for space in (Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes):
+            for outcome in filter(None, (examiner.run(space, each, NO_POISON) for each in randn_recipes(space, settings.seed))):
+                on_randn.update(list(rejecting(outcome, set(RULES) - on_randn)))
+    finally:
+        examiner.runner.stop()
+    return Mark(
+        name,
+        entry.kind,
+        settings.seed,
+        sum(cell.passed + cell.failed + cell.inconclusive for cell in report._cells),
+        frozenset(rejected | ({OURS} if found or not report.ok else set())),
+        frozenset(on_randn),
+        any(set(entry.causes) & set(each._tags) for each in found),
+        tuple(map(_summary, found)),
+        max(cell.usage for cell in report._cells),
+        max(cell.spread or 0.0 for cell in report._cells),
+        report._seconds,
+    )
+
+
+def _summary(finding: Finding) -> str:
+    return str(finding).partition("\n  replay:")[0]
