@@ -1,0 +1,121 @@
+"""Every operator on torch's own kernels, with the oracle's signatures."""
+
+import itertools
+import math
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def visible(L, S, is_causal=False, causal_align="top_left", window_size=(-1, -1)):
+    diagonal, (left, right) = (S - L if causal_align == "bottom_right" else 0), window_size
+    seen = torch.ones(L, S, dtype=torch.bool)
+    seen = seen.tril(diagonal) if is_causal else seen
+    seen = seen.tril(diagonal + right) if right >= 0 else seen
+    return seen.triu(diagonal - left) if left >= 0 else seen
+
+
+def sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, **more):
+    """The math backend, and eager operations for what it cannot express."""
+    softcap, kept, return_lse = (more.pop(name, None) for name in ("softcap", "dropout_mask", "return_lse"))
+    q, k, v = wide(query), wide(key), wide(value)
+    bias = q.new_zeros(()).where(visible(q.shape[-2], k.shape[-2], is_causal, **more), -math.inf)
+    if attn_mask is not None:
+        bias = bias.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else bias + attn_mask
+    keys, values = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if enable_gqa else x for x in (k, v))
+    scores = q @ keys.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = (scores if softcap is None else softcap * torch.tanh(scores / softcap)) + bias
+    if softcap is None and kept is None and scores.numel():
+        with sdpa_kernel(SDPBackend.MATH):
+            out = F.scaled_dot_product_attention(q, k, v, bias, dropout_p, scale=scale, enable_gqa=enable_gqa)
+    else:
+        factor = float(dropout_p == 0) if kept is None else kept.to(q.dtype) / (1 - dropout_p)
+        out = (torch._safe_softmax(scores, -1) * factor) @ values
+    lse = scores.logsumexp(-1).expand(out.shape[:-1])
+    return (out.to(query.dtype), lse) if return_lse else out.to(query.dtype)
+
+
+def varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, seqused_k=None, block_table=None, **options):
+    """`sdpa` on each sequence in turn."""
+    parts, operands = [], (wide(key), wide(value))
+    for i, (start, stop) in enumerate(itertools.pairwise(cu_seq_q.tolist())):
+        used = slice(None if seqused_k is None else int(seqused_k[i]))
+        if block_table is None:
+            k, v = (x[cu_seq_k[i] : cu_seq_k[i + 1]][used] for x in operands)
+        else:
+            pages = block_table[i, : math.ceil(used.stop / key.shape[1])].long()
+            k, v = (x[pages].flatten(0, 1)[used] for x in operands)
+        heads = (x.transpose(0, 1) for x in (wide(query)[start:stop], k, v))
+        parts.append(sdpa(*heads, **options | {"return_lse": True, "causal_align": "bottom_right"}))
+    out, lse = (torch.cat(each, 1) for each in zip(*parts))
+    out = out.transpose(0, 1).to(query.dtype)
+    return (out, lse) if options.get("return_lse") else out
+
+
+def real_tokens(x, lengths):
+    """(B, T, 1), False on padding."""
+    ends = torch.full((len(x),), x.shape[1]) if lengths is None else lengths
+    return (torch.arange(x.shape[1]) < ends[:, None])[..., None]
+
+
+def transform_bias_rescale_qkv(qkv, qkv_bias, num_heads, lengths=None):
+    """Eager, since torch's operator has no backward."""
+    thirds = (wide(qkv) + wide(qkv_bias)).where(real_tokens(qkv, lengths), 0).chunk(3, -1)
+    q, k, v = (x.unflatten(-1, (num_heads, x.shape[-1] // num_heads)).transpose(1, 2) for x in thirds)
+    return tuple(x.to(qkv.dtype) for x in (q * q.shape[-1] ** -0.5, k, v))
+
+
+def multi_head_attention(query, key, value, embed_dim, num_head, *layers, mask=None, lengths=None, **options):
+    """The functional form, which has a backward. It is sequence first, and takes one mask for each head."""
+    (B, T, _), real = query.shape, real_tokens(query, lengths)
+    if not query.numel():
+        return query, None
+    blocked = ~real.mT[:, None] & real[:, None] if mask is None else mask.bool()
+    blocked = blocked[:, None, None] if mask is not None and options["mask_type"] == 1 else blocked
+    tokens = (wide(x).where(real, 0).transpose(0, 1) for x in (query, key, value))
+    in_weight, in_bias, out_weight, out_bias = map(wide, layers)
+    average = options.get("average_attn_weights", True)
+    out, weights = F.multi_head_attention_forward(
+        *(*tokens, embed_dim, num_head, in_weight, in_bias, None, None, False, 0.0, out_weight, out_bias),
+        need_weights=options.get("need_weights", True),
+        attn_mask=blocked.expand(B, num_head, T, T).flatten(0, 1),
+        average_attn_weights=average,
+    )
+    weights = None if weights is None else weights.where(real if average else real[:, None], 0).to(query.dtype)
+    return out.transpose(0, 1).where(real, 0).to(query.dtype), weights
+
+
+def fused(kernel, **defaults):
+    """torch's fused CPU kernels misread strides, so they are given contiguous copies."""
+
+    def step(*lists, **options):
+        *state, steps = lists
+        copies = [[x.contiguous() for x in members] for members in state]
+        kernel(*copies, [t.float() for t in steps], **{"weight_decay": 0.0, "maximize": False} | defaults | options)
+        for x, copy in zip(itertools.chain(*state), itertools.chain(*copies)):
+            if copy is not x:
+                x.set_(copy)
+
+    return step
+
+
+_ADAM = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+PEERS = {
+    "gelu": F.gelu,
+    "mish": F.mish,
+    "leaky_relu": F.leaky_relu,
+    "sdpa": sdpa,
+    "varlen_attention": varlen_attention,
+    "transform_bias_rescale_qkv": transform_bias_rescale_qkv,
+    "multi_head_attention": multi_head_attention,
+    "binary_cross_entropy": F.binary_cross_entropy,
+    "binary_cross_entropy_with_logits": F.binary_cross_entropy_with_logits,
+    "fused_adam": fused(torch._fused_adam_, **_ADAM),
+    "fused_adamw": fused(torch._fused_adamw_, **_ADAM, weight_decay=0.01),
+    "fused_adagrad": fused(torch._fused_adagrad_, lr=0.01, lr_decay=0.0, eps=1e-10),
+}
