@@ -3,28 +3,31 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from accel.errors import UnsupportedCall
-from accel.registry import BUILT_IN, Kernel, kernels_of, registered, why_unavailable
+from accel.registry import BUILT_IN, DECISIONS, Kernel, kernels_of, registered, why_unavailable
 from refimpl.arrays import map_slots, owner, slots
 from refimpl.calls import Call, inspect_call
 from refimpl.errors import InvalidInput, listing, unknown
-from refimpl.layouts import classify
+from refimpl.layouts import ALIGNMENT, classify
 from refimpl.operators import Operator, find_operator
 
 Nested = Callable[[dict[str, Any], str | None], Any]
+
+_MOST_REMEMBERED = 1024
 
 
 def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
     """The public function for an operator. `nested` rewrites a call whose first operand is a nested tensor."""
     operator = find_operator(op)
+    accepted = {*operator.required, *operator.kernel_options}
 
     def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
-        for name in kwargs.keys() - {*operator.required, *operator.kernel_options}:
+        for name in kwargs.keys() - accepted:
             raise unknown("option", name, [*operator.kernel_options, "backend"], f"for {op}")
         arguments = operator.bind(args, kwargs)
         if nested and getattr(arguments[operator.spec.first], "is_nested", False):
@@ -42,16 +45,41 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
 
 def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | None) -> Any:
     arguments = {name: list(x) if name in operator.operands and isinstance(x, tuple) else x for name, x in arguments.items()}
-    device = _device(operator, arguments)
+    try:
+        key = (operator, backend, torch.is_grad_enabled(), *map(_form, arguments.values()))
+        decision = DECISIONS.get(key)
+    except (TypeError, RuntimeError):  # unhashable, or without strides: the full check says which
+        key, decision = None, None
+    device = decision.device if decision else _device(operator, arguments)
     if device and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         arguments = _autocast(operator, arguments, device.type)
         with torch.autocast(device.type, enabled=False):
             return dispatch(operator, arguments, backend)
-    call = inspect_call(operator, arguments)
-    if device is None:
-        return None  # empty lists
-    kernel = _choose(call, device, backend)
-    return kernel.convention.call(kernel.function, operator, call.arguments)
+    if decision is None:
+        call = inspect_call(operator, arguments)
+        if device is None:
+            return None  # empty lists
+        options = {name: call.arguments[name] for name in operator.spec.options if not isinstance(arguments[name], Tensor)}
+        decision = _Decision(_choose(call, device, backend), device, options)
+        if len(DECISIONS) >= _MOST_REMEMBERED:
+            DECISIONS.clear()
+        if key:
+            DECISIONS[key] = decision
+    kernel = decision.kernel
+    return kernel.convention.call(kernel.function, operator, arguments | decision.options)
+
+
+class _Decision(NamedTuple):
+    kernel: Kernel
+    device: torch.device
+    options: dict[str, Any]  # in their plain Python form
+
+
+def _form(value: Any) -> Any:
+    """All that the checks and the choice of a kernel depend on."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, value.data_ptr() % ALIGNMENT
+    return tuple(map(_form, value)) if isinstance(value, list) else (type(value), value)
 
 
 def _tensors(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -61,6 +61,7 @@ def name_of_function(function: object) -> str:
 
 _KERNELS: list[Kernel] = []
 _UNAVAILABLE: dict[str, str | None] = {}
+DECISIONS: dict[Any, Any] = {}  # what dispatch has chosen, by the form of the call; a new kernel outdates them
 
 
 def register(
@@ -95,6 +96,7 @@ def register(
             raise InvalidInput(f"backend={name!r} is built in; choose another name.")
         kernel = replace(make_kernel(function, operator, limits, name), backend=name, devices=types, priority=priority)
         _KERNELS[:] = [*(each for each in _KERNELS if not _is_redefined(each, kernel)), kernel]
+        DECISIONS.clear()
         return function
 
     return add

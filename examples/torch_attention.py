@@ -8,15 +8,26 @@ import warnings
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+# How torch says that a call is outside a kernel's limits.
+REFUSALS = (
+    "No available kernel",
+    "No viable backend",
+    "is not correctly aligned",
+    "invalid dtype for bias",
+    "Expected p_dropout < 1",
+    "Dropout probability cannot be 1",
+    "Dimension out of range",  # a mask of fewer than two dimensions
+)
+
 
 def only(backend):
     def attention(query, key, value, **options):
         try:
             with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
                 return F.scaled_dot_product_attention(query, key, value, **options)
-        except RuntimeError as error:
-            if "No available kernel" in str(error) or "No viable backend" in str(error):
-                raise NotImplementedError(f"torch does not give this call to {backend.name}") from None
+        except (RuntimeError, IndexError) as error:
+            if reason := next((words for words in REFUSALS if words in str(error)), None):
+                raise NotImplementedError(reason) from None
             raise
 
     return attention

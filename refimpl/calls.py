@@ -13,11 +13,11 @@ import numpy as np
 
 from refimpl.arrays import as_numpy, is_float, map_slots, owner, slots, widen
 from refimpl.axes import Dims, Reading, solve
-from refimpl.dtypes import FORMATS, name_of
+from refimpl.dtypes import name_of
 from refimpl.errors import InvalidInput, listing
 from refimpl.operators import UPSTREAM, Operator
 from refimpl.predicates import constraints
-from refimpl.spec import Option, Spec
+from refimpl.spec import Operand, Option, Spec
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ def read_call(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, An
         if many and not isinstance(value, list | tuple):
             raise InvalidInput(f"{operator.name}: {name} is a {type(value).__name__}; it must be a list of arrays.")
         arguments[name] = [as_numpy(each, name) for each in value] if many else as_numpy(value, name)
-    untyped = {UPSTREAM, *(name for name in given if _is_untyped(operator, name, given[name]))}
+    untyped = {UPSTREAM, *(n for n in given.keys() - {UPSTREAM} if _is_untyped(operator.operands[n], given[n], arguments[n]))}
+    for name in untyped & {name for name in given if "int32" in operator.operands[name].dtypes}:
+        arguments[name] = arguments[name].astype(np.int64)  # an empty list would be float64
     call = inspect_call(operator, arguments, untyped)
     _check_values(call)
     return call
@@ -136,15 +138,15 @@ _OPTION_TYPES: dict[str, tuple[Any, str]] = {
 }
 
 
-def _is_untyped(operator: Operator, name: str, value: Any) -> bool:
+def _is_untyped(operand: Operand, given: Any, array: Any) -> bool:
     """Python numbers have no dtype to disagree about, and whole numbers widen exactly."""
-    operand = operator.operands[name]
     if operand.count:
-        value = value[0] if len(value) else None
-    if not hasattr(value, "dtype") or (operand.control and set(operand.dtypes) <= FORMATS.keys()):
-        return not {"int32", "int64"} & set(operand.dtypes)
-    is_whole = name_of(value.dtype).startswith(("int", "uint"))
-    return is_whole and not {"bool", "int32", "int64"} & set(operand.dtypes)
+        given, array = (given[0], array[0]) if array else (0.0, np.zeros(()))
+    if "int32" in operand.dtypes:
+        return not hasattr(given, "dtype") and (array.dtype.kind == "i" or not array.size)
+    if "bool" in operand.dtypes:
+        return not hasattr(given, "dtype") and array.dtype.kind != "i"  # 0 and 1 could mean either kind of mask
+    return operand.control or not hasattr(given, "dtype") or array.dtype.kind in "iu"
 
 
 def _tensors(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, list[Any]]:

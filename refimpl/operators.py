@@ -104,13 +104,25 @@ class Operator:
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name, defaults filled in."""
-        for name in kwargs.keys() - self.signature.parameters.keys():
+        given = dict(zip(self._positional, args), **kwargs)
+        bound = self._blank | given
+        if len(given) == len(args) + len(kwargs) and len(bound) == len(self._blank) and all(n in given for n in self.required):
+            return bound
+        for name in kwargs.keys() - self._blank.keys():
             raise unknown("option", name, self.defaults, f"for {self.name}")
         try:
-            given = self.signature.bind(*args, **kwargs).arguments
+            self.signature.bind(*args, **kwargs)  # slow, but it words the mistake as Python does
         except TypeError as error:
-            raise InvalidInput(f"{self.name}({', '.join(self.signature.parameters)}): {error}.") from None
-        return {name: given.get(name, self.defaults.get(name)) for name in self.signature.parameters}
+            raise InvalidInput(f"{self.name}({', '.join(self._blank)}): {error}.") from None
+        return bound
+
+    @functools.cached_property
+    def _blank(self) -> dict[str, Any]:
+        return {name: self.defaults.get(name) for name in self.signature.parameters}
+
+    @functools.cached_property
+    def _positional(self) -> tuple[str, ...]:
+        return tuple(name for name, each in self.signature.parameters.items() if each.kind is not each.KEYWORD_ONLY)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find_operator, (self.name,)

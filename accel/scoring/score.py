@@ -5,7 +5,7 @@ import importlib.util
 import multiprocessing
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def score(entries: Sequence[Entry], device: str, settings: Settings, seeds: int,
         yield from (mark(*task) for task in tasks)
         return
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(mark, *zip(*tasks))
+        yield from (done.result() for done in as_completed([pool.submit(mark, *task) for task in tasks]))
 
 
 def mark(name: str, device: str, settings: Settings) -> Mark:

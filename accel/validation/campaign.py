@@ -167,6 +167,9 @@ class _KernelRun:
         return wrong
 
     def _takes_another_dtype(self, fault: Fault) -> bool:
+        """Whether the dtype is what the kernel refuses: it takes no call in this one, but some in another."""
+        if fault.first.space in self.examiner.passing:
+            return False
         operator, limits = self.kernel.operator, replace(self.kernel.limits, dtypes={})
         for space in (Space(operator, limits, dtype) for dtype in operator.spec.dtypes if dtype != fault.first.space.dtype):
             for planned in plan(space, ["core"], 0)[:1]:

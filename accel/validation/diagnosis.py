@@ -8,12 +8,13 @@ from accel.validation.experiments import Experiments
 from accel.validation.likeness import allowance_cause, memory_cause, variant_cause
 from accel.validation.size_causes import size_causes
 from accel.validation.trial import Outcome
+from refimpl.arrays import owner
 from refimpl.errors import listing
 from refimpl.generation.settling import settle
 from refimpl.generation.space import NO_GRAD, Recipe, Space
 from refimpl.layouts import LAYOUTS, needs
 
-_MEMORY_ADVICE = {"clobber": "clobbers=[...] names the inputs that a kernel may overwrite"}
+_SUFFICIENT = ("layout", "alignment", "history", "allowance")  # causes beside which a small size is no news
 
 
 def diagnose(lab: Experiments, recipe: Recipe) -> list[Cause]:
@@ -22,14 +23,17 @@ def diagnose(lab: Experiments, recipe: Recipe) -> list[Cause]:
         return []
     causes = [*_history(lab, recipe), *_knobs(lab, recipe)]
     if outcome.tag:
-        causes.append(Cause("", outcome.tag, outcome.tag, advice=_MEMORY_ADVICE.get(outcome.tag)))
+        advice = f"clobbers={[owner(outcome.text.split('`')[1])]}" if outcome.tag == "clobber" else None
+        causes.append(Cause("", outcome.tag, outcome.tag, advice=advice))
     roomy = _roomy(lab, recipe)
     if outcome.symptom == "wrong":
-        is_misplaced = any(cause.identity in ("layout", "history") for cause in causes)
+        is_misplaced = any(cause.identity in ("layout", "alignment", "history") for cause in causes)
         likeness = variant_cause([outcome, *roomy]) or (None if is_misplaced else allowance_cause(lab, [outcome, *roomy]))
         causes += filter(None, [likeness, memory_cause(lab, recipe, is_misplaced)])
-    explained = any(cause.identity in ("layout", "history") or cause.tag == "variant" for cause in causes)
-    causes += size_causes(lab, recipe, only_striking=explained)
+    explained = any(cause.identity in _SUFFICIENT or cause.tag == "variant" for cause in causes)
+    # Where a failure hangs on the luck of the values, or on where a NaN falls, sizes would seem to matter that do not.
+    if lab.is_steady and not recipe["special"]:
+        causes += size_causes(lab, recipe, only_striking=explained)
     causes += _only(lab.space, [outcome, *roomy])
     return sorted(causes, key=lambda cause: cause.identity is None)
 
@@ -92,13 +96,13 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
     elif knob == "grad":
         yield from _gradients(lab, recipe)
     elif knob == "values":
-        yield Cause(f"fails on {space.spec.values[value].about}, and passes on ordinary values", "values", **plain)
+        yield Cause(f"fails with {space.spec.values[value].about}, and passes with ordinary values", "values", **plain)
     elif knob == "special":
         yield Cause(f"fails only with {value[1]} in `{value[0]}`", "nonfinite", "nonfinite", **plain)
     elif knob == "same":
         yield Cause(f"passes once {listing(f'`{name}`' for name in value)} are separate tensors", "alias", "alias", **plain)
     elif knob == "offset":
-        yield Cause("passes once every operand's storage offset is 0", "offset", "layout", **plain)
+        yield Cause("passes once every operand's storage offset is 0", "offset", "layout", turned(knob), _without_offsets)
     elif knob == "huge":
         yield Cause("passes at ordinary sizes, and fails once offsets pass 2³¹ elements", "huge", "huge", **plain)
     elif knob == "members":
@@ -109,24 +113,44 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
 
 
 def _layout(lab: Experiments, recipe: Recipe, operand: str) -> Cause:
-    knobs = [knob for knob in lab.space.knobs if knob.startswith("layout:")]
     variant = recipe[f"layout:{operand}"]
     text = f"passes once `{operand}` is contiguous"
-    if variant.startswith("unaligned"):
+    if variant == "unaligned":
         text += " and aligned to 16 bytes"
     elif variant in lab.space.operator.operands[operand].layouts:
         text = f"passes once `{operand}` has every axis in full, and fails when one of size 1 has to broadcast"
     elif lab.failure.outcome.symptom == "wrong":
         text += ", so the kernel mishandles its strides"
-    usable = {"contiguous"}
-    if lab.failure.outcome.symptom != "wrong":
-        wide = {"ndim": lab.space.plain["ndim"]} if "ndim" in recipe else {}
-        wide |= {axis: max(recipe[axis], lab.space.plain[axis]) for axis in lab.space.free_axes}
-        for name in LAYOUTS.keys() - needs(variant):
-            variants = [each for each in lab.space.knobs[f"layout:{operand}"] if name in needs(each)]
-            usable |= {name} if variants and all(lab.passes(lab.vary(recipe, wide | {f"layout:{operand}": v})) for v in variants) else set()
-    advice = f"layouts={[name for name in LAYOUTS if name in usable]}"
-    return Cause(text, f"layout:{operand}", "layout", turned(*knobs), at_rest(*knobs), "layouts", advice)
+
+    def culprits(each: Recipe) -> list[str]:
+        """Bad alignment and bad strides are different faults."""
+        layouts = {knob: value for knob, value in each.items() if knob.startswith("layout:") and value != "contiguous"}
+        alike = (lambda value: "unaligned" in value) if variant == "unaligned" else (lambda value: value != "unaligned")
+        return [knob for knob, value in layouts.items() if alike(value)]
+
+    return Cause(
+        text,
+        f"layout:{operand}",
+        "alignment" if variant == "unaligned" else "layout",
+        lambda space, each: turned(*culprits(each))(space, each),
+        lambda _, each: dict.fromkeys(culprits(each), "contiguous"),
+        "layouts",
+        None if lab.failure.outcome.symptom == "wrong" else f"layouts={_usable_layouts(lab, recipe, operand)}",
+    )
+
+
+def _usable_layouts(lab: Experiments, recipe: Recipe, operand: str) -> list[str]:
+    space, knob = lab.space, f"layout:{operand}"
+    roomy = {axis: max(recipe[axis], space.plain[axis]) for axis in space.free_axes}
+    usable = ["contiguous"]
+    for name in (name for name in LAYOUTS if name not in ("contiguous", *needs(recipe[knob]))):
+        variants = [each for each in space.knobs[knob] if needs(each) == {name}]
+        usable += [name] if variants and all(lab.passes(lab.vary(recipe, roomy | {knob: each})) for each in variants) else []
+    return usable
+
+
+def _without_offsets(space: Space, recipe: Recipe) -> Recipe:
+    return {knob: "contiguous" for knob, value in recipe.items() if value == "unaligned"} | {"offset": False}
 
 
 def _option(lab: Experiments, recipe: Recipe, knob: str) -> Cause:

@@ -171,7 +171,7 @@ def _poisoning(fresh: FreshMemory, case: Case) -> Any:
 
 
 def _problem(error: BaseException) -> Problem:
-    message = " ".join(str(error).split())
+    message = " ".join(str(error).partition("\nSearch for `cuda")[0].split())  # the rest is the same for every CUDA error
     message = message if len(message) <= _LONGEST_MESSAGE else f"{message[:200]} … {message[200 - _LONGEST_MESSAGE :]}"
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     if isinstance(error, NotImplementedError):

@@ -30,6 +30,7 @@ class Experiments:
         self.examiner, self.space, self.failure = examiner, failure.space, failure
         self.afresh = afresh  # whether every run needs a new worker, because the kernel keeps state
         self.seeds = 1 if afresh or failure.outcome.symptom != "wrong" else _SEEDS
+        self.is_steady = True  # whether it fails whatever the seed
         self._known: dict[str, Outcome | None] = {}
         self.allot(0, 0)
 

@@ -17,6 +17,7 @@ from refimpl.errors import InvalidInput, listing
 from refimpl.files import check_writable, write_atomically
 
 _MOST_LISTED = 6
+_EXCLUDABLE = ("exception", "refusal", "crash", "timeout", "out of memory")  # what a missing limit looks like
 
 
 class Archive:
@@ -69,13 +70,13 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
     if shown.symptom == "accepted":
         others = list(dict.fromkeys(each.outcome.case._invalid for each in failures if each.space is fault.first.space))[1:]
         notes += [f"also accepted: {each}" for each in others[:_MOST_LISTED]]
-    advice = [cause.advice for cause in fault.causes if cause.advice]
+    advice = sorted((cause.advice for cause in fault.causes if cause.advice), key=lambda each: each == "grad=False")
     if clean := [cell.dtype for cell in cells if cell.passed and cell.dtype not in dtypes and shown.symptom != "accepted"]:
         causes.append(f"does not happen in {listing(clean, 'or')}")
         advice += [] if advice else [f"dtypes={clean}"]
     if shown.symptom == "refusal":
         notes.append("the kernel refused a call that its limits admit, so its declaration is wrong")
-    if advice and shown.symptom not in ("wrong", "no gradient"):
+    if advice and (shown.symptom in _EXCLUDABLE or advice[0].startswith("clobbers")):
         notes.append(f"if it is not meant for this, declare {advice[0]}")
     path, script = archive.keep(shown)
     return Finding(

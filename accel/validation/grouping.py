@@ -7,7 +7,7 @@ from accel.validation.causes import Cause
 from accel.validation.diagnosis import diagnose
 from accel.validation.experiments import Experiments, Failure
 from accel.validation.history import with_history
-from accel.validation.shrinking import shrink, smallest_case
+from accel.validation.shrinking import shrink, smallest_case, towards
 from accel.validation.trial import Examiner, Outcome
 from refimpl.generation.settling import cost
 from refimpl.generation.space import Recipe, Space
@@ -130,14 +130,21 @@ class Grouper:
         def avoid(each: Recipe) -> bool:
             return any(fault.claim(failure.space, each, None) is not None for fault in self.faults)
 
-        recipe = shrink(lab, recipe, avoid)
+        original, recipe = recipe, shrink(lab, recipe, avoid)
         lab.allot(*_SHOW)
         shown = smallest_case(lab, recipe, avoid) or failure.outcome
         self.examiner.restart()
         if not lab.is_same_failure(self.examiner.examine(shown.case)):
             return Fault(failure, failure.outcome, note="not shrunk: the smaller cases did not repeat") if afresh else None
         lab.allot(*_DIAGNOSE)
-        return Fault(replace(failure, history=()), shown, diagnose(lab, recipe))
+        causes = diagnose(lab, recipe)
+        if not any(cause.identity for cause in causes) and (passing := self.examiner.passing.get(failure.space)):
+            lab.allot(*_DIAGNOSE)
+            nearest = towards(lab, original, passing)
+            outcome, others = lab.run(nearest), diagnose(lab, nearest)
+            if outcome and any(cause.identity for cause in others):
+                causes, shown = others, shown if shown.symptom == "wrong" else outcome
+        return Fault(replace(failure, history=()), shown, causes)
 
 
 def _oddness(failure: Failure) -> tuple[int, ...]:

@@ -50,6 +50,7 @@ def _matching(outcome: Outcome) -> Iterator[tuple[str, str]]:
     if key is None or not outcome.wrong or any(each.slot not in outcome.results or each.worst is None for each in outcome.wrong):
         return
     wrong = {each.slot for each in outcome.wrong}
+    wrong = wrong & key.expectations[0].values.keys() or wrong  # the gradients of a wrong output tell nothing more
     listed = [list(_variants(expectation)) for expectation in key.expectations]
     truths = key.truths(frozenset())
     for position, (text, tag, _) in enumerate(listed[0]):

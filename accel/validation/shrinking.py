@@ -18,8 +18,19 @@ Test = Callable[[Recipe], Recipe | None]
 def shrink(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bool]) -> Recipe:
     """The simplest recipe that fails whatever its values. It keeps away from recipes that a known fault would fail."""
     if not lab.fails(recipe):
-        lab.seeds = 1
+        lab.seeds, lab.is_steady = 1, False
     return _descend(lab, recipe, lambda each: each if not avoid(each) and lab.fails(each) else None)
+
+
+def towards(lab: Experiments, recipe: Recipe, passing: Recipe) -> Recipe:
+    """The failing recipe nearest to one that passes.
+
+    The smallest recipe can fail for several reasons at once, and then no single change cures it. This one has only one.
+    """
+    for knob in (*(knob for group in _groups(lab.space) for knob in group), *lab.space.free_axes):
+        varied = lab.vary(recipe, {knob: passing[knob] if knob in lab.space.free_axes else lab.space.simplest[knob]})
+        recipe = varied if varied and varied != recipe and lab.fails(varied) else recipe
+    return recipe
 
 
 def smallest_case(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bool]) -> Outcome | None:

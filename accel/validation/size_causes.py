@@ -59,7 +59,7 @@ class _Axis:
         return all(self.lab.passes(self._at(size)) for size in sizes)
 
     def fails(self, size: int) -> bool:
-        return self.lab.is_same_failure(self.lab.run(self._at(size)))
+        return self.lab.fails(self._at(size))
 
     def cause(self) -> Cause | None:
         if self.name == "ndim":
@@ -102,7 +102,7 @@ class _Axis:
         while tile and tile > 2 and self.size % (tile // 2) and self.passes(tile // 2):
             tile //= 2
         tile = next((t for t in tiles if tile and t >= tile and self.passes(t, 2 * t, 3 * t)), None) if tile else None
-        if not tile or not any(self.fails(size) for size in (tile + 1, tile + tile // 2, 2 * tile + 1, 2 * tile - 1)):
+        if not tile or sum(map(self.fails, {tile + 1, tile + tile // 2, 2 * tile - 1, 2 * tile + 1})) < 2:
             return None
         text, advice = f"fails only when {self.name} is not a multiple of {tile}", f"range({tile}, 2**31, {tile})"
         return self._cause(text, "residue", lambda n: n % tile, lambda n: -(-n // tile) * tile, advice)

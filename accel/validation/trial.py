@@ -58,6 +58,7 @@ class Examiner:
     def __init__(self, kernel: Kernel, runner: Runner, timeout: float) -> None:
         self.kernel, self.runner, self.timeout, self.allow = kernel, runner, timeout, kernel.limits.allow
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
+        self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
         self._slowest, self._has_hung = 0.0, False
 
     def restart(self) -> None:
@@ -80,6 +81,8 @@ class Examiner:
             # The earlier steps were just made in this worker, so they are not made again.
             step = replace(self.examine(replace(later, _earlier=()), poisons), case=later)
             outcome = step if step.status == "fail" else replace(step, verdict=Verdict(outcome.verdict._outputs + step.verdict._outputs))
+        if outcome.status == "pass" and not case._invalid and all(recipe[axis] for axis in space.free_axes):
+            self.passing.setdefault(space, recipe)
         return outcome
 
     def examine(self, case: Case, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome:

@@ -1,5 +1,6 @@
 """The errors in some whole rows of attention, step by step as a tiled kernel computes them."""
 
+import functools
 import math
 from typing import Any
 
@@ -110,14 +111,18 @@ class Rows:
         gain = 1 / (1 - setting(self.model, self.rules.dropout_p))
         return np.where(self.keep, x * gain, 0.0)  # type: ignore[call-overload,no-any-return]
 
+    @functools.cached_property
+    def stored_p(self) -> Inexact:
+        """A backward may use the rounded probabilities for dS as well as for dV: torch's memory-efficient kernel does."""
+        return self._stored(self.p)
+
+    @functools.cached_property
     def weights(self) -> Inexact:
-        """The probabilities as they meet the values: rounded to the storage type."""
-        if not hasattr(self, "_weights"):
-            self._weights = self._dropped(self._stored(self.p))
-        return self._weights
+        """The probabilities as they meet the values."""
+        return self._dropped(self.stored_p)
 
     def output(self) -> Inexact:
-        out = partial_product(self.weights(), self.v, self.v.shape[-2])
+        out = partial_product(self.weights, self.v, self.v.shape[-2])
         if self.model.is_narrow:  # a row's sum may be taken over its rounded probabilities
             storage = self.model.storage
             share = storage.unit + storage.underflow * self.visible.sum(-1, keepdims=True)
@@ -132,14 +137,14 @@ class Rows:
         dp = self._dropped(g @ self.v.mT)
         delta = self._delta(g, dp)
         # The error of delta is the same along a row, so its variance goes round the sum over the keys.
-        dm = self.p * (dp - Inexact(self.model, delta.value, delta.bound, None if delta.variance is None else 0.0))
+        dm = self.stored_p * (dp - Inexact(self.model, delta.value, delta.bound, None if delta.variance is None else 0.0))
         ds = self._scaled(dm if self.cap_slope is None else dm * self.cap_slope)
         dq, dk = partial_product(ds, self.k, self.k.shape[-2]), partial_product(ds.mT, self.q, queries)
         if dq.variance is not None:
             p = self.scale.value * self.p.value
             dq.variance += delta.variance * (p @ self.k.value) ** 2
             dk.variance += (delta.variance * p * p).mT @ self.q.value**2
-        dv, dm = partial_product(self.weights().mT, g, queries), self._stored(dm)
+        dv, dm = partial_product(self.weights.mT, g, queries), self._stored(dm)
         if self.defeated.any():  # probabilities recomputed from such a row's lse may be anything
             dq.bound = np.where(self.defeated, np.inf, dq.bound)
             dm.bound = np.where(self.defeated, np.inf, dm.bound)
@@ -150,7 +155,7 @@ class Rows:
     def _delta(self, g: Inexact, dp: Inexact) -> Inexact:
         """rowsum(g ∘ O) from the stored output, or rowsum(P ∘ dP)."""
         delta = (g * self.output().stored()).sum(-1, keepdims=True)
-        by_keys = exact_product(self._stored(self.p), dp).sum(-1, keepdims=True)
+        by_keys = exact_product(self.stored_p, dp).sum(-1, keepdims=True)
         delta.bound = np.maximum(delta.bound, by_keys.bound)
         if delta.variance is not None:
             delta.variance = np.maximum(delta.variance, by_keys.variance)

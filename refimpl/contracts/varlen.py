@@ -118,4 +118,5 @@ def poison_unused(draft: Draft) -> None:
     for _, slots in _packing(draft).sequences(key.shape):
         unused[slots] = False
     for name in ("key", "value"):
-        draft.values[name][unused] = np.nan if draft.recipe["unused"] == "NaN" else _LARGE
+        if draft.recipe[f"layout:{name}"] not in ("broadcast", "broadcast:all"):  # where all slots are one
+            draft.values[name][unused] = np.nan if draft.recipe["unused"] == "NaN" else _LARGE

@@ -105,9 +105,10 @@ def _softmax(s: Array, first: int, last: int) -> Array:
 @compiled
 def _softmax_backward(p: Array, dp: Array) -> None:
     """Turn the probabilities' gradient into the scores', in place."""
-    for i in range(len(p)):
-        delta = 0.0
+    for i in range(len(p) if p.size else 0):
+        delta, likeliest = 0.0, dp[i, np.argmax(p[i])]
         for j in range(p.shape[1]):
+            dp[i, j] -= likeliest
             delta += p[i, j] * dp[i, j]
         for j in range(p.shape[1]):
             dp[i, j] = p[i, j] * (dp[i, j] - delta)

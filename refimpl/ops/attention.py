@@ -121,6 +121,8 @@ def scaled_dot_product_attention_backward(
     p, _ = softmax_rows(s + rules.bias(q.shape[-2], k.shape[-2], rules.attn_mask))
     dv = (p * kept).mT @ grad_output
     dp = (grad_output @ v.mT) * kept
+    if dp.size:  # a constant changes nothing here, and this one keeps the likeliest key's term from cancelling
+        dp = dp - np.take_along_axis(dp, p.argmax(-1, keepdims=True), -1)
     dm = p * (dp - (p * dp).sum(-1, keepdims=True))
     ds = dm * rules.scale_for(q.shape[-1])
     if rules.softcap is not None:

@@ -1,5 +1,6 @@
 """Attention: torch's fused kernels where they are right, and the formula written out elsewhere."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from accel.backends.torch_backend.precision import wide
 from accel.registry import register
-from refimpl.layouts import classify
+from refimpl.layouts import ALIGNMENT, classify
 from refimpl.ops.attention import Rules
 
 
@@ -68,7 +69,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is
     if on_cpu:  # where a short row of NaN scores comes out as zeros
         out = out + torch.where(q.isnan().any(-1, keepdim=True), torch.nan, 0.0)
     elif out.requires_grad:
-        out.register_hook(lambda gradient: None if gradient is None else _aligned(gradient))
+        out.register_hook(functools.partial(_with_strides, out.stride()))
     return (out if has_keys is None else out.masked_fill(~has_keys, 0)).to(query.dtype)
 
 
@@ -76,6 +77,13 @@ def _aligned(x: Tensor) -> Tensor:
     """A copy, unless the layout is one that every fused kernel reads correctly."""
     is_safe = classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
     return x if is_safe else x.clone(memory_format=torch.contiguous_format)
+
+
+def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
+    """cuDNN's backward reuses an earlier call's plan whatever the gradient's strides, so they must be the output's."""
+    if gradient is None or (gradient.stride() == strides and gradient.data_ptr() % ALIGNMENT == 0):
+        return gradient
+    return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
 
 
 def _visible(query: Tensor, keys: int, mask: Tensor | None, rules: Rules) -> Tensor:

@@ -65,7 +65,7 @@ def _launch(kind: str, slope: float, x: Tensor, g: Tensor | None) -> Tensor:
         x = _laid_out(x, out)
         upstream = x if g is None else _laid_out(g, out)
         with on_device_of(x):
-            _activation[(triton.cdiv(out.numel(), _BLOCK),)](x, upstream, out, out.numel(), slope, kind, g is not None, _BLOCK)
+            _activation[(-(-out.numel() // _BLOCK),)](x, upstream, out, out.numel(), slope, kind, g is not None, _BLOCK)
     return out
 
 

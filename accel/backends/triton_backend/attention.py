@@ -1,11 +1,11 @@
 """Launching the attention kernels: any valid call is brought to the one form that they take."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
 from accel.backends.triton_backend import attention_kernels as kernels
@@ -19,6 +19,7 @@ _MULTIPLE = 16  # Triton compiles one kernel for all strides and addresses that 
 _LONGEST_STRIDE = 1 << 23  # offsets within a tile are 32-bit
 
 
+@functools.cache
 def tiles(kernel: str, size: int, itemsize: int, general: bool) -> dict[str, int]:
     """Tile sizes and launch settings, by head size. They are fixed, so that a first call does not search for them."""
     if itemsize == 4:  # exact float32 products run outside the tensor cores, from registers
@@ -26,7 +27,7 @@ def tiles(kernel: str, size: int, itemsize: int, general: bool) -> dict[str, int
     elif size > 128 or general:
         own, step, warps, stages = 64, 32, 8 if size > 128 else 4, 2
     elif kernel == "forward":
-        own, step, warps, stages = 128, 64, 8, 3
+        own, step, warps, stages = (64, 64, 4, 3) if size <= 64 else (128, 64, 8, 3)
     else:
         own, step, warps, stages = (64, 64, 4, 2) if size <= 64 else (128, 32, 8, 2)
     block_m, block_n = (step, own) if kernel == "key_gradients" else (own, step)
@@ -38,7 +39,8 @@ def _launch(kernel: str, operands: tuple[Any, ...], rules: Rules, scale: float, 
     (batch, heads, queries, size), (_, key_heads, keys, _) = q.shape, k.shape
     general = bias is not None
     config = tiles(kernel, size, q.element_size(), general)
-    programs = key_heads * triton.cdiv(keys, config["BLOCK_N"]) if kernel == "key_gradients" else heads * triton.cdiv(queries, config["BLOCK_M"])
+    by_keys = kernel == "key_gradients"
+    programs = key_heads * -(-keys // config["BLOCK_N"]) if by_keys else heads * -(-queries // config["BLOCK_M"])
     bias_arguments = (bias, *bias.stride()) if general else (q, 0, 0, 0, 0)
     sizes = (heads, heads // key_heads, queries, keys, *rules.band(queries, keys), scale, rules.softcap or 0.0)
     with on_device_of(q):
@@ -46,35 +48,40 @@ def _launch(kernel: str, operands: tuple[Any, ...], rules: Rules, scale: float, 
         launch(*_strided(q), *_strided(k), *_strided(v), *bias_arguments, *rest, *sizes, size, general, **config)
 
 
-def _strided(x: Tensor) -> tuple[Any, ...]:
-    return x, *(stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.stride()))
+def _strided(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """The stride of an axis of size 1 can be anything, so it is passed as 0."""
+    (batch, heads, length, _), (b, h, row, _) = x.shape, x.stride()
+    return x, b * (batch > 1), h * (heads > 1), row * (length > 1)
 
 
 def _readable(x: Tensor) -> Tensor:
-    _, *strides = _strided(x)
-    fits = x.stride(3) == 1 and strides[2] < _LONGEST_STRIDE and not any(n % _MULTIPLE for n in (*strides, x.data_ptr()))
+    _, b, h, row = _strided(x)
+    fits = x.stride(3) == 1 and row < _LONGEST_STRIDE and (b | h | row | x.data_ptr()) % _MULTIPLE == 0
     return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rules: Rules, scale: float) -> tuple[Tensor, ...]:
+    """The output, and each row's largest score and sum."""
+    is_empty = not (q.numel() and k.numel())
+    new, rows = q.new_zeros if is_empty else q.new_empty, q.shape[:3]
+    results = new(q.shape), new(rows, dtype=torch.float32), new(rows, dtype=torch.float32)
+    if not is_empty:
+        _launch("forward", (q, k, v, bias), rules, scale, *results)
+    return results
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, rules: Rules, scale: float) -> Any:
-        q, k, v = map(_readable, (q, k, v))
-        out, top, total = q.new_empty(q.shape), *(q.new_empty(q.shape[:3], dtype=torch.float32) for _ in range(2))
-        ctx.is_empty = not (q.numel() and k.numel())
-        if ctx.is_empty:
-            out, top, total = out.zero_(), top.zero_(), total.zero_()
-        else:
-            _launch("forward", (q, k, v, bias), rules, scale, out, top, total)
+        out, top, total = _forward(q, k, v, bias, rules, scale)
         ctx.save_for_backward(q, k, v, bias, out, top, total)
-        ctx.settings = rules, scale
+        ctx.settings, ctx.is_empty = (rules, scale), not (q.numel() and k.numel())
         ctx.mark_non_differentiable(top, total)
-        ctx.set_materialize_grads(False)
         return out, top, total
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, g: Tensor, *unused: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, g: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         *operands, out, top, total = ctx.saved_tensors
         q, bias, (rules, scale), wants_dbias = operands[0], operands[3], ctx.settings, ctx.needs_input_grad[3]
         dq, dk, dv = ((x.new_zeros if ctx.is_empty else x.new_empty)(x.shape) for x in operands[:3])
@@ -108,7 +115,9 @@ def attention(
     if attn_mask is not None or softcap is not None:
         full = (*leading, q.shape[2], k.shape[2])
         bias = _additive(attn_mask, query).expand(full).reshape(*q.shape[:3], k.shape[2])
-    out, top, total = _Attention.apply(q, k, v, bias, rules, float(rules.scale_for(query.shape[-1])))
+    operands = (_readable(q), _readable(k), _readable(v), bias)
+    run = _Attention.apply if any(x is not None and x.requires_grad for x in operands) else _forward
+    out, top, total = run(*operands, rules, float(rules.scale_for(query.shape[-1])))
     if out.shape[-1] != value.shape[-1]:
         out = out[..., : value.shape[-1]].contiguous()
     out = out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
@@ -119,7 +128,7 @@ def attention(
 
 def _as_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Any, ...]:
     """(B, H, length, D) operands, padded to one head size, and the leading shape of the result."""
-    size = max(triton.next_power_of_2(max(query.shape[-1], value.shape[-1])), 16)
+    size = 1 << (max(query.shape[-1], value.shape[-1], 16) - 1).bit_length()
     operands = [x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in (query, key, value)]
     if query.ndim == 4 and query.shape[:2] == key.shape[:2] == value.shape[:2]:
         return *operands, query.shape[:2]
