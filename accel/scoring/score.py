@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from accel.devices import present_devices
 from accel.reports.report import Finding
 from accel.scoring.entries import ENTRIES, Entry
 from accel.scoring.peers import NO_POISON, OURS, RULES, randn_recipes, rejecting
@@ -64,6 +65,7 @@ def score(entries: Sequence[Entry], device: str, settings: Settings, seeds: int,
 
 def mark(name: str, device: str, settings: Settings) -> Mark:
     (entry,) = (each for each in library() if each.name == name)
+    device = present_devices()[0] if entry.uses_triton else device  # compiled, wherever that is possible
     ((kernel, _),) = placed = select(entry.function, [entry.op], device, entry.limits)
     interpreted = {"TRITON_INTERPRET": "1"} if entry.uses_triton and device == "cpu" else {}
     warned_only = bool(_WARNED_ONLY & set(entry.causes))

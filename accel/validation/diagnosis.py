@@ -43,12 +43,17 @@ def _roomy(lab: Experiments, recipe: Recipe) -> list[Outcome]:
     space = lab.space
     larger = {axis: space.plain[axis] for axis in space.free_axes if 0 < recipe[axis] < space.plain[axis]}
     larger |= {"ndim": space.plain["ndim"]} if recipe.get("ndim") == 0 else {}
-    gradients = {"grad": space.plain["grad"]} if recipe["grad"] != NO_GRAD else {}
+    gradients = {"grad": _all_gradients(space, recipe)} if recipe["grad"] != NO_GRAD else {}
     for changes in (larger | gradients, larger, gradients):
         outcome = lab.run(settle(space, recipe | changes, {a: recipe[a] for a in space.free_axes if a not in changes}))
         if outcome and lab.is_same_failure(outcome):
             return [outcome]
     return []
+
+
+def _all_gradients(space: Space, recipe: Recipe) -> Any:
+    usual = space.plain["grad"]
+    return usual if set(recipe["grad"]) <= set(usual) else space.knobs["grad"][-1]
 
 
 def _history(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
@@ -70,13 +75,17 @@ def _knobs(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
             yield from _explain(lab, recipe, knob)
     for knob in (knob for knob in space.spec.options if knob in space.knobs and recipe[knob] == space.simplest[knob]):
         others = space.knobs[knob][1:]
-        if space.spec.options[knob].type in ("bool", "string") and others and _acts_alone(lab, recipe, knob, others):
+        if space.spec.options[knob].type in ("bool", "string") and others and lab.is_steady and _acts_alone(lab, recipe, knob, others):
             yield Cause(f"fails only with {knob}={recipe[knob]!r}", f"option:{knob}")
 
 
 def _acts_alone(lab: Experiments, recipe: Recipe, knob: str, others: tuple[Any, ...]) -> bool:
-    varied = [lab.vary(recipe, {knob: value}) for value in others]
-    return all(each == recipe | {knob: value} and lab.passes(each) for each, value in zip(varied, others))
+    """At the smallest sizes another value may pass only because it leaves nothing to compute, so this tries larger."""
+    roomy = lab.vary(recipe, {axis: max(recipe[axis], lab.space.plain[axis]) for axis in lab.space.free_axes if recipe[axis]})
+    if roomy is None or not lab.fails(roomy):
+        return False
+    varied = [lab.vary(roomy, {knob: value}) for value in others]
+    return all(each == roomy | {knob: value} and lab.passes(each) for each, value in zip(varied, others))
 
 
 def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
@@ -177,7 +186,7 @@ def _gradients(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
     if value == NO_GRAD:
         yield Cause("fails only under no_grad", "requires_grad", "no_grad", lambda _, each: each["grad"] == NO_GRAD, cure)
         return
-    names, everything = listing(f"`{name}`" for name in value), lab.space.plain["grad"]
+    names, everything = listing(f"`{name}`" for name in value), _all_gradients(lab.space, recipe)
     if value != everything and lab.passes(lab.vary(recipe, {"grad": everything})):
         text = f"fails when only {names} requires a gradient, and passes when all do"
         yield Cause(text, "requires_grad", "requires_grad", wants_gradients, cure, "grad", "grad=False")

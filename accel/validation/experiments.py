@@ -1,5 +1,6 @@
 """Running variations of a failing recipe, within a budget."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from accel.validation.trial import Examiner, Outcome
 from refimpl.generation.settling import USUAL_COST, cost, settle
 from refimpl.generation.space import Recipe, Space
 
+CLEAR = 8.0  # an error of this many times the bound is no accident of rounding
 _SEEDS = 3  # a small case can fail or pass by the luck of its values
 
 
@@ -31,6 +33,7 @@ class Experiments:
         self.afresh = afresh  # whether every run needs a new worker, because the kernel keeps state
         self.seeds = 1 if afresh or failure.outcome.symptom != "wrong" else _SEEDS
         self.is_steady = True  # whether it fails whatever the seed
+        self._dearest = max(2 * cost(self.space, failure.recipe), 10 * USUAL_COST)
         self._known: dict[str, Outcome | None] = {}
         self.allot(0, 0)
 
@@ -50,7 +53,7 @@ class Experiments:
     def run(self, recipe: Recipe | None, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome | None:
         """None if there is no such case, or no budget left."""
         key = repr((recipe, poisons))
-        if recipe is None or (key not in self._known and self.is_spent):
+        if recipe is None or (key not in self._known and self.is_spent) or cost(self.space, recipe) > self._dearest:
             return None
         if key not in self._known:
             if self.afresh:
@@ -69,6 +72,12 @@ class Experiments:
     def fails(self, recipe: Recipe | None) -> bool:
         """Whether it fails as the original did, with each of several seeds."""
         return recipe is not None and all(self.is_same_failure(self.run(each)) for each in self.reseeded(recipe))
+
+    def is_as_clear(self, outcome: Outcome | None) -> bool:
+        """Whether it is the same failure, and not one that has been shrunk to the very edge of the bound."""
+        usage = self.failure.outcome.verdict.usage
+        needed = min(usage / 4, CLEAR) if math.isfinite(usage) else CLEAR
+        return outcome is not None and self.is_same_failure(outcome) and (not outcome.wrong or outcome.verdict.usage >= needed)
 
     def passes(self, recipe: Recipe | None) -> bool:
         """Whether it passes with each of several seeds, and not for want of evidence about what was wrong."""

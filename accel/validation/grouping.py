@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from accel.validation.causes import Cause
 from accel.validation.diagnosis import diagnose
-from accel.validation.experiments import Experiments, Failure
+from accel.validation.experiments import CLEAR, Experiments, Failure
 from accel.validation.history import with_history
 from accel.validation.shrinking import shrink, smallest_case, towards
 from accel.validation.trial import Examiner, Outcome
@@ -14,6 +14,7 @@ from refimpl.generation.space import Recipe, Space
 
 _MOST_STUDIED = 12  # failures shrunk and explained, for one kernel
 _MOST_RECHECKS = 30  # failures that one fault claims only after its cure has been seen to pass them
+_STRUCTURAL = ("layout", "alignment", "alias", "empty", "one", "ndim", "unequal", "nonfinite", "huge", "beyond", "members")
 _SHRINK, _DIAGNOSE, _SHOW = (500, 20.0), (700, 20.0), (150, 5.0)  # budgets: runs of the usual cost, and seconds
 
 
@@ -50,7 +51,7 @@ class Grouper:
         self._studied = 0
 
     def group(self) -> None:
-        """Work through `pending`, plainest first, so that general faults are found before particular ones."""
+        """Work through `pending`, clear and plain failures first, so that general faults are found before particular ones."""
         self.pending.sort(key=_oddness)
         while self.pending:
             failure = self.pending[0]
@@ -150,7 +151,8 @@ class Grouper:
 def _oddness(failure: Failure) -> tuple[int, ...]:
     space, recipe = failure.space, failure.recipe
     odd = sum(recipe[knob] != value for knob, value in space.plain.items() if knob != "seed")
-    return failure.suite != "core", odd, cost(space, recipe) // 10_000
+    is_marginal = bool(failure.outcome.wrong) and failure.outcome.verdict.usage < 4 * CLEAR
+    return failure.suite != "core", is_marginal, odd, cost(space, recipe) // 10_000
 
 
 def _are_one(first: Fault, second: Fault) -> bool:
@@ -160,5 +162,7 @@ def _are_one(first: Fault, second: Fault) -> bool:
         return False
     if "unrepeatable" in second.identities:
         return "history" in first.identities
-    # With nothing to tell them apart but circumstances, the same outputs going wrong is the same fault.
-    return not second.identities and bool(first.shown.wrong_names & second.shown.wrong_names or not first.shown.wrong)
+    # A marginal failure shows only under circumstances that enlarge it, and those do not make it another fault.
+    if any(identity.partition(":")[0] in _STRUCTURAL for identity in first.identities):
+        return False
+    return not second.identities or (not first.identities and second.identities == {"allowance"})

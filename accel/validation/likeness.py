@@ -19,6 +19,7 @@ from refimpl.expectation import Expectation, Truth
 from refimpl.generation.space import Recipe
 from refimpl.results import flatten
 
+_FEWEST_TO_FIT = 8
 _SLACK = 4  # a variant is held to the truth's bound, which fits it only roughly
 
 
@@ -30,7 +31,25 @@ def variant_cause(outcomes: list[Outcome]) -> Cause | None:
     for text, tag in matches[0].items():
         if all(text in each for each in matches):
             return Cause(f"matches {text}", "variant", f"variant:{text}", extra_tags=(tag,))
-    return None
+    return _multiple(outcomes[-1])
+
+
+def _multiple(outcome: Outcome) -> Cause | None:
+    """Whether a wrong output is the truth times one number, as when a scale is lost or applied twice."""
+    if not (outcome.key and outcome.wrong and outcome.wrong[0].worst is not None):
+        return None
+    slot = outcome.wrong[0].slot
+    truth, result = outcome.key.truths(frozenset())[slot], outcome.results[slot]
+    if np.count_nonzero(truth.value) < _FEWEST_TO_FIT or not np.isfinite(truth.value).all():
+        return None
+    with np.errstate(all="ignore"):
+        factor = float(np.sum(result.astype(np.float64) * truth.value) / np.sum(truth.value**2))
+    like = {slot: _around(replace(truth, error=truth.error * abs(factor)), truth.value * factor)}
+    if not math.isfinite(factor) or outcome.key.judge({slot: result}, frozenset(), like).status == "fail":
+        return None
+    if _is_within_slack(outcome.key, outcome, {slot: truth}, {slot}):
+        return None
+    return Cause(f"{slot} is " + (f"{factor:.4g} × the truth" if factor else "all zeros"), "variant", "multiple")
 
 
 def _untouched(outcomes: list[Outcome]) -> Cause | None:

@@ -17,9 +17,14 @@ Test = Callable[[Recipe], Recipe | None]
 
 def shrink(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bool]) -> Recipe:
     """The simplest recipe that fails whatever its values. It keeps away from recipes that a known fault would fail."""
-    if not lab.fails(recipe):
-        lab.seeds, lab.is_steady = 1, False
-    return _descend(lab, recipe, lambda each: each if not avoid(each) and lab.fails(each) else None)
+
+    def is_clear(each: Recipe) -> bool:
+        return all(lab.is_as_clear(lab.run(one)) for one in lab.reseeded(each))
+
+    if not is_clear(recipe):
+        lab.is_steady = lab.fails(recipe)
+        lab.seeds = 1
+    return _descend(lab, recipe, lambda each: each if not avoid(each) and is_clear(each) else None)
 
 
 def towards(lab: Experiments, recipe: Recipe, passing: Recipe) -> Recipe:
@@ -38,7 +43,7 @@ def smallest_case(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bo
 
     def lucky(each: Recipe) -> Recipe | None:
         seeds = [] if avoid(each) else lab.reseeded(each, _LUCKY_SEEDS if lab.seeds > 1 else 1)
-        return next((one for one in seeds if lab.is_same_failure(lab.run(one))), None)
+        return next((one for one in seeds if lab.is_as_clear(lab.run(one))), None)
 
     outcome = lab.run(_descend(lab, recipe, lucky))
     return _cropped(lab, outcome) if outcome and lab.is_same_failure(outcome) else None
@@ -125,7 +130,7 @@ def _cropped(lab: Experiments, outcome: Outcome) -> Outcome:
             at = worst[dimension] * units // shape[dimension] if dimension < len(shape) else 0
             cuts += [Cut(dimension, units, at, at + 1)]
         smaller = (lab.examiner.examine(cut_case(outcome.case, cut)) for cut in cuts)
-        better = next((each for each in smaller if lab.is_same_failure(each)), None)
+        better = next((each for each in smaller if lab.is_as_clear(each)), None)
         if better is None:
             break
         outcome = better

@@ -1,6 +1,8 @@
 """How a failure depends on the sizes: tile residues, thresholds, empty axes and unequal ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from accel.validation.causes import Cause
 from accel.validation.experiments import Experiments
@@ -47,12 +49,8 @@ class _Axis:
     def __init__(self, lab: Experiments, recipe: Recipe, name: str) -> None:
         self.lab, self.recipe, self.name, self.size = lab, recipe, name, recipe[name]
         self.axis, self.plain = lab.space.spec.axes[name], lab.space.plain[name]
-        axes = lab.space.spec.axes
-        partners = (other for other in lab.space.free_axes if other == self.axis.usually or axes[other].usually == name)
-        self.twins = [other for other in partners if recipe[other] == self.size]
 
     def _at(self, size: int) -> Recipe | None:
-        """Alone if the limits let it go alone, else with the axis that it equals."""
         return self.lab.vary(self.recipe, {self.name: size})
 
     def passes(self, *sizes: int) -> bool:
@@ -68,15 +66,14 @@ class _Axis:
             return self._empty()
         return self._residue() or self._one() or self._threshold() or self._some()
 
-    def _cause(self, text: str, tag: str, test: object, size: object, advice: str, *, strong: bool = True) -> Cause:
-        """`test` tells a bad size, and `size` gives a good one in its place."""
-        name, tag = self.name, f"{tag}:{self.name}"
+    def _cause(self, text: str, word: str, is_bad: Callable[[int], Any], good: Callable[[int], int], advice: str) -> Cause:
+        name, tag = self.name, f"{word}:{self.name}"
         return Cause(
             text,
             tag,
-            (tag.partition(":")[0] if tag.startswith(("empty", "residue")) else tag) if strong else None,
-            lambda _, each: test(each[name]),  # type: ignore[operator]
-            lambda _, each: {name: size(each[name])},  # type: ignore[operator]
+            word if word in ("empty", "residue") else tag,  # one unmasked tail, or one missing check, hits several axes
+            lambda _, each: is_bad(each[name]),
+            lambda _, each: {name: good(each[name])},
             f"axes:{name}",
             f"axes={{{name!r}: {advice}}}",
         )
@@ -93,7 +90,7 @@ class _Axis:
         good = sorted(rank for rank in ranks if self.passes(rank))
         text = f"fails with {self.size} dimensions, and passes with {', '.join(map(str, good))}"
         cause = self._cause(text, "rank", lambda n: n not in good, lambda _: self.plain, str(good))
-        return Cause(**vars(cause) | {"tag": "ndim", "identity": "ndim"})
+        return replace(cause, tag="ndim", identity="ndim")
 
     def _residue(self) -> Cause | None:
         """Passes at three multiples of a tile, and fails between them."""
@@ -119,7 +116,8 @@ class _Axis:
             return None
         text = f"passes at {self.name} = {below:,}, and fails at {self.size:,}"
         is_sharp = self.size > _STRIKING and below == self.size - 1 and below & (below - 1) in (0, below - 1)
-        return self._cause(text, "size", lambda n: n > below, lambda _: below, f"range({below + 1})", strong=is_sharp)
+        cause = self._cause(text, "size", lambda n: n > below, lambda _: below, f"range({below + 1})")
+        return replace(cause, identity=f"beyond:{below}" if is_sharp else None)
 
     def _some(self) -> Cause | None:
         """Sizes that follow no rule, as with a kernel that is written for a few head sizes."""

@@ -33,6 +33,7 @@ def plan(space: Space, suites: Collection[str], seed: int, *, on_accelerator: bo
             "plain": planner.plain,
             "sizes": planner.sizes,
             "layouts": planner.layouts,
+            "options": planner.options,
             "option pairs": planner.option_pairs,
             "gradient subsets": planner.gradients,
             "values": planner.values,
@@ -124,14 +125,24 @@ class _Planner:
     def _optional_operands(self) -> list[str]:
         return [name for name in self.spec.operands if name in self.space.operator.defaults and name in self.space.knobs]
 
+    def options(self) -> Iterator[Recipe | None]:
+        """Each value alone, with and without gradients, and PyTorch's own two at a time: fast paths want little else."""
+        gradients = list(dict.fromkeys([self.space.plain["grad"], (), self.space.knobs["grad"][-1]]))
+        changes = [(name, value) for name, values in self._settings.items() for value in values if value != self.space.plain[name]]
+        for name, value in changes:
+            wanted = gradients if name in self.spec.operands else gradients[-1:] if name in self.spec.choices else gradients[:2]
+            yield from (self.quiet({name: value, "grad": each}) for each in wanted)
+        own = [change for change in changes if change[0] in self.space.operator.torch_options]
+        yield from (self.quiet(dict(pair)) for pair in itertools.combinations(own, 2) if pair[0][0] != pair[1][0])
+
+    @property
+    def _settings(self) -> dict[str, tuple[Any, ...]]:
+        names = (name for name in (*self.spec.options, *self.spec.operands, *self.spec.choices) if self._can_act(name))
+        return {name: self.space.knobs[name] for name in names if len(self.space.knobs.get(name, ())) > 1}
+
     def option_pairs(self) -> Iterator[Recipe | None]:
-        """Each value of each option on its own, then every pair of values together."""
-        names = [*self.spec.options, *self.spec.operands, *self.spec.choices]
-        knobs = {name: self.space.knobs[name] for name in names if len(self.space.knobs.get(name, ())) > 1}
-        knobs = {name: values for name, values in knobs.items() if self._can_act(name)}
-        steps = {"steps": self.space.knobs["steps"][-1]}
-        for name, values in knobs.items():
-            yield from (self.quiet({name: value}) for value in values if value != self.space.plain[name] or name in self.spec.choices)
+        """Every pair of values of options, optional tensors and the family's choices, many pairs to a case."""
+        knobs, steps = self._settings, {"steps": self.space.knobs["steps"][-1]}
         settings = [(name, value) for name, values in knobs.items() for value in values]
         uncovered = dict.fromkeys(pair for pair in itertools.combinations(settings, 2) if pair[0][0] != pair[1][0])
         while uncovered:
@@ -153,6 +164,7 @@ class _Planner:
         for name in self.space.free_axes:  # unequal, and none of them 1, so that the options have something to act on
             sizes = [size for size in self.space.knobs[name] if 1 < size <= 2 * self.space.plain[name]]
             draft[name] = self.rng.choice(sizes) if sizes and name != "ndim" and self.rng.random() < 0.5 else draft[name]
+        draft["grad"] = self.rng.choice([draft["grad"], self.space.knobs["grad"][-1]])
         return settle(self.space, draft | {"seed": self.rng.getrandbits(31)}, self._with_needs(pins))
 
     def _pairs(self, recipe: Recipe, knobs: Mapping[str, Any]) -> Iterator[Any]:
@@ -166,7 +178,8 @@ class _Planner:
 
     def values(self) -> Iterator[Recipe | None]:
         """Each kind of values, with each option off and on."""
-        flips = [{name: value} for name in self._flags for value in self.space.knobs[name][:2] if value != self.space.plain[name]]
+        settings = {name: self.space.knobs[name][:2] for name in self._flags} | self._switches
+        flips = [{name: value} for name, values in settings.items() for value in values if value != self.space.plain[name]]
         for name in self.space.knobs["values"]:
             yield self.quiet({"values": name})
             yield self.busy({"values": name})
@@ -244,8 +257,15 @@ class _Planner:
             if f"layout:{name}" in self.space.knobs and not (operand.control or operand.domain):
                 for word, place in itertools.product(("nan", "inf", "-inf"), ("body", "tail")):
                     yield self.quiet({"special": (name, word, place)})
-                for flag in (flag for flag in self._flags if len(self.space.knobs[flag]) == 2):
-                    yield self.quiet({"special": (name, "nan", "body"), flag: self.space.knobs[flag][1]})
+                for flag, values in self._switches.items():
+                    others = (value for value in values if value != self.space.plain[flag])
+                    yield from (self.quiet({"special": (name, "nan", "body"), flag: value}) for value in others)
+
+    @property
+    def _switches(self) -> dict[str, tuple[Any, ...]]:
+        """The options that choose between code paths, rather than give a number."""
+        options = self.spec.options.items()
+        return {name: self.space.knobs[name] for name, each in options if each.type in ("bool", "string")}
 
     def invalid(self) -> Iterator[Recipe | None]:
         forward = {"grad": ()}

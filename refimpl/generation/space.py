@@ -56,10 +56,12 @@ class Space:
 
     @functools.cached_property
     def plain(self) -> Recipe:
-        """The background against which one thing at a time is tested: several of everything, and all gradients."""
+        """The background against which one thing at a time is tested: several of everything, with gradients."""
         sizes = {name: self.nearest(name, self.spec.axes[name].plain) for name in self.free_axes}
         aimed = {name: value for name, value in self.spec.plain.items() if self.allows(name, value)}
-        return self.simplest | sizes | aimed | {"offset": True, "grad": self.knobs["grad"][-1]}
+        # An optional tensor that needs a gradient sends many kernels down a slow path, where there is less to find.
+        gradients = tuple(name for name in self.knobs["grad"][-1] if name in self.operator.required)
+        return self.simplest | sizes | aimed | {"offset": True, "grad": gradients}
 
     def allows(self, knob: str, value: Any) -> bool:
         if knob in self.spec.axes:

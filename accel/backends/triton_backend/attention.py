@@ -31,7 +31,9 @@ def tiles(kernel: str, size: int, itemsize: int, general: bool) -> dict[str, int
     else:
         own, step, warps, stages = (64, 64, 4, 2) if size <= 64 else (128, 32, 8, 2)
     block_m, block_n = (step, own) if kernel == "key_gradients" else (own, step)
-    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps, "num_stages": stages}
+    # At 128 registers a fourth program fits on each multiprocessor. Only NVIDIA's compiler knows the setting.
+    registers = {"maxnreg": 128} if (kernel, own, stages) == ("forward", 64, 3) and torch.version.cuda else {}
+    return {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_warps": warps, "num_stages": stages, **registers}
 
 
 def _launch(kernel: str, operands: tuple[Any, ...], rules: Rules, scale: float, *rest: Any) -> None:
