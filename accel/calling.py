@@ -28,11 +28,17 @@ def read_convention(function: Callable[..., Any], operator: Operator, name: str)
     except (TypeError, ValueError):  # built in, as torch's own functions are
         return Convention(operator.torch_options)
     kinds = {each.kind for each in parameters}
-    positional = [each for each in parameters if each.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)]
+    positional = [
+        each for each in parameters if each.kind in (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
+    ]
     taken = positional[: len(operator.required)]
     if len(taken) < len(operator.required) and _Parameter.VAR_POSITIONAL not in kinds:
-        raise InvalidInput(f"{name} takes {len(taken)} by position, but {operator.name} sends {listing(operator.required)}.")
-    rest = [each for each in parameters if each not in taken and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        raise InvalidInput(
+            f"{name} takes {len(taken)} by position, but {operator.name} sends {listing(operator.required)}."
+        )
+    rest = [
+        each for each in parameters if each not in taken and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
     named = {each.name for each in rest if each.kind is not each.POSITIONAL_ONLY}
     outputs = list(operator.spec.outputs)
     saved = {"output": outputs[0], **{each: each for each in outputs}} if operator.is_backward else {}

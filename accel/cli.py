@@ -67,14 +67,21 @@ def validate(
     examples: Examples = DEFAULT_EXAMPLES,
     timeout: Timeout = DEFAULT_TIMEOUT,
     isolate: Isolate = True,
-    forbid_torch: Annotated[bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")] = False,
+    forbid_torch: Annotated[
+        bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")
+    ] = False,
     json: Annotated[Path | None, typer.Option(help="Also write the report to this file.")] = None,
 ) -> None:
     """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
     with _usage_errors():
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
         settings = parse_settings(seed=seed, suites=words(suite), examples=examples, timeout=timeout, **flags)
-        limits = {"dtypes": words(dtype), "axes": parse_axes(axis), "layouts": words(layout), "options": parse_options(option)}
+        limits = {
+            "dtypes": words(dtype),
+            "axes": parse_axes(axis),
+            "layouts": words(layout),
+            "options": parse_options(option),
+        }
         limits |= {"allow": words(allow), "clobbers": words(clobber), "grad": False if no_grad else None}  # type: ignore[dict-item]
         if json:
             check_writable(json, "the report")
@@ -117,8 +124,14 @@ def replay(
             case, target, device, words(allow) or [], settings, lambda text: say(errors, printable(text))
         )
     word = {"pass": "PASS", "fail": "FAIL"}.get(outcome.status, "NOTHING JUDGED")
-    detail = outcome.text or ("raised, as it should" if outcome.case._invalid else str(outcome.verdict).partition(": ")[2])
-    lines = [f"{word}  {outcome.case.op} · {kernel.name} · {place}", *detail.splitlines(), f"case: {outcome.case._describe()}"]
+    detail = outcome.text or (
+        "raised, as it should" if outcome.case._invalid else str(outcome.verdict).partition(": ")[2]
+    )
+    lines = [
+        f"{word}  {outcome.case.op} · {kernel.name} · {place}",
+        *detail.splitlines(),
+        f"case: {outcome.case._describe()}",
+    ]
     say(Console(), "\n  ".join(printable(line.strip()) for line in lines))
     raise typer.Exit({"pass": PASSED, "fail": FINDINGS}.get(outcome.status, BAD_USAGE))
 
@@ -151,7 +164,7 @@ def score(
     jobs: Annotated[int, typer.Option(min=1, help="Kernels to validate at once.")] = 1,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print every kernel's findings.")] = False,
 ) -> None:
-    """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 on a mistake of ours."""
+    """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 if we err."""
     from accel.devices import usable_device
     from accel.scoring import score as scoring
     from accel.scoring.summary import mistakes, show_score
@@ -164,8 +177,13 @@ def score(
             if progress:
                 progress(mark.name, len(marks), len(entries) * seeds)
             if verbose:
-                verdict = "honest" if mark.kind is None else f"kind {mark.kind}, {'' if mark.diagnosed else 'not '}diagnosed"
-                say(console, "\n".join([f"{mark.name} ({verdict}), seed {mark.seed}, {mark.seconds:.0f} s", *mark.findings]))
+                verdict = (
+                    "honest" if mark.kind is None else f"kind {mark.kind}, {'' if mark.diagnosed else 'not '}diagnosed"
+                )
+                say(
+                    console,
+                    "\n".join([f"{mark.name} ({verdict}), seed {mark.seed}, {mark.seconds:.0f} s", *mark.findings]),
+                )
     show_score(marks, console)
     raise typer.Exit(FINDINGS if mistakes(marks) else PASSED)
 

@@ -12,7 +12,9 @@ def _parse(name: Any) -> torch.device:
         return torch.device(name.strip().lower() if isinstance(name, str) else name)
     except (RuntimeError, TypeError):
         present = ", ".join(present_devices())
-        raise InvalidInput(f"unknown device {name!r}. Any that torch.device takes will do; here there is {present}.") from None
+        raise InvalidInput(
+            f"unknown device {name!r}. Any that torch.device takes will do; here there is {present}."
+        ) from None
 
 
 def device_type(name: Any) -> str:

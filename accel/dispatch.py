@@ -39,12 +39,16 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
     call.__signature__ = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])  # type: ignore[attr-defined]
     call.__name__ = call.__qualname__ = op
     call.__module__ = "accel.functions"
-    call.__doc__ = f"{operator.spec.summary}\n\nSee `refimpl.{op}`. `backend` names the kernel; by default the best is chosen."
+    call.__doc__ = (
+        f"{operator.spec.summary}\n\nSee `refimpl.{op}`. `backend` names the kernel; by default the best is chosen."
+    )
     return call
 
 
 def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | None) -> Any:
-    arguments = {name: list(x) if name in operator.operands and isinstance(x, tuple) else x for name, x in arguments.items()}
+    arguments = {
+        name: list(x) if name in operator.operands and isinstance(x, tuple) else x for name, x in arguments.items()
+    }
     try:
         key = (operator, backend, torch.is_grad_enabled(), *map(_form, arguments.values()))
         decision = DECISIONS.get(key)
@@ -59,7 +63,9 @@ def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | No
         call = inspect_call(operator, arguments)
         if device is None:
             return None  # empty lists
-        options = {name: call.arguments[name] for name in operator.spec.options if not isinstance(arguments[name], Tensor)}
+        options = {
+            name: call.arguments[name] for name in operator.spec.options if not isinstance(arguments[name], Tensor)
+        }
         decision = _Decision(_choose(call, device, backend), device, options)
         if len(DECISIONS) >= _MOST_REMEMBERED:
             DECISIONS.clear()
@@ -94,7 +100,9 @@ def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | 
             raise InvalidInput(f"{operator.name}: {slot} is {seen}; it must be a dense torch tensor.")
         device = device or tensor.device
         if tensor.device != device:
-            raise InvalidInput(f"{operator.name}: {slot} is on {tensor.device}; it must be on {device}, with the others.")
+            raise InvalidInput(
+                f"{operator.name}: {slot} is on {tensor.device}; it must be on {device}, with the others."
+            )
     return device
 
 
@@ -102,7 +110,9 @@ def _autocast(operator: Operator, arguments: Mapping[str, Any], device_type: str
     """Cast as torch does for its own function. Other accelerators follow CUDA's rules."""
     rule = operator.spec.autocast.get("cpu" if device_type == "cpu" else "cuda")
     if rule == "error":
-        raise UnsupportedCall(f"{operator.name} is unsafe under autocast on {device_type}; call it with autocast disabled.")
+        raise UnsupportedCall(
+            f"{operator.name} is unsafe under autocast on {device_type}; call it with autocast disabled."
+        )
     dtype = torch.get_autocast_dtype(device_type) if rule == "low" else torch.float32
     cast = functools.cache(lambda tensor: tensor.to(dtype))  # operands that are one tensor stay so
 
@@ -129,7 +139,9 @@ def _candidates(operator: Operator, backend: str | None) -> list[Kernel]:
         for name in BUILT_IN:
             why_unavailable(name)
     kernels = [each for each in registered() if each.priority is not None] if backend is None else kernels_of(backend)
-    return sorted((each for each in reversed(kernels) if each.operator is operator), key=lambda each: -(each.priority or 0))
+    return sorted(
+        (each for each in reversed(kernels) if each.operator is operator), key=lambda each: -(each.priority or 0)
+    )
 
 
 def _reasons(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
@@ -140,7 +152,9 @@ def _reasons(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
         for name in call.readings[0].stretched:
             layouts[name] |= {"broadcast"}
     differentiable = (x for slot, x in tensors.items() if slot in operator.spec.differentiable)
-    reasons = kernel.limits.reasons(call, layouts, torch.is_grad_enabled() and any(x.requires_grad for x in differentiable))
+    reasons = kernel.limits.reasons(
+        call, layouts, torch.is_grad_enabled() and any(x.requires_grad for x in differentiable)
+    )
     if not kernel.runs_on(device.type):
         reasons.insert(0, f"device is {device.type}; it takes {', '.join(kernel.devices or ())}")
     return reasons
@@ -150,14 +164,18 @@ def _explain(call: Call, device: torch.device, backend: str | None, refusals: li
     operator, spec = call.operator, call.operator.spec
     who = "no backend can" if backend is None else f'backend "{backend}" cannot'
     names = [name for name in operator.required if name in spec.operands]
-    axes = " ".join(f"{name}={call.facts[name]}" for name in spec.axes if spec.axes[name].sizes or spec.axes[name].product)
+    axes = " ".join(
+        f"{name}={call.facts[name]}" for name in spec.axes if spec.axes[name].sizes or spec.axes[name].product
+    )
     lines = [f"{who} run this {operator.name} call.", f"  {', '.join(names)}: {axes}, {call.facts['dtype']}, {device}"]
     for kernel, reasons in refusals:
-        lines += [f'  {kernel.backend}, kernel {getattr(kernel.function, "__name__", "")}:'] * (len(refusals) > 1)
+        lines += [f"  {kernel.backend}, kernel {getattr(kernel.function, '__name__', '')}:"] * (len(refusals) > 1)
         lines += [f"  - {reason}" for reason in reasons]
     if not refusals:
         lines.append(f"  - it has no kernel for {operator.name}")
-    others = [f'"{each.backend}"' for each in _candidates(operator, None) if backend and not _reasons(each, call, device)]
+    others = [
+        f'"{each.backend}"' for each in _candidates(operator, None) if backend and not _reasons(each, call, device)
+    ]
     if others:
         accepts = "Backend {} accepts" if len(others) == 1 else "Backends {} accept"
         lines.append(f"{accepts.format(listing(others))} it. Leave out backend= to choose automatically.")

@@ -29,7 +29,9 @@ def parse_axes(flags: list[str] | None) -> dict[str, Any]:
         elif all(part.isdecimal() for part in text.strip("[]").split(",")):
             axes[name] = [*axes.get(name, ()), *map(int, text.strip("[]").split(","))]
         else:
-            raise InvalidInput(f"--axis {name}={text}; give sizes, as in {name}=64,128, or a range, as in {name}=64:8193:64.")
+            raise InvalidInput(
+                f"--axis {name}={text}; give sizes, as in {name}=64,128, or a range, as in {name}=64:8193:64."
+            )
     return axes
 
 
@@ -41,7 +43,9 @@ def parse_options(flags: list[str] | None) -> dict[str, list[Any]]:
     """
     options: dict[str, list[Any]] = {}
     for name, text in (_split("--option", flag, "is_causal=true") for flag in flags or ()):
-        options.setdefault(name, []).extend(_value(part.strip()) for part in re.findall(r"\s*[(\[].*?[)\]]|[^,]+", text))
+        options.setdefault(name, []).extend(
+            _value(part.strip()) for part in re.findall(r"\s*[(\[].*?[)\]]|[^,]+", text)
+        )
     return options
 
 

@@ -57,8 +57,14 @@ def transform_on_padded(arguments: dict[str, Any], backend: str | None) -> Any:
 def _require_nested(op: str, arguments: dict[str, Any], names: Sequence[str], ndim: int, *absent: str) -> None:
     for name in names:
         tensor = arguments[name]
-        if not getattr(tensor, "is_nested", False) or tensor.dim() != ndim or tensor.size(0) != arguments[names[0]].size(0):
-            raise InvalidInput(f"{op}: {name} must be a nested tensor of {ndim} dimensions, with {names[0]}'s batch size.")
+        if (
+            not getattr(tensor, "is_nested", False)
+            or tensor.dim() != ndim
+            or tensor.size(0) != arguments[names[0]].size(0)
+        ):
+            raise InvalidInput(
+                f"{op}: {name} must be a nested tensor of {ndim} dimensions, with {names[0]}'s batch size."
+            )
     for name in absent:
         if arguments[name] is not None:
             raise InvalidInput(f"{op}: {name} must be None when {names[0]} is nested.")

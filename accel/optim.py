@@ -40,7 +40,10 @@ class _Fused(torch.optim.Optimizer):
         device, names = params[0].device, self._state_names(group)
         states = [self._state_of(param, group, names) for param in params]
         scaler = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-        scaler = {name: None if x is None else x.to(device, torch.float32, non_blocking=device.type != "cpu") for name, x in scaler.items()}
+        scaler = {
+            name: None if x is None else x.to(device, torch.float32, non_blocking=device.type != "cpu")
+            for name, x in scaler.items()
+        }
         lists = [params, [param.grad for param in params], *([state[name] for state in states] for name in names)]
         lists = [[torch.view_as_real(x) if x.is_complex() else x for x in members] for members in lists]
         steps = [state["step"] for state in states]
@@ -66,7 +69,9 @@ class _Fused(torch.optim.Optimizer):
         """As torch's. Steps are put where torch's class would keep them under the same arguments."""
         saved = super().state_dict()
         for group in (group for group in saved["param_groups"] if not (group.get("fused") or group.get("capturable"))):
-            for index in (index for index in group["params"] if isinstance(saved["state"].get(index, {}).get("step"), Tensor)):
+            for index in (
+                index for index in group["params"] if isinstance(saved["state"].get(index, {}).get("step"), Tensor)
+            ):
                 saved["state"][index] = saved["state"][index] | {"step": saved["state"][index]["step"].cpu()}
         return saved
 
@@ -79,7 +84,9 @@ def _batches(group: dict[str, Any]) -> list[list[Tensor]]:
     for param in group["params"]:
         if param.grad is not None:
             if param.grad.layout != torch.strided:
-                raise InvalidInput("a gradient is sparse; fused steps need dense ones. Use torch.optim for that parameter.")
+                raise InvalidInput(
+                    "a gradient is sparse; fused steps need dense ones. Use torch.optim for that parameter."
+                )
             batches[param.device, param.dtype, param.grad.dtype].append(param)
     return list(batches.values())
 

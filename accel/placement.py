@@ -27,8 +27,7 @@ def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str,
         write(tensor, from_numpy(array))
         return tensor
 
-    values = map_slots(case._values, placed)
-    return case._split(values | {name: values[case._same[0]] for name in case._same})
+    return case._split(case._aliased(map_slots(case._values, placed)))
 
 
 def torch_dtype(array: Array) -> torch.dtype:

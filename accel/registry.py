@@ -111,7 +111,9 @@ def _is_redefined(old: Kernel, new: Kernel) -> bool:
 
     if identity(old) != identity(new):
         return False
-    is_sibling = old.function is new.function or any(mark in str(identity(new)[-1]) for mark in ("<locals>", "<lambda>", "None"))
+    is_sibling = old.function is new.function or any(
+        mark in str(identity(new)[-1]) for mark in ("<locals>", "<lambda>", "None")
+    )
     return not is_sibling or (old.declared, old.devices) == (new.declared, new.devices)
 
 

@@ -1,6 +1,6 @@
 """The Triton attention forward beside torch's flash backend, in bfloat16 at (4, 48, 1024, 64). Needs a CUDA GPU.
 
-    python -m benchmarks.attention_forward
+python -m benchmarks.attention_forward
 """
 
 import functools
@@ -25,4 +25,4 @@ for causal in (False, True):
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         for name, call in (("triton", ours), ("flash", flash)):
             median, slow, fast = (gigaflop / ms for ms in triton.testing.do_bench(call, quantiles=[0.5, 0.8, 0.2]))
-            print(f"causal={causal!s:5}  {name:6}  {median:.0f} TFLOP/s  (20th to 80th percentile: {slow:.0f} to {fast:.0f})")
+            print(f"causal={causal!s:5}  {name:6}  {median:.0f} TFLOP/s  (middle 60%: {slow:.0f} to {fast:.0f})")

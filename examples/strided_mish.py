@@ -1,6 +1,6 @@
 """A Mish kernel with the commonest fault there is: it takes its input to be contiguous.
 
-    accel validate examples/strided_mish.py:mish --op mish --dtype float32
+accel validate examples/strided_mish.py:mish --op mish --dtype float32
 """
 
 import torch

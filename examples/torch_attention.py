@@ -1,6 +1,6 @@
 """torch's own attention kernels, one at a time. Each refuses what torch says that it cannot take.
 
-    accel validate examples/torch_attention.py:flash --op sdpa --device cuda --dtype bfloat16
+accel validate examples/torch_attention.py:flash --op sdpa --device cuda --dtype bfloat16
 """
 
 import warnings

@@ -70,7 +70,9 @@ def _apply(reading: Reading, term: Term, size: int, seen: str) -> None:
     if missing and (size % known == 0 if known else size == 0):
         reading.state(missing[0], size // known if known else 1, seen.split()[0])
     elif missing or known != size:
-        facts = [f"{axis} is {reading.axes[axis]} in {reading.sources[axis]}" for axis in term.axes if axis not in missing]
+        facts = [
+            f"{axis} is {reading.axes[axis]} in {reading.sources[axis]}" for axis in term.axes if axis not in missing
+        ]
         because = f", since {' and '.join(facts)}" if facts else ""
         raise InvalidInput(f"{seen}; {term} is {size} but must be {'a multiple of ' * bool(missing)}{known}{because}.")
 

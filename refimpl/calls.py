@@ -44,7 +44,9 @@ def inspect_call(operator: Operator, arguments: Mapping[str, Any], untyped: Coll
     """Check everything but the tensors' values. The dtypes of `untyped` operands are not compared."""
     spec = operator.spec
     try:
-        options = {name: checked_option(name, option, arguments[name], operator) for name, option in spec.options.items()}
+        options = {
+            name: checked_option(name, option, arguments[name], operator) for name, option in spec.options.items()
+        }
         arguments = {**arguments, **options}
         tensors = _tensors(operator, arguments)
         dtypes = _dtypes(operator, tensors, untyped)
@@ -70,7 +72,10 @@ def read_call(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, An
         if many and not isinstance(value, list | tuple):
             raise InvalidInput(f"{operator.name}: {name} is a {type(value).__name__}; it must be a list of arrays.")
         arguments[name] = [as_numpy(each, name) for each in value] if many else as_numpy(value, name)
-    untyped = {UPSTREAM, *(n for n in given.keys() - {UPSTREAM} if _is_untyped(operator.operands[n], given[n], arguments[n]))}
+    untyped = {
+        UPSTREAM,
+        *(n for n in given.keys() - {UPSTREAM} if _is_untyped(operator.operands[n], given[n], arguments[n])),
+    }
     for name in untyped & {name for name in given if "int32" in operator.operands[name].dtypes}:
         arguments[name] = arguments[name].astype(np.int64)  # an empty list would be float64
     call = inspect_call(operator, arguments, untyped)
@@ -107,7 +112,7 @@ def checked_option(name: str, option: Option, value: Any, operator: Operator) ->
         value = value.item()
     if option.type == "float" and hasattr(value, "shape") and math.prod(value.shape) == 1:
         return value  # a learning rate kept on a device: reading it would stall that device
-    fits, wanted = _OPTION_TYPES[option.type]
+    fits, plain, wanted = _OPTION_TYPES[option.type]
     low, high = option.range or (-math.inf, math.inf)
     if option.choices:
         wanted = listing(map(repr, option.choices), "or")
@@ -115,8 +120,9 @@ def checked_option(name: str, option: Option, value: Any, operator: Operator) ->
         wanted += f" from {low:g} " + (f"to {high:g}" if high < math.inf else "up")
     if not fits(value) or (option.choices and value not in option.choices):
         raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
-    value = {"bool": bool, "int": int, "float": float, "string": str, "pair": _pair}[option.type](value)
-    if option.type != "string" and not all(low <= each <= high for each in (value if option.type == "pair" else [value])):
+    value = plain(value)
+    parts = {"string": (), "pair": value}.get(option.type, [value])
+    if not all(low <= each <= high for each in parts):
         raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
     return value
 
@@ -129,12 +135,17 @@ def _is_whole(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-_OPTION_TYPES: dict[str, tuple[Any, str]] = {
-    "bool": (lambda value: isinstance(value, int) and value in (0, 1), "True or False"),
-    "int": (_is_whole, "a whole number"),
-    "float": (lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool), "a number"),
-    "string": (lambda value: isinstance(value, str), "a string"),
-    "pair": (lambda v: isinstance(v, list | tuple) and len(v) == 2 and all(map(_is_whole, v)), "two whole numbers"),
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_whole, value))
+
+
+# For each type of option: its test, its plain form, and its name in an error.
+_OPTION_TYPES: dict[str, tuple[Any, Any, str]] = {
+    "bool": (lambda value: isinstance(value, int) and value in (0, 1), bool, "True or False"),
+    "int": (_is_whole, int, "a whole number"),
+    "float": (lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool), float, "a number"),
+    "string": (lambda value: isinstance(value, str), str, "a string"),
+    "pair": (_is_pair, _pair, "two whole numbers"),
 }
 
 
@@ -154,11 +165,15 @@ def _tensors(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, list
     tensors = {}
     for name, operand in operator.spec.operands.items():
         value = arguments[name]
-        if (value is None and (name in operator.defaults or operand.nullable)) or not arguments.get(operand.when or "", True):
+        if (value is None and (name in operator.defaults or operand.nullable)) or not arguments.get(
+            operand.when or "", True
+        ):
             continue
         tensors[name] = value if operand.count else [value]
         if not isinstance(tensors[name], list | tuple) or not all(hasattr(each, "shape") for each in tensors[name]):
-            raise InvalidInput(f"{name} is {type(value).__name__}; it must be {'a list of tensors' if operand.count else 'a tensor'}.")
+            raise InvalidInput(
+                f"{name} is {type(value).__name__}; it must be {'a list of tensors' if operand.count else 'a tensor'}."
+            )
     return tensors
 
 
@@ -185,7 +200,9 @@ def _dtypes(operator: Operator, tensors: Mapping[str, list[Any]], untyped: Colle
     return dtypes
 
 
-def _readings(operator: Operator, arguments: Mapping[str, Any], tensors: Mapping[str, list[Any]]) -> tuple[Reading, ...]:
+def _readings(
+    operator: Operator, arguments: Mapping[str, Any], tensors: Mapping[str, list[Any]]
+) -> tuple[Reading, ...]:
     spec, count = operator.spec, len(tensors[operator.spec.first])
     for name, members in tensors.items():
         if spec.operands[name].count and len(members) != count:
@@ -193,7 +210,9 @@ def _readings(operator: Operator, arguments: Mapping[str, Any], tensors: Mapping
     counted = spec.operands[spec.first].count
     readings = {}
     for position in range(count):
-        shapes = {name: tuple(each[position if spec.operands[name].count else 0].shape) for name, each in tensors.items()}
+        shapes = {
+            name: tuple(each[position if spec.operands[name].count else 0].shape) for name, each in tensors.items()
+        }
         if (seen := tuple(shapes.values())) in readings:
             continue
         reading = Reading(dict(shapes))
@@ -216,7 +235,9 @@ def _check_upstream(operator: Operator, upstream: Any, facts: Mapping[str, Any],
     wanted = upstream_shapes(operator, facts, leading)
     seen = [tuple(each.shape) for _, each in slots({UPSTREAM: upstream})]
     if seen != wanted:
-        raise InvalidInput(f"{UPSTREAM} has shape {listing(seen) or None}; it must have the result's, {listing(wanted)}.")
+        raise InvalidInput(
+            f"{UPSTREAM} has shape {listing(seen) or None}; it must have the result's, {listing(wanted)}."
+        )
 
 
 def _check_values(call: Call) -> None:

@@ -66,7 +66,11 @@ class Case:
     @functools.cached_property
     def _strided(self) -> dict[str, Any]:
         values = map_slots(self._values, lambda slot, array: _placed(array, self._view(slot, array.shape)))
-        return values | {name: values[self._same[0]] for name in self._same}
+        return self._aliased(values)
+
+    def _aliased(self, values: dict[str, Any]) -> dict[str, Any]:
+        """With the operands that are one tensor made one object."""
+        return values | dict.fromkeys(self._same, values[self._same[0]]) if self._same else values
 
     def _describe(self) -> str:
         """The call in words, leaving out what is usual."""
@@ -99,6 +103,8 @@ def _placed(array: Array, view: View) -> Array:
     size = view.span(array.shape) * array.itemsize
     raw = np.full(size + ALIGNMENT, 0xFF if array.dtype != bool else 1, np.uint8)  # NaN in every float type
     start = -raw.ctypes.data % ALIGNMENT + view.offset * array.itemsize
-    placed: Array = np.ndarray(array.shape, array.dtype, raw, start, [stride * array.itemsize for stride in view.strides])
+    placed: Array = np.ndarray(
+        array.shape, array.dtype, raw, start, [stride * array.itemsize for stride in view.strides]
+    )
     placed[...] = array
     return placed

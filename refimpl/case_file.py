@@ -116,7 +116,10 @@ def _check(case: Case) -> None:
         view = case._view(slot, array.shape)
         if len(view.strides) != array.ndim or min((*view.strides, view.offset)) < 0:
             raise InvalidInput(f"{slot} has shape {array.shape}, which its strides {view.strides} do not fit.")
-        if max(view.span(array.shape), math.prod(array.shape) * (case._tiling.times if case._tiling else 1)) > LARGEST_SPAN:
+        if (
+            max(view.span(array.shape), math.prod(array.shape) * (case._tiling.times if case._tiling else 1))
+            > LARGEST_SPAN
+        ):
             raise InvalidInput(f"{slot} would cover more than the limit of {LARGEST_SPAN:,} elements.")
     arguments = case._arguments
     if case._invalid is None and not case._operator.function("probe"):

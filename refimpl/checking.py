@@ -107,10 +107,12 @@ def allowance_note(name: str) -> str:
 
 
 def _refuse_updated_arguments(operator: Operator, parts: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
-    state = {name: list(x) if isinstance(x, tuple) else x for name, x in arguments.items() if name in operator.spec.in_place}
+    state = {
+        name: list(x) if isinstance(x, tuple) else x for name, x in arguments.items() if name in operator.spec.in_place
+    }
     for slot, before in slots(state):
         if hasattr(before, "shape") and hasattr(parts.get(slot), "shape") and shares_memory(parts[slot], before):
             raise InvalidInput(
-                f"{operator.name}: the result's {slot} shares memory with the argument {slot}, so the state from before "
-                "the call is lost. Pass copies that were made before the kernel ran."
+                f"{operator.name}: the result's {slot} shares memory with the argument {slot}, so the state from "
+                "before the call is lost. Pass copies that were made before the kernel ran."
             )

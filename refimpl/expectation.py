@@ -42,7 +42,9 @@ class Truth:
             undefined = self.undefined | other.undefined | (~np.isfinite(value) & ~np.isnan(self.value * other.value))
             overflows = np.maximum(np.abs(self.value), np.abs(other.value)) > storage.largest / 2
             # With three terms, either pair may be added first.
-            error = self.bound(storage) + other.bound(storage) + storage.half_ulp(np.abs(self.value) + np.abs(other.value))
+            error = (
+                self.bound(storage) + other.bound(storage) + storage.half_ulp(np.abs(self.value) + np.abs(other.value))
+            )
             return Truth(value, np.where(overflows, np.inf, error), None, undefined)
 
 

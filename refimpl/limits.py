@@ -72,11 +72,17 @@ class Limits:
         for reading in call.readings:
             facts = call.facts | reading.axes | {"grad": grad}
             sizes = self.axes.items()
-            found += [f"{axis} is {facts[axis]}; it takes {describe(each)}" for axis, each in sizes if facts[axis] not in each]
+            found += [
+                f"{axis} is {facts[axis]}; it takes {describe(each)}" for axis, each in sizes if facts[axis] not in each
+            ]
             found += [f"{rule.name} does not hold ({rule.seen(facts)})" for rule in self.where if not rule.holds(facts)]
         if self.layouts is not None:
             outside = {slot: sorted(set(kinds) - set(self.layouts)) for slot, kinds in layouts.items()}
-            found += [f"{slot} is {listing(kinds)}; it takes {', '.join(self.layouts)}" for slot, kinds in outside.items() if kinds]
+            found += [
+                f"{slot} is {listing(kinds)}; it takes {', '.join(self.layouts)}"
+                for slot, kinds in outside.items()
+                if kinds
+            ]
         if grad and self.grad is False:
             found.append("the call needs gradients; it has none")
         return list(dict.fromkeys(found))
@@ -131,9 +137,14 @@ def _dtypes(operator: Operator, value: Any) -> dict[str, tuple[str, ...]]:
     for name in _names("operand in dtypes", list(by_operand), spec.operands):
         parsed[name] = tuple(dict.fromkeys(map(parse_dtype, _listed(by_operand[name]))))
         words = spec.operands[name].dtypes or (spec.first,)
-        valid = [*(word for word in words if word not in spec.operands), *spec.dtypes * any(w in spec.operands for w in words)]
+        valid = [
+            *(word for word in words if word not in spec.operands),
+            *spec.dtypes * any(w in spec.operands for w in words),
+        ]
         if not parsed[name] or not set(parsed[name]) <= set(valid):
-            raise InvalidInput(f"dtypes={list(parsed[name])} for {name}; {operator.name} takes {listing(dict.fromkeys(valid), 'or')}.")
+            raise InvalidInput(
+                f"dtypes={list(parsed[name])} for {name}; {operator.name} takes {listing(dict.fromkeys(valid), 'or')}."
+            )
     return parsed
 
 
@@ -168,7 +179,9 @@ def _values(operator: Operator, name: str, value: Any) -> tuple[Any, ...]:
 def _conditions(operator: Operator, value: Any) -> Iterable[Condition]:
     for name, function in value.items() if isinstance(value, Mapping) else [(None, each) for each in _listed(value)]:
         if not callable(function):
-            raise InvalidInput(f"where={function!r}; it must be a function of axes and options, like `lambda L, S: L == S`.")
+            raise InvalidInput(
+                f"where={function!r}; it must be a function of axes and options, like `lambda L, S: L == S`."
+            )
         yield condition(function, name or _title(function), fact_names(operator))
 
 

@@ -58,7 +58,9 @@ class Operator:
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         """The options and optional tensors, with their default values."""
-        return {name: each.default for name, each in self.signature.parameters.items() if each.default is not each.empty}
+        return {
+            name: each.default for name, each in self.signature.parameters.items() if each.default is not each.empty
+        }
 
     @functools.cached_property
     def required(self) -> tuple[str, ...]:
@@ -100,13 +102,19 @@ class Operator:
         if not self.is_backward:
             return dict(self.spec.outputs)
         operands = self.spec.operands.items()
-        return {each.gradient: Output(f"the gradient of `{name}`", like=name) for name, each in operands if each.gradient}
+        return {
+            each.gradient: Output(f"the gradient of `{name}`", like=name) for name, each in operands if each.gradient
+        }
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name, defaults filled in."""
         given = dict(zip(self._positional, args), **kwargs)
         bound = self._blank | given
-        if len(given) == len(args) + len(kwargs) and len(bound) == len(self._blank) and all(n in given for n in self.required):
+        if (
+            len(given) == len(args) + len(kwargs)
+            and len(bound) == len(self._blank)
+            and all(n in given for n in self.required)
+        ):
             return bound
         for name in kwargs.keys() - self._blank.keys():
             raise unknown("option", name, self.defaults, f"for {self.name}")
@@ -130,7 +138,7 @@ class Operator:
 
 @functools.cache
 def _operators() -> dict[str, Operator]:
-    table = {}
+    table: dict[str, Operator] = {}
     for spec in map(load_spec, sorted(FOLDER.glob("*.toml"))):
         forward, backward = Operator(spec), Operator(spec, is_backward=True)
         for name in (spec.name, *spec.aliases):

@@ -129,7 +129,12 @@ _SHORTHANDS = {Term: _term, Shape: _shape, Draw: _draw, Named: _named}
 def _cross_check(spec: Spec) -> None:
     """Every name that one part of a spec uses must be defined by another."""
     shapes = [each.shape for each in (*spec.operands.values(), *spec.outputs.values())]  # type: ignore[attr-defined]
-    terms = [*spec.work, *spec.elements, *(t for shape in shapes for t in shape.terms), *(a.product for a in spec.axes.values())]
+    terms = [
+        *spec.work,
+        *spec.elements,
+        *(t for shape in shapes for t in shape.terms),
+        *(a.product for a in spec.axes.values()),
+    ]
     axes = [axis for term in terms if term for axis in term.axes] + [shape.star for shape in shapes]
     axes += [*spec.independent, *(a.usually for a in spec.axes.values()), *(o.axis for o in spec.options.values())]
     axes += [operand.count for operand in spec.operands.values()] + ["ndim"] * any(shape.star for shape in shapes)

@@ -35,7 +35,11 @@ def cases(
     """
     operator = find_operator(op)
     limits = parse_limits(operator, dtypes=dtypes, axes=axes, layouts=layouts, options=options, where=where, grad=False)
-    held = [name for name in operator.kernel_options if name not in operator.torch_options or name in operator.random_options]
+    held = [
+        name
+        for name in operator.kernel_options
+        if name not in operator.torch_options or name in operator.random_options
+    ]
     limits = limits.holding(operator, held)
     spaces = [Space(operator, limits, dtype) for dtype in limits.dtypes_for(operator, operator.spec.first, {})]
     spaces = [space for space in spaces if settle(space, space.plain, {})]

@@ -106,7 +106,8 @@ def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Ju
         return Judgement(slot, "fail", text, usage, None, judged, worst, value, allowed, wrong)
     spread = _spread(result, truth, bound, storage)
     if spread is not None and spread > SPREAD_LIMIT:
-        text = f"{slot} is inside the bound, but its errors are {spread:.2f} × what rounding gives (the limit is {SPREAD_LIMIT})"
+        excess = f"{spread:.2f} × what rounding gives (the limit is {SPREAD_LIMIT})"
+        text = f"{slot} is inside the bound, but its errors are {excess}"
         return Judgement(slot, "fail", text, usage, spread, judged)
     if doubt := _doubt(truth, bound, storage):
         return Judgement(slot, "inconclusive", f"{slot} is no evidence: {doubt}", usage, spread, judged)
@@ -154,7 +155,9 @@ def _doubt(truth: Truth, bound: Array, storage: Format) -> str | None:
         return "none of its elements has a bound at these inputs"
     if (np.isinf(bound) | (idle == truth.value) | np.isnan(idle)).all():
         return None
-    return f"rounding can move it so far that {'zeros' if truth.before is None else 'the unchanged input'} would pass too"
+    return (
+        f"rounding can move it so far that {'zeros' if truth.before is None else 'the unchanged input'} would pass too"
+    )
 
 
 def _element(slot: str, index: tuple[int, ...], seen: float, value: float, bound: float, usage: float) -> str:

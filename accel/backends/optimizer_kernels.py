@@ -14,7 +14,11 @@ Step = Callable[..., None]
 
 
 def register_steps(adam: Step, adagrad: Step, **declaration: Any) -> None:
-    for op, step, fixed in (("fused_adam", adam, {}), ("fused_adamw", adam, {"decoupled": True}), ("fused_adagrad", adagrad, {})):
+    for op, step, fixed in (
+        ("fused_adam", adam, {}),
+        ("fused_adamw", adam, {"decoupled": True}),
+        ("fused_adagrad", adagrad, {}),
+    ):
         spec = find_operator(op).spec
         mixed = dict.fromkeys(spec.in_place, spec.dtypes)
         register(op, dtypes=mixed, **declaration)(_kernel(op, step, fixed))

@@ -29,8 +29,23 @@ def as_json(report: Report) -> bytes:
 
 
 def _cell(cell: Cell) -> dict[str, Any]:
-    names = ("op", "kernel", "device", "dtype", "status", "passed", "failed", "inconclusive", "refused", "usage", "spread")
-    tried = {knob: sorted(values, key=lambda x: (not isinstance(x, int), x if isinstance(x, int) else str(x))) for knob, values in cell.tried.items()}
+    names = (
+        "op",
+        "kernel",
+        "device",
+        "dtype",
+        "status",
+        "passed",
+        "failed",
+        "inconclusive",
+        "refused",
+        "usage",
+        "spread",
+    )
+    tried = {
+        knob: sorted(values, key=lambda x: (not isinstance(x, int), x if isinstance(x, int) else str(x)))
+        for knob, values in cell.tried.items()
+    }
     return {name: getattr(cell, name) for name in names} | {
         "untested": [*cell.held, *cell.untested],
         "refusals": cell.refusals,
@@ -40,5 +55,21 @@ def _cell(cell: Cell) -> dict[str, Any]:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    names = ("op", "kernel", "device", "dtypes", "suite", "symptom", "summary", "causes", "notes", "count", "replay", "script")
-    return {name: getattr(finding, name) for name in names} | {"case": finding.case._describe(), "path": str(finding.path)}
+    names = (
+        "op",
+        "kernel",
+        "device",
+        "dtypes",
+        "suite",
+        "symptom",
+        "summary",
+        "causes",
+        "notes",
+        "count",
+        "replay",
+        "script",
+    )
+    return {name: getattr(finding, name) for name in names} | {
+        "case": finding.case._describe(),
+        "path": str(finding.path),
+    }

@@ -36,7 +36,8 @@ class Finding:
     _is_error: bool = True
 
     def __str__(self) -> str:
-        title = f"{'FAIL' if self._is_error else 'WARN'}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
+        level = "FAIL" if self._is_error else "WARN"
+        title = f"{level}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
         lines = [self.summary, f"smallest case: {self.case._describe()}", *(f"cause: {cause}" for cause in self.causes)]
         lines += [*self.notes, f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
         return "\n  ".join(map(printable, [f"{title} · {self.count} case{'s' * (self.count != 1)}", *lines]))
@@ -87,7 +88,9 @@ class Cell:
     def _judged(self, outcome: "Outcome") -> None:
         self.failed += outcome.status == "fail"
         self.inconclusive += outcome.status == "inconclusive"
-        self.untested.update(f"{slot}, which the kernel does not return" for slot in outcome.unreturned if outcome.status != "fail")
+        self.untested.update(
+            f"{slot}, which the kernel does not return" for slot in outcome.unreturned if outcome.status != "fail"
+        )
         if outcome.status == "pass":
             verdict = outcome.verdict
             self.passed += 1

@@ -39,7 +39,8 @@ def load(name, dtype):
         entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
         start, stop = entry["data_offsets"]
         data = bytearray(file.read(stop)[start:])
-    return (torch.frombuffer(data, dtype=dtype) if data else torch.zeros(0, dtype=dtype)).reshape(entry["shape"]).to(device)
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.zeros(0, dtype=dtype)
+    return flat.reshape(entry["shape"]).to(device)
 '''
 
 
@@ -54,10 +55,11 @@ def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Pat
     case = outcome.case
     calls = [*((f"earlier.{i}.", each) for i, each in enumerate(case._earlier)), ("", case)]
     inline = sum(array.size for _, each in calls for _, array in slots(each._values)) <= _MOST_INLINE
-    body, seen = [], {}
+    body: list[str] = []
+    seen: dict[str, Any] = {}
     for prefix, each in calls:
         body += ["", *_call(kernel, each, None if inline else prefix, outcome.symptom == "memory" and not prefix, seen)]
-    body += _check(case, outcome)
+    body += ["torch.get_device_module(device).synchronize()"] * (not device.startswith("cpu")) + _check(case, outcome)
     text = "\n".join(body)
     head = [f"# {printable(f'{case.op} · {kernel.name}: {outcome.text}')}", *["import json"] * (not inline)]
     head += ["from math import inf, nan", "", "import torch", *_import(kernel), f"device = {device!r}"]
@@ -67,14 +69,23 @@ def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Pat
 
 def _import(kernel: Kernel) -> list[str]:
     if kernel.backend in BUILT_IN:
-        return ["import accel, functools", "", f"kernel = functools.partial(accel.{kernel.operator.name}, backend={kernel.backend!r})"]
+        return [
+            "import accel, functools",
+            "",
+            f"kernel = functools.partial(accel.{kernel.operator.name}, backend={kernel.backend!r})",
+        ]
     place, colon, name = (kernel.target or "").rpartition(":")
     if not colon or not all(part.isidentifier() for part in name.split(".")):
         return ["", f"kernel = ...  # define or import {printable(kernel.name)} here"]
     if place.endswith(".py"):
         file = Path(place).resolve()
         first, dot, rest = name.partition(".")
-        lines = ["import runpy, sys", "", f"sys.path.append({str(file.parent)!r})", f"kernel = runpy.run_path({str(file)!r})[{first!r}]{dot}{rest}"]
+        lines = [
+            "import runpy, sys",
+            "",
+            f"sys.path.append({str(file.parent)!r})",
+            f"kernel = runpy.run_path({str(file)!r})[{first!r}]{dot}{rest}",
+        ]
     else:
         lines = ["import importlib", "", f"kernel = importlib.import_module({place!r}).{name}"]
     return lines + ["kernel = kernel() if isinstance(kernel, type) else kernel"] * hasattr(kernel.function, "forward")
@@ -133,7 +144,9 @@ def _check(case: Case, outcome: "Outcome") -> list[str]:
     if case._invalid:
         return [f"raise AssertionError({f'the call should have raised: {case._invalid}'!r})"]
     if outcome.symptom == "memory" and not case._operator.spec.in_place:
-        return ['assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"']
+        return [
+            'assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"'
+        ]
     if not outcome.wrong:
         return []
     wrong, operator = outcome.wrong[0], case._operator

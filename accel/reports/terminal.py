@@ -75,7 +75,9 @@ def _table(rows: dict[tuple[str, str, str], list[Cell]]) -> Table:
     dtypes = [dtype for dtype in FORMATS if any(cell.dtype == dtype for cells in rows.values() for cell in cells)]
     result = table("operator", "backend", "device", *dtypes)
     for names, cells in rows.items():
-        entries = [Text("\n").join(_entry(cell) for cell in cells if cell.dtype == dtype) or Text("–") for dtype in dtypes]
+        entries = [
+            Text("\n").join(_entry(cell) for cell in cells if cell.dtype == dtype) or Text("–") for dtype in dtypes
+        ]
         result.add_row(*(Text(printable(name)) for name in names), *entries)
     return result
 
@@ -99,8 +101,12 @@ def _remarks(rows: dict[tuple[str, str, str], list[Cell]]) -> Iterator[str]:
             yield f"sizes: {sizes}"
         held = own[0].held
         values = [each for each in held if "=" in each]
-        untested = [f"values other than {', '.join(values)}"] * bool(values) + [each for each in held if "=" not in each]
-        untested += [f"{what} ({count:,} cases)" for what, count in sum((c.untested for c in own), Counter[str]()).items()]
+        untested = [f"values other than {', '.join(values)}"] * bool(values) + [
+            each for each in held if "=" not in each
+        ]
+        untested += [
+            f"{what} ({count:,} cases)" for what, count in sum((c.untested for c in own), Counter[str]()).items()
+        ]
         if untested:
             yield f"untested in {op} · {kernel}: {'; '.join(untested)}"
         for text, count in sum((cell.refusals for cell in own), Counter[str]()).most_common(_MOST_REFUSALS):
@@ -119,7 +125,10 @@ def _last_line(report: Report) -> str:
     def counted(count: int, noun: str) -> str:
         return f"{count:,} {noun}{'s' * (count != 1)}"
 
-    totals = {name: sum(getattr(cell, name) for cell in report._cells) for name in ("passed", "failed", "inconclusive", "refused")}
+    totals = {
+        name: sum(getattr(cell, name) for cell in report._cells)
+        for name in ("passed", "failed", "inconclusive", "refused")
+    }
     cases = ", ".join(f"{count:,} {name}" for name, count in totals.items() if count) or "none"
     found = f"{counted(len(report.findings), 'finding')}, {counted(len(report.warnings), 'warning')}"
     status = report._status.upper() + " (interrupted)" * (report._interrupted and report._status != "interrupted")

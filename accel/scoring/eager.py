@@ -41,7 +41,9 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, *positions: Any, **option
 
     packing = Packing(*map(plain, positions), **{name: plain(x) for name, x in options.items()})
     parts = [
-        _attention(*(x.transpose(0, 1) for x in (query[rows], key[keys], value[keys])), return_lse=True, **packing.options)
+        _attention(
+            *(x.transpose(0, 1) for x in (query[rows], key[keys], value[keys])), return_lse=True, **packing.options
+        )
         for rows, keys in packing.sequences(key.shape)
     ]
     out, lse = (torch.cat(each, 1) for each in zip(*parts))
@@ -63,7 +65,7 @@ def _multi_head(*operands: Any, mask: Any, mask_type: int | None, lengths: Any, 
     return F.linear(join_heads(p @ v), proj_weight, proj_bias), weights
 
 
-def _stepper(formula: Callable[..., list[Tensor]], **fixed: bool) -> Callable[..., None]:
+def _stepper(formula: Callable[..., list[Tensor]], **fixed: Any) -> Callable[..., None]:
     def step(*lists: list[Tensor], **options: Any) -> None:
         s = Settings(**options, **fixed)
         if s.skips:

@@ -19,7 +19,12 @@ from refimpl.dtypes import FORMATS, Array, round_to
 from refimpl.generation.settling import settle, tie
 from refimpl.generation.space import Recipe, Space
 
-OURS, DEFAULTS, FIXED, TWICE = RULES = ("refimpl", "assert_close defaults", "atol = rtol = 1e-2", "twice the eager error")
+OURS, DEFAULTS, FIXED, TWICE = RULES = (
+    "refimpl",
+    "assert_close defaults",
+    "atol = rtol = 1e-2",
+    "twice the eager error",
+)
 NO_POISON = (Poison(0.0, 0.0),)
 
 # torch.testing.assert_close's (rtol, atol).
@@ -33,7 +38,9 @@ def rejecting(outcome: Outcome, rules: set[str]) -> Iterator[str]:
     """Those of the rules that reject this outcome."""
     if outcome.status == "fail":
         yield from rules & {OURS}
-    if outcome.symptom in _SEEN_BY_ANY_TEST or any(each.worst is None and each.spread is None for each in outcome.wrong):
+    if outcome.symptom in _SEEN_BY_ANY_TEST or any(
+        each.worst is None and each.spread is None for each in outcome.wrong
+    ):
         yield from rules - {OURS}
         return
     if outcome.key is None or not rules - {OURS}:
@@ -69,7 +76,9 @@ def _eager_results(case: Case) -> Mapping[str, Array]:
     if any(name in case._values for name in operator.random_options):
         return {}
     if case._operator.is_backward:
-        floats = [name for name in operator.spec.differentiable if name in case._values and case._values[name].dtype != bool]
+        floats = [
+            name for name in operator.spec.differentiable if name in case._values and case._values[name].dtype != bool
+        ]
         case = replace(case, op=operator.name, _requires_grad=tuple(floats), _no_grad=False, _same=())
     executor = Executor(EAGER[operator.name], Setup(Convention(operator.kernel_options), "cpu"))
     results = executor.run(Request(replace(case, _earlier=()), NO_POISON)).results
@@ -82,7 +91,9 @@ def randn_recipes(space: Space, seed: int) -> Iterator[Recipe]:
     usual = space.plain | {name: space.simplest[name] for name in options} | {"offset": False}
     for size in _RANDN_SIZES:
         sizes = {
-            name: space.nearest(name, min(size, space.spec.axes[name].tiles)) for name in space.free_axes if space.spec.axes[name].tiles
+            name: space.nearest(name, min(size, space.spec.axes[name].tiles))
+            for name in space.free_axes
+            if space.spec.axes[name].tiles
         }
         for pins in [{}, *({name: space.knobs[name][1]} for name in options)]:
             seed += 1

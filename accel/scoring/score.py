@@ -83,7 +83,9 @@ def mark(name: str, device: str, settings: Settings) -> Mark:
     examiner = Examiner(kernel, make_runner(kernel, device, settings), settings.timeout)
     try:
         for space in (Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes):
-            for outcome in filter(None, (examiner.run(space, each, NO_POISON) for each in randn_recipes(space, settings.seed))):
+            for outcome in filter(
+                None, (examiner.run(space, each, NO_POISON) for each in randn_recipes(space, settings.seed))
+            ):
                 on_randn.update(list(rejecting(outcome, set(RULES) - on_randn)))
     finally:
         examiner.runner.stop()

@@ -19,7 +19,9 @@ def show_score(marks: Sequence[Mark], console: Console) -> None:
     result = table("rule", "cases", "faults caught", "false alarms")
     for cases, field in (("ours", "on_our_cases"), ("randn", "on_randn")):
         for rule in RULES:
-            counts = (f"{sum(rule in getattr(each, field) for each in group)} of {len(group)}" for group in (faults, honest))
+            counts = (
+                f"{sum(rule in getattr(each, field) for each in group)} of {len(group)}" for group in (faults, honest)
+            )
             result.add_row(rule, cases, *counts)
     show_table(console, result)
     for line in _remarks(marks, faults, honest):
@@ -33,7 +35,8 @@ def _remarks(marks: Sequence[Mark], faults: list[Mark], honest: list[Mark]) -> I
         yield f"Right diagnosis: {sum(each.diagnosed for each in faults)} of {len(faults)}."
         yield f"Reported as exactly one finding: {sum(len(each.findings) == 1 for each in faults)} of {len(faults)}."
     if honest:
-        worst = f"{max(each.usage for each in honest):.1%} of the bound, and a spread of {max(each.spread for each in honest):.2f}"
+        usage, spread = max(each.usage for each in honest), max(each.spread for each in honest)
+        worst = f"{usage:.1%} of the bound, and a spread of {spread:.2f}"
         yield f"Honest kernels met {sum(each.cases for each in honest):,} cases. At worst they reached {worst}."
     for each in mistakes(marks):
         yield f"{'FALSE ALARM' if each.kind is None else 'MISSED'}  {each.name}, seed {each.seed}"

@@ -30,7 +30,9 @@ class AnswerKey:
             upstream = {UPSTREAM: case._values[UPSTREAM]}
             self.expectations.append(Expectation(read_call(self.operator.backward, (), arguments | upstream)))
         self.dtype = self.expectations[0].call.facts["dtype"] or "float64"
-        self.dtypes = {slot: result_dtype(e.operator, slot, e.call.dtypes) for e in self.expectations for slot in e.values}
+        self.dtypes = {
+            slot: result_dtype(e.operator, slot, e.call.dtypes) for e in self.expectations for slot in e.values
+        }
 
     def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
         truths = [each.truths(self.dtype, allow) for each in self.expectations]
@@ -43,7 +45,9 @@ class AnswerKey:
         merged, same = dict(parts[0]), self.case._same
         for name in self.case._requires_grad if len(parts) > 1 else ():
             if name not in same[1:]:
-                slots = [self.operator.spec.operands[each].gradient or "" for each in (same if name in same else [name])]
+                slots = [
+                    self.operator.spec.operands[each].gradient or "" for each in (same if name in same else [name])
+                ]
                 merged[slots[0]] = functools.reduce(add, (parts[1][slot] for slot in slots))
         return merged
 
@@ -51,7 +55,9 @@ class AnswerKey:
         truths = truths or self.truths(allow)
         judged = [self._judge(slot, results.get(slot), truth) for slot, truth in truths.items()]
         # A backward kernel may well return a gradient for a mask that has none.
-        extra = [] if self.operator.is_backward else [slot for slot, x in results.items() if slot not in truths and x.size]
+        extra = (
+            [] if self.operator.is_backward else [slot for slot, x in results.items() if slot not in truths and x.size]
+        )
         unasked = [failure(slot, f"the kernel returned {slot}, which this call does not ask for") for slot in extra]
         return Verdict((*filter(None, judged), *unasked))
 

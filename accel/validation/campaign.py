@@ -47,7 +47,10 @@ class _Job:
 
 
 def run_campaign(
-    kernels: Sequence[tuple[Kernel, str]], settings: Settings, progress: Progress | None = None, watch: Watch | None = None
+    kernels: Sequence[tuple[Kernel, str]],
+    settings: Settings,
+    progress: Progress | None = None,
+    watch: Watch | None = None,
 ) -> Report:
     """Validate each kernel on its device. `watch` is shown the outcome of every planned case."""
     report = Report(settings.seed, settings.suites, settings.strict)
@@ -57,7 +60,7 @@ def run_campaign(
             warm_up()
         jobs = _plan(kernels, settings)
         counter = _Counter(progress, sum(len(cases) for job in jobs for cases in job.cases))
-        # The worker runs the kernel while this process computes the truth, and small products gain nothing from threads.
+        # The worker needs the other cores meanwhile, and small products gain nothing from threads.
         with threadpool_limits(1, "blas"):
             for job in jobs:
                 _KernelRun(job, settings, report, counter).run(watch)
@@ -124,7 +127,9 @@ class _KernelRun:
 
     def _in_order(self) -> Iterator[tuple[Space, Cell, Planned]]:
         """Invalid calls go last: a kernel that accepts one may spoil its own memory."""
-        rows = [(s, cell, each) for s, cell, cases in zip(self.job.spaces, self.cells, self.job.cases) for each in cases]
+        rows = [
+            (s, cell, each) for s, cell, cases in zip(self.job.spaces, self.cells, self.job.cases) for each in cases
+        ]
         yield from sorted(rows, key=lambda row: (row[2].recipe["invalid"] is not None, SUITES.index(row[2].suite)))
 
     def _run_case(self, space: Space, cell: Cell, planned: Planned, watch: Watch | None) -> None:
@@ -145,7 +150,9 @@ class _KernelRun:
             failure = Failure(space, planned.recipe, planned.suite, light, tuple(self.examiner.history[:-1]))
             is_declined = outcome.symptom == "refusal" and self.kernel.backend is None
             (self.refusals if is_declined else self.grouper.pending).append(failure)
-            if outcome.symptom in _FATAL and not any(f.outcome.symptom == outcome.symptom for f in self.grouper.pending[:-1]):
+            if outcome.symptom in _FATAL and not any(
+                f.outcome.symptom == outcome.symptom for f in self.grouper.pending[:-1]
+            ):
                 self.archive.save(outcome)
         elif outcome.unsteady:
             unsteady = Outcome("fail", outcome.case, "unsteady", outcome.unsteady)
@@ -161,7 +168,9 @@ class _KernelRun:
         grouper.group()
         wrong = []
         for fault in (each for each in grouper.faults if each.claims):
-            about = {cause.limit for cause in fault.causes if cause.holds} or {"dtypes" if self._takes_another_dtype(fault) else None}
+            about = {cause.limit for cause in fault.causes if cause.holds} or {
+                "dtypes" if self._takes_another_dtype(fault) else None
+            }
             if about <= declared:
                 wrong.append(fault)
         return wrong
@@ -171,7 +180,9 @@ class _KernelRun:
         if fault.first.space in self.examiner.passing:
             return False
         operator, limits = self.kernel.operator, replace(self.kernel.limits, dtypes={})
-        for space in (Space(operator, limits, dtype) for dtype in operator.spec.dtypes if dtype != fault.first.space.dtype):
+        for space in (
+            Space(operator, limits, dtype) for dtype in operator.spec.dtypes if dtype != fault.first.space.dtype
+        ):
             for planned in plan(space, ["core"], 0)[:1]:
                 outcome = self.examiner.run(space, planned.recipe)
                 if outcome and outcome.symptom != "refusal":

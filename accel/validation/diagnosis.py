@@ -28,7 +28,9 @@ def diagnose(lab: Experiments, recipe: Recipe) -> list[Cause]:
     roomy = _roomy(lab, recipe)
     if outcome.symptom == "wrong":
         is_misplaced = any(cause.identity in ("layout", "alignment", "history") for cause in causes)
-        likeness = variant_cause([outcome, *roomy]) or (None if is_misplaced else allowance_cause(lab, [outcome, *roomy]))
+        likeness = variant_cause([outcome, *roomy]) or (
+            None if is_misplaced else allowance_cause(lab, [outcome, *roomy])
+        )
         causes += filter(None, [likeness, memory_cause(lab, recipe, is_misplaced)])
     explained = any(cause.identity in _SUFFICIENT or cause.tag == "variant" for cause in causes)
     # Where a failure hangs on the luck of the values, or on where a NaN falls, sizes would seem to matter that do not.
@@ -59,7 +61,10 @@ def _all_gradients(space: Space, recipe: Recipe) -> Any:
 def _history(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
     earlier = recipe["earlier"]
     if earlier and lab.passes(lab.vary(recipe, {"earlier": ()})):
-        names = ["its values" if knob == "seed" else f"`{knob}`".replace("`layout:", "the layout of `") for knob in earlier[0]]
+        names = [
+            "its values" if knob == "seed" else f"`{knob}`".replace("`layout:", "the layout of `")
+            for knob in earlier[0]
+        ]
         after = f"{len(earlier)} earlier cases" if len(earlier) > 1 else "an earlier call"
         differing = f" that differs only in {listing(names)}" if len(earlier) == 1 and names else ""
         text = f"passes in a new process, and fails after {after}{differing}, so the kernel keeps state between calls"
@@ -75,13 +80,20 @@ def _knobs(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
             yield from _explain(lab, recipe, knob)
     for knob in (knob for knob in space.spec.options if knob in space.knobs and recipe[knob] == space.simplest[knob]):
         others = space.knobs[knob][1:]
-        if space.spec.options[knob].type in ("bool", "string") and others and lab.is_steady and _acts_alone(lab, recipe, knob, others):
+        if (
+            space.spec.options[knob].type in ("bool", "string")
+            and others
+            and lab.is_steady
+            and _acts_alone(lab, recipe, knob, others)
+        ):
             yield Cause(f"fails only with {knob}={recipe[knob]!r}", f"option:{knob}")
 
 
 def _acts_alone(lab: Experiments, recipe: Recipe, knob: str, others: tuple[Any, ...]) -> bool:
     """At the smallest sizes another value may pass only because it leaves nothing to compute, so this tries larger."""
-    roomy = lab.vary(recipe, {axis: max(recipe[axis], lab.space.plain[axis]) for axis in lab.space.free_axes if recipe[axis]})
+    roomy = lab.vary(
+        recipe, {axis: max(recipe[axis], lab.space.plain[axis]) for axis in lab.space.free_axes if recipe[axis]}
+    )
     if roomy is None or not lab.fails(roomy):
         return False
     varied = [lab.vary(roomy, {knob: value}) for value in others]
@@ -95,7 +107,12 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
     if kind == "layout":
         yield _layout(lab, recipe, operand)
     elif kind == "shape":
-        yield Cause(f"passes once `{operand}` has the full shape, and fails when it is broadcast", f"option:{operand}", knob, **plain)
+        yield Cause(
+            f"passes once `{operand}` has the full shape, and fails when it is broadcast",
+            f"option:{operand}",
+            knob,
+            **plain,
+        )
     elif knob in space.spec.options or knob in space.spec.operands:
         yield _option(lab, recipe, knob)
     elif knob in space.spec.choices:
@@ -109,13 +126,21 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
     elif knob == "special":
         yield Cause(f"fails only with {value[1]} in `{value[0]}`", "nonfinite", "nonfinite", **plain)
     elif knob == "same":
-        yield Cause(f"passes once {listing(f'`{name}`' for name in value)} are separate tensors", "alias", "alias", **plain)
+        yield Cause(
+            f"passes once {listing(f'`{name}`' for name in value)} are separate tensors", "alias", "alias", **plain
+        )
     elif knob == "offset":
-        yield Cause("passes once every operand's storage offset is 0", "offset", "layout", turned(knob), _without_offsets)
+        yield Cause(
+            "passes once every operand's storage offset is 0", "offset", "layout", turned(knob), _without_offsets
+        )
     elif knob == "huge":
         yield Cause("passes at ordinary sizes, and fails once offsets pass 2³¹ elements", "huge", "huge", **plain)
     elif knob == "members":
-        how = "the tensors' sizes differ" if value == "mixed" else f"the lists have an {value.replace(' ', ' tensor ')}".replace("tensor middle", "tensor in the middle")
+        how = (
+            "the tensors' sizes differ"
+            if value == "mixed"
+            else f"the lists have an {value.replace(' ', ' tensor ')}".replace("tensor middle", "tensor in the middle")
+        )
         yield Cause(f"fails only when {how}", "members" if value == "mixed" else "empty:N", "members", **plain)
     elif knob == "steps":
         yield Cause("the first step is right; a later one, from the kernel's own state, is wrong", "values", **plain)
@@ -154,7 +179,9 @@ def _usable_layouts(lab: Experiments, recipe: Recipe, operand: str) -> list[str]
     usable = ["contiguous"]
     for name in (name for name in LAYOUTS if name not in ("contiguous", *needs(recipe[knob]))):
         variants = [each for each in space.knobs[knob] if needs(each) == {name}]
-        usable += [name] if variants and all(lab.passes(lab.vary(recipe, roomy | {knob: each})) for each in variants) else []
+        usable += (
+            [name] if variants and all(lab.passes(lab.vary(recipe, roomy | {knob: each})) for each in variants) else []
+        )
     return usable
 
 
@@ -172,10 +199,14 @@ def _option(lab: Experiments, recipe: Recipe, knob: str) -> Cause:
         text = f"fails only with {knob}={value!r}"
     else:
         text = f"fails with {knob}={value!r}, and passes with {listing(map(repr, good), 'or')}"
+
+    def is_bad(_: Space, each: Recipe) -> bool:
+        return each[knob] not in good
+
     # Settings that merely make a fault large enough to see do not tell one fault from another.
     identity = None if knob in space.spec.plain else f"option:{knob}"
     advice = f"options={{{knob!r}: {good}}}" if knob in space.operator.defaults else f"dtypes={{{knob!r}: {good}}}"
-    return Cause(text, f"option:{knob}", identity, turned(knob), at_rest(knob), f"options:{knob}", advice)
+    return Cause(text, f"option:{knob}", identity, is_bad, at_rest(knob), f"options:{knob}", advice)
 
 
 def _gradients(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
@@ -184,7 +215,9 @@ def _gradients(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
 
     value, outcome, cure = recipe["grad"], lab.run(recipe), at_rest("grad")
     if value == NO_GRAD:
-        yield Cause("fails only under no_grad", "requires_grad", "no_grad", lambda _, each: each["grad"] == NO_GRAD, cure)
+        yield Cause(
+            "fails only under no_grad", "requires_grad", "no_grad", lambda _, each: each["grad"] == NO_GRAD, cure
+        )
         return
     names, everything = listing(f"`{name}`" for name in value), _all_gradients(lab.space, recipe)
     if value != everything and lab.passes(lab.vary(recipe, {"grad": everything})):
@@ -193,7 +226,9 @@ def _gradients(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
     elif outcome and outcome.wrong and not outcome.wrong_names & set(lab.space.operator.outputs):
         yield Cause("", "gradients", None, wants_gradients, cure, "grad", "grad=False")  # `_only` puts it in words
     else:
-        yield Cause("passes when no gradient is asked for", "requires_grad", "grad", wants_gradients, cure, "grad", "grad=False")
+        yield Cause(
+            "passes when no gradient is asked for", "requires_grad", "grad", wants_gradients, cure, "grad", "grad=False"
+        )
 
 
 def _only(space: Space, outcomes: list[Outcome]) -> Iterator[Cause]:
@@ -203,9 +238,14 @@ def _only(space: Space, outcomes: list[Outcome]) -> Iterator[Cause]:
     names = [name for name in dict.fromkeys(order) if name in wrong]
     operator = space.operator
     gradients = {name: output.like for name, output in operator.backward.outputs.items()} if operator.upstream else {}
-    is_downstream = not operator.is_backward and set(order) - wrong <= gradients.keys() and not wrong <= gradients.keys()
+    is_downstream = (
+        not operator.is_backward and set(order) - wrong <= gradients.keys() and not wrong <= gradients.keys()
+    )
     if names and set(order) - wrong and not is_downstream:
-        words = [f"{name} (the gradient of `{gradients[name]}`)" if name in gradients and len(names) == 1 else name for name in names]
+        words = [
+            f"{name} (the gradient of `{gradients[name]}`)" if name in gradients and len(names) == 1 else name
+            for name in names
+        ]
         text = f"only {listing(words)} {'is' if len(names) == 1 else 'are'} wrong"
         tags = [f"only:{gradients.get(name, name)}" for name in names] if len(names) == 1 else ["only:several"]
         tags += ["only:gradients"] if wrong <= gradients.keys() else []

@@ -38,7 +38,13 @@ def validate(
     """
     limits = {"dtypes": dtypes, "axes": axes, "layouts": layouts, "options": options, "allow": allow, "where": where}
     settings = parse_settings(
-        seed=seed, suites=suites, strict=strict, examples=examples, timeout=timeout, isolate=isolate, forbid_torch=forbid_torch
+        seed=seed,
+        suites=suites,
+        strict=strict,
+        examples=examples,
+        timeout=timeout,
+        isolate=isolate,
+        forbid_torch=forbid_torch,
     )
     kernels = select(kernel, [] if op is None else [op], device, limits | {"grad": grad, "clobbers": clobbers})
     with progress_bar(enabled=isolate) as progress:

@@ -77,11 +77,15 @@ class Executor:
         values = map_slots(case._values, lambda slot, _: operands[slot].tensor)
         for name in case._requires_grad:
             values[name].requires_grad_()
-        arguments = operator.bind(*case._split(values)) | {name: from_numpy(x).to(self.device) for name, x in saved.items()}
+        arguments = operator.bind(*case._split(values)) | {
+            name: from_numpy(x).to(self.device) for name, x in saved.items()
+        }
         if any(name in case._values for name in operator.random_options):
             torch.manual_seed(case._seed)
         with torch.set_grad_enabled(not case._no_grad), self._watching_torch():
-            arguments |= {name: _Entering.apply(values[name]) for name in self.setup.clobbers if name in case._requires_grad}
+            arguments |= {
+                name: _Entering.apply(values[name]) for name in self.setup.clobbers if name in case._requires_grad
+            }
             synchronize(self.device)
             with _poisoning(fresh, case):
                 result = self.setup.convention.call(self.function, operator, arguments)
@@ -113,7 +117,7 @@ class Executor:
                 self._operands[key] = Guarded(array, view, self.device, offset=case._offset, times=times)
             operands[slot] = self._operands[key]
             operands[slot].load(array, poison)
-        return operands | {name: operands[case._same[0]] for name in case._same}
+        return case._aliased(operands)
 
     def _outputs(self, case: Case, result: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         if in_place := case._operator.spec.in_place:
@@ -142,7 +146,9 @@ class Executor:
             return [{slot: to_numpy(tensor) for slot, tensor in tensors.items()}]
         times, low, high = case._tiling.times, {}, {}
         for slot, tensor in tensors.items():
-            repeats = tensor.detach().unflatten(0, (times, -1)) if tensor.ndim and len(tensor) % times == 0 else tensor[None]
+            repeats = (
+                tensor.detach().unflatten(0, (times, -1)) if tensor.ndim and len(tensor) % times == 0 else tensor[None]
+            )
             low[slot], high[slot] = to_numpy(repeats.amin(0)), to_numpy(repeats.amax(0))
         return [low, high]
 
@@ -171,7 +177,9 @@ def _poisoning(fresh: FreshMemory, case: Case) -> Any:
 
 
 def _problem(error: BaseException) -> Problem:
-    message = " ".join(str(error).partition("\nSearch for `cuda")[0].split())  # the rest is the same for every CUDA error
+    message = " ".join(
+        str(error).partition("\nSearch for `cuda")[0].split()
+    )  # the rest is the same for every CUDA error
     message = message if len(message) <= _LONGEST_MESSAGE else f"{message[:200]} … {message[200 - _LONGEST_MESSAGE :]}"
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     if isinstance(error, NotImplementedError):

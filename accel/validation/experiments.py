@@ -77,7 +77,11 @@ class Experiments:
         """Whether it is the same failure, and not one that has been shrunk to the very edge of the bound."""
         usage = self.failure.outcome.verdict.usage
         needed = min(usage / 4, CLEAR) if math.isfinite(usage) else CLEAR
-        return outcome is not None and self.is_same_failure(outcome) and (not outcome.wrong or outcome.verdict.usage >= needed)
+        return (
+            outcome is not None
+            and self.is_same_failure(outcome)
+            and (not outcome.wrong or outcome.verdict.usage >= needed)
+        )
 
     def passes(self, recipe: Recipe | None) -> bool:
         """Whether it passes with each of several seeds, and not for want of evidence about what was wrong."""

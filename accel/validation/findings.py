@@ -68,10 +68,14 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
     causes = [cause.text for cause in fault.causes if cause.text]
     notes = [fault.note] if fault.note else []
     if shown.symptom == "accepted":
-        others = list(dict.fromkeys(each.outcome.case._invalid for each in failures if each.space is fault.first.space))[1:]
+        others = list(
+            dict.fromkeys(each.outcome.case._invalid for each in failures if each.space is fault.first.space)
+        )[1:]
         notes += [f"also accepted: {each}" for each in others[:_MOST_LISTED]]
     advice = sorted((cause.advice for cause in fault.causes if cause.advice), key=lambda each: each == "grad=False")
-    if clean := [cell.dtype for cell in cells if cell.passed and cell.dtype not in dtypes and shown.symptom != "accepted"]:
+    if clean := [
+        cell.dtype for cell in cells if cell.passed and cell.dtype not in dtypes and shown.symptom != "accepted"
+    ]:
         causes.append(f"does not happen in {listing(clean, 'or')}")
         advice += [] if advice else [f"dtypes={clean}"]
     if shown.symptom == "refusal":

@@ -1,4 +1,4 @@
-"""From many failing cases to few faults: each is shrunk and explained once, and claims the failures that it explains."""
+"""From many failing cases to few faults. Each is shrunk and explained once, and claims the failures it explains."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,11 @@ from refimpl.generation.space import Recipe, Space
 
 _MOST_STUDIED = 12  # failures shrunk and explained, for one kernel
 _MOST_RECHECKS = 30  # failures that one fault claims only after its cure has been seen to pass them
-_STRUCTURAL = ("layout", "alignment", "alias", "empty", "one", "ndim", "unequal", "nonfinite", "huge", "beyond", "members")
+# Kinds of identity: those that settle it whatever the symptom, those that unrelated faults often share, and those that
+# do more than enlarge an error.
+_ANY_SYMPTOM = {"layout", "alignment", "history"}
+_COMMON = {"option", "shape", "residue", "grad"}
+_STRUCTURAL = {*_ANY_SYMPTOM, "alias", "empty", "one", "ndim", "unequal", "nonfinite", "huge", "beyond", "members"}
 _SHRINK, _DIAGNOSE, _SHOW = (500, 20.0), (700, 20.0), (150, 5.0)  # budgets: runs of the usual cost, and seconds
 
 
@@ -51,7 +55,7 @@ class Grouper:
         self._studied = 0
 
     def group(self) -> None:
-        """Work through `pending`, clear and plain failures first, so that general faults are found before particular ones."""
+        """Work through `pending`, clear and plain failures first, so that general faults are found first."""
         self.pending.sort(key=_oddness)
         while self.pending:
             failure = self.pending[0]
@@ -85,18 +89,25 @@ class Grouper:
         lab = Experiments(self.examiner, failure)
         lab.allot(1, 60)
         cured = lab.vary(failure.recipe, cause.cure(failure.space, failure.recipe))
-        outcome = lab.run(cured) if cured and cost(failure.space, cured) <= 4 * cost(failure.space, failure.recipe) + 50_000 else None
+        outcome = (
+            lab.run(cured)
+            if cured and cost(failure.space, cured) <= 4 * cost(failure.space, failure.recipe) + 50_000
+            else None
+        )
         if cured and outcome and outcome.status == "fail" and outcome.symptom != "refusal":
             self.pending.append(Failure(failure.space, cured, failure.suite, outcome, counted=False))
 
     def _study(self, failure: Failure) -> None:
         if self._studied >= _MOST_STUDIED or failure.outcome.symptom == "accepted":
-            return self._unstudied(failure, "" if failure.outcome.symptom == "accepted" else "not shrunk: the run's budget for that was spent")
+            return self._unstudied(
+                failure,
+                "" if failure.outcome.symptom == "accepted" else "not shrunk: the run's budget for that was spent",
+            )
         self._studied += 1
         self.save(failure.outcome)
         fault = self._explain(failure, afresh=False) or self._explain(failure, afresh=True)
         if fault is None:
-            note = "did not repeat in a new process, even after the same earlier calls: suspect a race or uninitialised memory"
+            note = "did not repeat in a new process, even after the same earlier calls"
             fault = Fault(failure, failure.outcome, [Cause(note, "unrepeatable", "unrepeatable")])
         fault.claims.append(fault.causes)
         twin = next((each for each in self.faults if _are_one(each, fault)), None)
@@ -116,7 +127,7 @@ class Grouper:
         fault.failures.append(failure)
 
     def _explain(self, failure: Failure, *, afresh: bool) -> Fault | None:
-        """None if it does not repeat in a new process. `afresh` is for kernels whose answers depend on earlier calls."""
+        """None if it does not repeat in a new process. `afresh` is for kernels that remember earlier calls."""
         lab = Experiments(self.examiner, failure, afresh=afresh)
         lab.allot(*_SHRINK)
         self.examiner.restart()
@@ -136,7 +147,9 @@ class Grouper:
         shown = smallest_case(lab, recipe, avoid) or failure.outcome
         self.examiner.restart()
         if not lab.is_same_failure(self.examiner.examine(shown.case)):
-            return Fault(failure, failure.outcome, note="not shrunk: the smaller cases did not repeat") if afresh else None
+            return (
+                Fault(failure, failure.outcome, note="not shrunk: the smaller cases did not repeat") if afresh else None
+            )
         lab.allot(*_DIAGNOSE)
         causes = diagnose(lab, recipe)
         if not any(cause.identity for cause in causes) and (passing := self.examiner.passing.get(failure.space)):
@@ -156,13 +169,15 @@ def _oddness(failure: Failure) -> tuple[int, ...]:
 
 
 def _are_one(first: Fault, second: Fault) -> bool:
-    if first.identities & second.identities:
+    ours, theirs = first.identities, second.identities
+    shared = {identity.partition(":")[0] for identity in ours & theirs}
+    if shared & _ANY_SYMPTOM or ("history" in ours and "unrepeatable" in theirs):
         return True
     if not first.claims or first.first.outcome.kind != second.first.outcome.kind:
         return False
-    if "unrepeatable" in second.identities:
-        return "history" in first.identities
+    if shared:
+        return bool(shared - _COMMON) or ours <= theirs or theirs <= ours
     # A marginal failure shows only under circumstances that enlarge it, and those do not make it another fault.
-    if any(identity.partition(":")[0] in _STRUCTURAL for identity in first.identities):
+    if any(identity.partition(":")[0] in _STRUCTURAL for identity in ours):
         return False
-    return not second.identities or (not first.identities and second.identities == {"allowance"})
+    return not theirs or (not ours and theirs == {"allowance"})

@@ -15,7 +15,10 @@ def with_history(lab: Experiments, failure: Failure) -> Recipe | None:
 
     usable = (each | {"dtype": space.dtype} for space, each in failure.history if not (each["invalid"] or each["huge"]))
     base = recipe | {"dtype": failure.space.dtype}
-    calls = [{knob: value for knob, value in each.items() if value != base.get(knob) and knob != "earlier"} for each in usable]
+    calls = [
+        {knob: value for knob, value in each.items() if value != base.get(knob) and knob != "earlier"}
+        for each in usable
+    ]
     if not calls or not fails_after(calls):
         return None
     step = (len(calls) + 1) // 2

@@ -10,7 +10,7 @@ import numpy as np
 from accel.validation.answer_key import AnswerKey
 from accel.validation.causes import Cause
 from accel.validation.experiments import Experiments
-from accel.validation.messages import Poison
+from accel.validation.messages import BOTH_POISONS, Poison
 from accel.validation.trial import Outcome
 from refimpl.arrays import owner
 from refimpl.checking import allowance_note, curing_allowance
@@ -58,7 +58,11 @@ def _untouched(outcomes: list[Outcome]) -> Cause | None:
         truths = outcome.key.truths(frozenset()) if outcome.key else {}
         for each in outcome.wrong:
             before = truths[each.slot].before if each.slot in truths else None
-            if before is None or each.wrong is None or (outcome.results[each.slot].astype(np.float64) != before)[each.wrong].any():
+            if (
+                before is None
+                or each.wrong is None
+                or (outcome.results[each.slot].astype(np.float64) != before)[each.wrong].any()
+            ):
                 return None
     names = listing(f"`{name}`" for name in sorted(outcomes[-1].wrong_names))
     return Cause(f"the wrong elements of {names} were never updated", "unwritten", "unwritten") if names else None
@@ -66,7 +70,11 @@ def _untouched(outcomes: list[Outcome]) -> Cause | None:
 
 def _matching(outcome: Outcome) -> Iterator[tuple[str, str]]:
     key = outcome.key
-    if key is None or not outcome.wrong or any(each.slot not in outcome.results or each.worst is None for each in outcome.wrong):
+    if (
+        key is None
+        or not outcome.wrong
+        or any(each.slot not in outcome.results or each.worst is None for each in outcome.wrong)
+    ):
         return
     wrong = {each.slot for each in outcome.wrong}
     wrong = wrong & key.expectations[0].values.keys() or wrong  # the gradients of a wrong output tell nothing more
@@ -143,17 +151,21 @@ def allowance_cause(lab: Experiments, outcomes: list[Outcome]) -> Cause | None:
 
 def memory_cause(lab: Experiments, recipe: Recipe, is_misplaced: bool) -> Cause | None:
     """Whether the wrong elements change with what lies around the operands, or with what fresh memory holds."""
-    calm, again, guards, fresh = (
-        lab.run(recipe, each)
-        for each in ((Poison(3.0, 5.0),), (Poison(3.0, 5.0),) * 2, (Poison(math.nan, 5.0),), (Poison(3.0, math.nan),))
-    )
-    wrong = lab.run(recipe)
-    if not (calm and again and guards and fresh and wrong) or _differ(calm, again, wrong):
-        return None
-    if _differ(calm, fresh, wrong):
-        return Cause("the result changes with what `torch.empty` hands out, so some of it is never written", "unwritten", "unwritten")
-    if _differ(calm, guards, wrong) and not is_misplaced:
-        return Cause("the result changes with what lies outside the operands, so the kernel reads out of bounds", "overread", "overread")
+    calm = Poison(3.0, 5.0)
+    base, wrong = lab.run(recipe, (calm,)), lab.run(recipe)
+
+    def changes_with(*poisons: Poison) -> bool:
+        others = (lab.run(recipe, (each,)) for each in poisons)
+        return any(base and wrong and other and _differ(base, other, wrong) for other in others)
+
+    if (again := lab.run(recipe, (calm, calm))) and base and wrong and _differ(base, again, wrong):
+        return None  # it changes anyway
+    if changes_with(*(calm._replace(fresh=each.fresh) for each in BOTH_POISONS)):
+        text = "the result changes with what `torch.empty` hands out, so some of it is never written"
+        return Cause(text, "unwritten", "unwritten")
+    if not is_misplaced and changes_with(*(calm._replace(guards=each.guards) for each in BOTH_POISONS)):
+        text = "the result changes with what lies outside the operands, so the kernel reads out of bounds"
+        return Cause(text, "overread", "overread")
     return None
 
 

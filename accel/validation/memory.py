@@ -83,13 +83,21 @@ class Guarded:
         changed = (_bits(self.before) != _bits(self.buffer)).nonzero()
         first, end = int(changed[0]) - self.start, self.view.span(self.shape)
         place = "before its start" if first < self.view.offset else "past its end" if first >= end else "in its gaps"
-        return Problem("memory", f"the kernel wrote outside `{slot}`: {len(changed):,} elements, the first {place}", "overrun")
+        return Problem(
+            "memory", f"the kernel wrote outside `{slot}`: {len(changed):,} elements, the first {place}", "overrun"
+        )
 
 
 class FreshMemory:
     """While active, `torch.empty` and its kin hand out poison, with a guard zone after it."""
 
-    _NAMES = ((torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (Tensor, "new_empty"), (Tensor, "new_empty_strided"))
+    _NAMES = (
+        (torch, "empty"),
+        (torch, "empty_like"),
+        (torch, "empty_strided"),
+        (Tensor, "new_empty"),
+        (Tensor, "new_empty_strided"),
+    )
 
     def __init__(self, poison: float) -> None:
         self.poison = poison
@@ -114,7 +122,11 @@ class FreshMemory:
             tensor = allocate(*args, **kwargs)
             if torch.compiler.is_compiling() or type(tensor) is not Tensor or "out" in kwargs or "pin_memory" in kwargs:
                 return tensor
-            if tensor.is_floating_point() and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
+            if (
+                tensor.is_floating_point()
+                and tensor.layout == torch.strided
+                and not (tensor.is_meta or tensor.is_nested)
+            ):
                 self._poison(tensor)
             return tensor
 
@@ -124,14 +136,18 @@ class FreshMemory:
         shape, strides = tensor.shape, tensor.stride()
         span = View(strides).span(shape)
         if 0 < span <= _LARGEST_WATCHED and tensor.element_size() > 1:
-            buffer = torch.full((span + _back_guard(shape, strides),), self.poison, dtype=tensor.dtype, device=tensor.device)
+            buffer = torch.full(
+                (span + _back_guard(shape, strides),), self.poison, dtype=tensor.dtype, device=tensor.device
+            )
             tensor.data = buffer.as_strided(shape, strides)
             self.guards.append((tensor, buffer[span:], shape))
 
     def damage(self) -> Problem | None:
         for tensor, guard, shape in self.guards:
             # A tensor that was resized has grown into its guard zone by right.
-            if tensor.numel() <= math.prod(shape) and not torch.equal(_bits(guard), _bits(torch.full_like(guard, self.poison))):
+            if tensor.numel() <= math.prod(shape) and not torch.equal(
+                _bits(guard), _bits(torch.full_like(guard, self.poison))
+            ):
                 text = f"the kernel wrote past the end of a tensor of shape {tuple(shape)} that it had allocated"
                 return Problem("memory", text, "overrun")
         return None
@@ -140,7 +156,7 @@ class FreshMemory:
 @functools.cache
 def _mallopt() -> Callable[[int, int], int] | None:
     try:
-        return ctypes.CDLL(None).mallopt  # type: ignore[no-any-return]
+        return ctypes.CDLL(None).mallopt
     except (AttributeError, OSError, TypeError):
         return None
 

@@ -19,9 +19,14 @@ from refimpl.limits import Limits, parse_limits
 
 
 def replay(
-    path: Path, target: str | None, device: str | None, allow: list[str], settings: Settings, announce: Callable[[str], None]
+    path: Path,
+    target: str | None,
+    device: str | None,
+    allow: list[str],
+    settings: Settings,
+    announce: Callable[[str], None],
 ) -> tuple[Kernel, str, Outcome]:
-    """The kernel that was run, where, and how it did. Code that only the case names is announced before it is loaded."""
+    """The kernel, its device and how it did. Code that only the case names is announced before it is loaded."""
     case, about = load_case(path)
     place = str(usable_device(device or about.get("device", "cpu")))
     if target is None:

@@ -17,7 +17,7 @@ Target = str | Callable[..., Any] | None
 
 
 def select(target: Target, ops: Sequence[str], device: Any, limits: Mapping[str, Any]) -> list[tuple[Kernel, str]]:
-    """Kernels and their devices. What is asked for must fit at least one kernel; those that it does not fit are left out."""
+    """Kernels and their devices. Those that the request does not fit are left out, but one must remain."""
     operators = [find_operator(op) for op in ops]
     place = None if device is None else usable_device(device)
     found, label = find(target)
@@ -48,7 +48,9 @@ def find(target: Target) -> tuple[Callable[..., Any] | Sequence[Kernel], str]:
     if isinstance(target, str):
         return load_target(target), target
     if not callable(target):
-        raise InvalidInput(f"the kernel is a {type(target).__name__}; it must be a function, a module or a backend's name.")
+        raise InvalidInput(
+            f"the kernel is a {type(target).__name__}; it must be a function, a module or a backend's name."
+        )
     own = [replace(kernel, target=target_of(target)) for kernel in registered() if kernel.function is target]
     return own or target, name_of_function(target)
 

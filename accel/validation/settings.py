@@ -43,7 +43,10 @@ def parse_settings(
         if name not in SUITES:
             raise unknown("suite", name, SUITES)
     seed = secrets.randbelow(10**6) if seed is None else seed
-    examples, timeout = DEFAULT_EXAMPLES if examples is None else examples, DEFAULT_TIMEOUT if timeout is None else timeout
+    examples, timeout = (
+        DEFAULT_EXAMPLES if examples is None else examples,
+        DEFAULT_TIMEOUT if timeout is None else timeout,
+    )
     if not hasattr(seed, "__index__"):
         raise InvalidInput(f"seed={seed!r}; it must be a whole number.")
     if not hasattr(examples, "__index__") or not 0 <= examples <= MOST_EXAMPLES:

@@ -78,7 +78,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        module = obj if kind is ModuleType else sys.modules.get(getattr(obj, "__module__", None) or "") if callable(obj) else None
+        module = (
+            obj
+            if kind is ModuleType
+            else sys.modules.get(getattr(obj, "__module__", None) or "")
+            if callable(obj)
+            else None
+        )
         if module and module.__name__ != "__main__" and str(getattr(module, "__file__", "")).endswith(".py"):
             self.files[module.__name__] = os.path.abspath(str(module.__file__))
         if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -99,7 +105,9 @@ def _reduce_triton(kernel: Any) -> tuple[Any, ...]:
     """A Triton function is rebuilt from its source, which a notebook keeps only in `linecache`."""
     function = kernel.fn
     names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-    options = getattr(kernel, "kwargs", None) or {name: getattr(kernel, name) for name in names if hasattr(kernel, name)}
+    options = getattr(kernel, "kwargs", None) or {
+        name: getattr(kernel, name) for name in names if hasattr(kernel, name)
+    }
     filename = function.__code__.co_filename
     return _rebuild_triton, (function, options, filename, linecache.getlines(filename))
 
@@ -118,9 +126,17 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name in self.files:
             return importlib.util.spec_from_file_location(name, self.files[name])
-        if any(each.startswith(f"{name}.") for each in self.files) and not importlib.machinery.PathFinder.find_spec(name, path):
-            return None if self._is_installed(name, path) else importlib.machinery.ModuleSpec(name, None, is_package=True)
+        if any(each.startswith(f"{name}.") for each in self.files) and not importlib.machinery.PathFinder.find_spec(
+            name, path
+        ):
+            return (
+                None if self._is_installed(name, path) else importlib.machinery.ModuleSpec(name, None, is_package=True)
+            )
         return None
 
     def _is_installed(self, name: str, path: Any) -> bool:
-        return any(finder.find_spec(name, path) for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        return any(
+            finder.find_spec(name, path)
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
+        )

@@ -64,7 +64,7 @@ def _descend(lab: Experiments, recipe: Recipe, test: Test) -> Recipe:
         for group in _groups(space):
             attempt({knob: space.simplest[knob] for knob in group})
         for axis in sorted(space.free_axes, key=lambda name: -recipe[name]):
-            _shrink_axis(space, lambda: recipe, axis, attempt)  # noqa: B023
+            _shrink_axis(space, lambda: recipe, axis, attempt)
         for knob in (knob for group in _groups(space) for knob in group):
             any(attempt({knob: value}) for value in _simpler(space, knob, recipe[knob]))
         if recipe is before or lab.is_spent:
@@ -92,7 +92,9 @@ def _simpler(space: Space, knob: str, value: Any) -> Iterator[Any]:
 
 
 def _shrink_axis(space: Space, current: Callable[[], Recipe], axis: str, attempt: Callable[[Recipe], bool]) -> None:
-    partners = [name for name, each in space.spec.axes.items() if axis == each.usually or space.spec.axes[axis].usually == name]
+    partners = [
+        name for name, each in space.spec.axes.items() if axis == each.usually or space.spec.axes[axis].usually == name
+    ]
 
     def resize(size: int) -> bool:
         twins = [name for name in partners if current()[name] == current()[axis]]

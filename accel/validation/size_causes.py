@@ -16,7 +16,9 @@ def size_causes(lab: Experiments, recipe: Recipe, *, only_striking: bool) -> Ite
     unequal = list(_unequal(lab, recipe))
     yield from unequal
     paired = {name for cause in unequal for name in _pair(lab.space, cause.tag.partition(":")[2])}
-    found = [cause for axis in lab.space.free_axes if axis not in paired and (cause := _Axis(lab, recipe, axis).cause())]
+    found = [
+        cause for axis in lab.space.free_axes if axis not in paired and (cause := _Axis(lab, recipe, axis).cause())
+    ]
     strong = [cause for cause in found if cause.identity]
     yield from strong
     for cause in (cause for cause in found if not cause.identity):
@@ -54,7 +56,14 @@ class _Axis:
         return self.lab.vary(self.recipe, {self.name: size})
 
     def passes(self, *sizes: int) -> bool:
-        return all(self.lab.passes(self._at(size)) for size in sizes)
+        """Also with the axis that it equals moved along: making two axes differ may itself avoid a fast path."""
+        axes = self.lab.space.spec.axes
+        partners = (
+            name for name in self.lab.space.free_axes if name == self.axis.usually or axes[name].usually == self.name
+        )
+        twins = [name for name in partners if self.recipe[name] == self.size]
+        together = (self.lab.vary(self.recipe, dict.fromkeys([self.name, *twins], size)) for size in sizes[:1] if twins)
+        return all(self.lab.passes(self._at(size)) for size in sizes) and not any(map(self.lab.fails, together))
 
     def fails(self, size: int) -> bool:
         return self.lab.fails(self._at(size))
@@ -66,7 +75,9 @@ class _Axis:
             return self._empty()
         return self._residue() or self._one() or self._threshold() or self._some()
 
-    def _cause(self, text: str, word: str, is_bad: Callable[[int], Any], good: Callable[[int], int], advice: str) -> Cause:
+    def _cause(
+        self, text: str, word: str, is_bad: Callable[[int], Any], good: Callable[[int], int], advice: str
+    ) -> Cause:
         name, tag = self.name, f"{word}:{self.name}"
         return Cause(
             text,
@@ -81,7 +92,9 @@ class _Axis:
     def _empty(self) -> Cause | None:
         if not self.passes(self.lab.space.nearest(self.name, 1)) and not self.passes(self.plain):
             return None
-        return self._cause(f"fails only when {self.name} is 0", "empty", lambda n: n == 0, lambda _: self.plain, "range(1, 2**31)")
+        return self._cause(
+            f"fails only when {self.name} is 0", "empty", lambda n: n == 0, lambda _: self.plain, "range(1, 2**31)"
+        )
 
     def _rank(self) -> Cause | None:
         ranks = dict.fromkeys(self.lab.space.knobs["ndim"])
@@ -111,7 +124,14 @@ class _Axis:
 
     def _threshold(self) -> Cause | None:
         least = self.lab.space.nearest(self.name, 1)
-        below = next((n for n in (self.lab.space.nearest(self.name, self.size - 1), self.size // 2, least) if 0 < n < self.size and self.passes(n)), None)
+        below = next(
+            (
+                n
+                for n in (self.lab.space.nearest(self.name, self.size - 1), self.size // 2, least)
+                if 0 < n < self.size and self.passes(n)
+            ),
+            None,
+        )
         if below is None:
             return None
         text = f"passes at {self.name} = {below:,}, and fails at {self.size:,}"
@@ -123,7 +143,9 @@ class _Axis:
         """Sizes that follow no rule, as with a kernel that is written for a few head sizes."""
         if self.lab.failure.outcome.symptom == "wrong" and not self.axis.tiles:
             return None
-        tried = sorted({*self.lab.space.knobs[self.name], *(tile for tile in _TILES if tile <= min(self.axis.tiles, 256))} - {0})
+        tried = sorted(
+            {*self.lab.space.knobs[self.name], *(tile for tile in _TILES if tile <= min(self.axis.tiles, 256))} - {0}
+        )
         good = [size for size in tried if size > self.size and self.passes(size)]
         if not good or (self.lab.failure.outcome.symptom == "wrong" and len(good) > 4):
             return None

@@ -20,16 +20,20 @@ from refimpl.errors import InvalidInput, unknown
 def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
     """The function that a target names, or the kernels that it registers."""
     if target in backend_names():
-        return [replace(kernel, target=target if target in BUILT_IN else target_of(kernel.function)) for kernel in kernels_of(target)]
-    place, colon, name = target.rpartition(":")
-    if colon and not target.endswith(".py"):
+        return [
+            replace(kernel, target=target if target in BUILT_IN else target_of(kernel.function))
+            for kernel in kernels_of(target)
+        ]
+    if ":" in target and not target.endswith(".py"):
         function = load_function(target)
         return [replace(k, target=target) for k in registered() if k.function is function] or function
     before = registered()
     module = _import(target)
     new = [k for k in registered() if k.backend not in BUILT_IN and (k not in before or _is_in(k, module))]
     if not new:
-        raise InvalidInput(f"{target} registers no kernel. Name a function, as in {target}:NAME, or use @accel.register.")
+        raise InvalidInput(
+            f"{target} registers no kernel. Name a function, as in {target}:NAME, or use @accel.register."
+        )
     return [replace(k, target=f"{target}:{name}" if (name := _name_in(module, k.function)) else target) for k in new]
 
 
@@ -45,10 +49,12 @@ def load_function(target: str) -> Callable[..., Any]:
         try:
             found = getattr(found, "apply") if hasattr(found, "backward") and hasattr(found, "apply") else found()  # noqa: B009
         except Exception as error:
-            raise InvalidInput(f"{target} is a class, and {name}() raised {error!r}. Name an instance instead.") from None
+            raise InvalidInput(
+                f"{target} is a class, and {name}() raised {error!r}. Name an instance instead."
+            ) from None
     if not callable(found):
         raise InvalidInput(f"{target} is a {type(found).__name__}; it must be a function or a module class.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def target_of(function: Any) -> str | None:
@@ -82,7 +88,9 @@ def _is_in(kernel: Kernel, module: ModuleType) -> bool:
 def _import(place: str) -> ModuleType:
     is_file = place.endswith(".py") or "/" in place
     if is_file and not Path(place).is_file():
-        raise InvalidInput(f"the target {place} is not a file. A target is a backend, file.py, a module, or either with :NAME.")
+        raise InvalidInput(
+            f"the target {place} is not a file. A target is a backend, file.py, a module, or either with :NAME."
+        )
     if str(Path.cwd()) not in sys.path and "" not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
@@ -91,7 +99,9 @@ def _import(place: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and not is_file and f"{place}.".startswith(f"{error.name}."):
             advice = "A target may also be file.py, a module, or either with :NAME."
             raise InvalidInput(f"{unknown('backend or module', place, backend_names())} {advice}") from None
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).stem == Path(place).stem]
+        frames = [
+            each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).stem == Path(place).stem
+        ]
         line = f" at line {frames[-1].lineno}" if frames else ""
         raise InvalidInput(f"the target {place} does not import: {type(error).__name__}{line}: {error}") from None
 

@@ -80,7 +80,11 @@ class Examiner:
             later = next_step(outcome.case, dict(outcome.results))
             # The earlier steps were just made in this worker, so they are not made again.
             step = replace(self.examine(replace(later, _earlier=()), poisons), case=later)
-            outcome = step if step.status == "fail" else replace(step, verdict=Verdict(outcome.verdict._outputs + step.verdict._outputs))
+            outcome = (
+                step
+                if step.status == "fail"
+                else replace(step, verdict=Verdict(outcome.verdict._outputs + step.verdict._outputs))
+            )
         if outcome.status == "pass" and not case._invalid and all(recipe[axis] for axis in space.free_axes):
             self.passing.setdefault(space, recipe)
         return outcome
@@ -107,14 +111,18 @@ class Examiner:
         if case._invalid:
             return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case._invalid}", "invalid")
         outcomes = [self._judged(case, key, [select(each) for each in response.results]) for key, select in keys]
-        return next((each for each in outcomes if each.status == "fail"), max(outcomes, key=lambda each: each.verdict.usage))
+        return next(
+            (each for each in outcomes if each.status == "fail"), max(outcomes, key=lambda each: each.verdict.usage)
+        )
 
     def _send(self, request: Request) -> None:
         self.runner.send(request)
         self._started = time.monotonic()
 
     def _receive(self) -> Response:
-        patience = max(_SHORTEST_TIMEOUT, _SLOWDOWN * self._slowest) if self._has_hung and self._slowest else self.timeout
+        patience = (
+            max(_SHORTEST_TIMEOUT, _SLOWDOWN * self._slowest) if self._has_hung and self._slowest else self.timeout
+        )
         response = self.runner.receive(min(self.timeout, patience))
         if response.problem and response.problem.symptom == "timeout":
             self._has_hung = True
@@ -126,7 +134,9 @@ class Examiner:
         if case._invalid and problem.symptom in ("exception", "refusal"):
             return Outcome("pass", case)
         if case._invalid:
-            return Outcome("fail", case, "accepted", f"{problem.text}, on a call that should raise: {case._invalid}", "invalid")
+            return Outcome(
+                "fail", case, "accepted", f"{problem.text}, on a call that should raise: {case._invalid}", "invalid"
+            )
         if problem.symptom == "out of memory" and _is_huge(case):
             return Outcome("untested", case, text="huge cases that do not fit in the device's memory")
         return Outcome("fail", case, problem.symptom, problem.text, problem.tag)
@@ -151,7 +161,8 @@ class Examiner:
                 a, b = first[slot].astype(np.float64), second[slot].astype(np.float64)
                 judged = np.isfinite(truths[slot].bound(FORMATS[key.dtypes[slot]]))
                 if count := int((judged & (a != b) & np.isfinite(a + b)).sum()):
-                    return f"{slot} differs between two identical calls in {count:,} of {a.size:,} elements, inside the bound"
+                    share = f"{count:,} of {a.size:,} elements"
+                    return f"{slot} differs between two identical calls in {share}, inside the bound"
         return ""
 
     def _probe(self, case: Case) -> dict[str, Any]:
@@ -189,5 +200,9 @@ def _is_huge(case: Case) -> bool:
 def _differences(first: Mapping[str, Array], second: Mapping[str, Array]) -> list[str]:
     """The slots that are not the same to the bit."""
     both = first.keys() & second.keys()
-    changed = (slot for slot in both if first[slot].shape != second[slot].shape or first[slot].tobytes() != second[slot].tobytes())
+    changed = (
+        slot
+        for slot in both
+        if first[slot].shape != second[slot].shape or first[slot].tobytes() != second[slot].tobytes()
+    )
     return sorted([*(first.keys() ^ second.keys()), *changed])

@@ -134,7 +134,9 @@ class Worker:
             failure = self._died().text
         if failure:
             self.stop()
-            raise InvalidInput(f"{self.name} could not be loaded in the worker process: {failure}. isolate=False avoids it.")
+            raise InvalidInput(
+                f"{self.name} could not be loaded in the worker process: {failure}. isolate=False avoids it."
+            )
         return connection
 
     def send(self, request: Request) -> None:

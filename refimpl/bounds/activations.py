@@ -19,7 +19,7 @@ def gelu(model: Model, input: Array, approximate: str) -> Inexact:
     return x * _gate(_near(x), approximate)
 
 
-def gelu_backward(model: Model, grad_output: Array, input: Array, approximate: str) -> Inexact:
+def gelu_backward(model: Model, grad_output: Array, input: Array, approximate: str) -> Any:
     x: Any = _near(given(model, input))
     if approximate == "tanh":
         z, dz = _tanh_argument(x), TANH_SCALE * (1 + 3 * TANH_CUBIC * (x * x))
@@ -83,4 +83,4 @@ def leaky_relu_backward(model: Model, grad_output: Array, input: Array, negative
 def _sloped(model: Model, values: Array, input: Array, slope: float) -> Any:
     x: Any = given(model, values)
     scalar = setting(model, slope)
-    return np.where(input > 0, x, x * (scalar.stored() if model.narrow_intermediates else scalar))  # type: ignore[call-overload]
+    return np.where(input > 0, x, x * (scalar.stored() if model.narrow_intermediates else scalar))

@@ -21,8 +21,8 @@ _MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ over th
 
 def scaled_dot_product_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
     spread = _roundings_are_independent(query, key, value)
-    out, lse = attend(*(given(model, x, track_variance=spread) for x in (query, key, value)), Rules(**options))
-    return out, lse
+    q, k, v = (given(model, x, track_variance=spread) for x in (query, key, value))
+    return attend(q, k, v, Rules(**options))
 
 
 def scaled_dot_product_attention_backward(
@@ -37,7 +37,9 @@ def scaled_dot_product_attention_backward(
 def _roundings_are_independent(*operands: Array) -> bool:
     """Few tokens, or tokens that are nearly alike, are all rounded the same way: then only the bound applies."""
     return all(
-        x.shape[-2] >= _FEWEST_TOKENS and x.size and np.linalg.norm(x.mean(-2)) <= _MOST_OFFSET * np.linalg.norm(x.std(-2))
+        x.shape[-2] >= _FEWEST_TOKENS
+        and x.size
+        and np.linalg.norm(x.mean(-2)) <= _MOST_OFFSET * np.linalg.norm(x.std(-2))
         for x in operands
     )
 
@@ -102,7 +104,9 @@ class _Heads:
         self.leading = spread_heads(q.value, k.value, v.value, rules)[0].shape[:-2]
         self.count, self.queries, self.keys = math.prod(self.leading), q.shape[-2], k.shape[-2]
         self.q = self.flattened(q.moved(lambda x: np.broadcast_to(x, self.leading + x.shape[-2:])))
-        self.k, self.v = (self.flattened(x.moved(lambda a: spread_heads(self._query(), a, a, rules)[1])) for x in (k, v))
+        self.k, self.v = (
+            self.flattened(x.moved(lambda a: spread_heads(self._query(), a, a, rules)[1])) for x in (k, v)
+        )
 
     def _query(self) -> Array:
         return np.empty((*self.leading, 0, 0))
@@ -131,7 +135,8 @@ class _Heads:
         if mask is None:
             return None
         full = np.broadcast_to(mask, (1, *self.leading, self.queries, self.keys))
-        return full[(*np.unravel_index(np.arange(group.start, group.stop), full.shape[:-2]), rows)]
+        heads: Any = np.unravel_index(np.arange(group.start, group.stop), full.shape[:-2])
+        return np.asarray(full[(*heads, rows)])
 
 
 @dataclass

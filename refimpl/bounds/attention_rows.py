@@ -101,7 +101,7 @@ class Rows:
         return bool(width.size and np.median(width) < _FEWEST_ULPS * 2 * self.model.storage.unit)
 
     def _stored(self, x: Inexact) -> Inexact:
-        return np.where(self.visible, x.stored(), 0.0) if self.model.is_narrow else x  # type: ignore[call-overload,no-any-return]
+        return np.where(self.visible, x.stored(), 0.0) if self.model.is_narrow else x  # type: ignore[call-overload]
 
     def _dropped(self, x: Inexact) -> Inexact:
         if not self.rules.dropout_p:
@@ -113,7 +113,7 @@ class Rows:
 
     @functools.cached_property
     def stored_p(self) -> Inexact:
-        """A backward may use the rounded probabilities for dS as well as for dV: torch's memory-efficient kernel does."""
+        """A backward may use these for dS as well as for dV, as torch's memory-efficient kernel does."""
         return self._stored(self.p)
 
     @functools.cached_property
@@ -137,7 +137,9 @@ class Rows:
         dp = self._dropped(g @ self.v.mT)
         delta = self._delta(g, dp)
         # The error of delta is the same along a row, so its variance goes round the sum over the keys.
-        dm = self.stored_p * (dp - Inexact(self.model, delta.value, delta.bound, None if delta.variance is None else 0.0))
+        dm = self.stored_p * (
+            dp - Inexact(self.model, delta.value, delta.bound, None if delta.variance is None else 0.0)
+        )
         ds = self._scaled(dm if self.cap_slope is None else dm * self.cap_slope)
         dq, dk = partial_product(ds, self.k, self.k.shape[-2]), partial_product(ds.mT, self.q, queries)
         if dq.variance is not None:

@@ -166,7 +166,7 @@ def lift_all(*values: Any) -> list[Inexact]:
 
 
 def either(first: Inexact, *others: Inexact) -> Inexact:
-    """One quantity by several honest formulas. The bound of one would reject another, so each element gets the widest."""
+    """One quantity by several honest formulas. One's bound would reject another, so each element gets the widest."""
     bound = first.bound
     for other in others:
         bound = np.fmax(bound, other.bound)

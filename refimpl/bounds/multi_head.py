@@ -31,7 +31,7 @@ def transform_bias_rescale_qkv_backward(
     return _except_padding(dqkv, lengths), rows(dqkv.stored()).sum(0)
 
 
-def _rescaled(q: Inexact) -> Inexact:
+def _rescaled(q: Inexact) -> Any:
     scale: Any = 1 / np.sqrt(setting(q.model, max(q.shape[-1], 1)))  # type: ignore[call-overload]
     return q * (scale.stored() if q.model.narrow_intermediates else scale)
 
@@ -45,7 +45,7 @@ def multi_head_attention(model: Model, need_weights: bool, average_attn_weights:
     block = Rows(*layer.heads, layer.rules.bias(tokens, tokens, layer.rules.attn_mask), None, layer.rules)
     weights = block.p
     weights.bound = np.where(block.defeated, 1.0, weights.bound)
-    pad = False if layer.lengths is None else ~np.asarray(layer.rules.attn_mask)
+    pad: Any = False if layer.lengths is None else ~np.asarray(layer.rules.attn_mask)
     if average_attn_weights:
         weights, pad = weights.stored().sum(1) / setting(model, weights.shape[1]), pad if pad is False else pad[:, 0]
     return _except_padding(out, layer.lengths), weights.except_at(pad)

@@ -61,7 +61,7 @@ def _adam(model: Model, s: Settings, t: _Steps, p: Any, grad: Any, m: Any, v: An
     m, v = _average(m, g, beta1), _average(v, g * g, beta2)
     top = v if top is None else np.maximum(top, v)
     first, second = (t.per_element(_bias_correction(beta, t.each)) for beta in (beta1, beta2))
-    denominator = either(np.sqrt(top) / np.sqrt(second), np.sqrt(top / second)) + eps  # type: ignore[call-overload]
+    denominator = either(np.sqrt(top) / np.sqrt(second), np.sqrt(top / second)) + eps
     return [p - either(lr / first * (m / denominator), lr * (m / first) / denominator), grad, m, v, top]
 
 

@@ -62,7 +62,11 @@ def subtract(a: Inexact, b: Inexact) -> Inexact:
 
 
 def exact_product(a: Inexact, b: Inexact) -> Inexact:
-    return _linear(a.value * b.value, (a, lambda: np.abs(b.value) if b.is_exact else np.abs(b.value) + b.bound), (b, lambda: np.abs(a.value)))
+    return _linear(
+        a.value * b.value,
+        (a, lambda: np.abs(b.value) if b.is_exact else np.abs(b.value) + b.bound),
+        (b, lambda: np.abs(a.value)),
+    )
 
 
 @rule(np.multiply)
@@ -174,7 +178,9 @@ def total(x: Inexact, axis: Any = None, keepdims: bool = False) -> Inexact:
     result = x.moved(lambda array: np.asarray(array.sum(axis, keepdims=keepdims)))
     size = (np.abs(x.value) + x.bound).sum(axis, keepdims=keepdims)
     worst, typical = x.model.sum_error(x.value.size // max(result.value.size, 1))
-    return _summed(result.plus_error(worst * size, (typical * size) ** 2 / 3), x.value.size // max(result.value.size, 1))
+    return _summed(
+        result.plus_error(worst * size, (typical * size) ** 2 / 3), x.value.size // max(result.value.size, 1)
+    )
 
 
 @rule(np.matmul)

@@ -1,7 +1,7 @@
 """What attention's spec names."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,12 @@ def shift_scores(draft: Draft, keys: str, by: float) -> None:
     scale = Rules(scale=draft.facts["scale"]).scale_for(q.shape[-1])
     if scale and q.size and k.size:
         length, position = k.shape[-2], np.arange(k.shape[-2])
-        share = {"all": position >= 0, "last": position == length - 1, "first": position == 0, "rising": position / length}
+        share = {
+            "all": position >= 0,
+            "last": position == length - 1,
+            "first": position == 0,
+            "rising": position / length,
+        }
         root = math.sqrt(abs(by / scale))
         q[..., 0], k[..., 0] = root, math.copysign(root, by * scale) * share[keys]
 
@@ -88,19 +93,23 @@ def shift_scores(draft: Draft, keys: str, by: float) -> None:
 def attention_mask(draft: Draft, shape: Dims, dtype: str) -> Array:
     rng, (*_, rows, keys) = draft.rng, (1, 1, *shape)
     full, position = (*shape[:-2], rows, keys), np.arange(keys)
-    visible = {
+    patterns: dict[str, Callable[[], Any]] = {
         "random": lambda: rng.random(full) < 0.6,
         "nothing": lambda: np.ones(full, bool),
         "padding": lambda: position < rng.integers(1, max(keys, 1) + 1, (*full[:-2], 1, 1)),
-        "whole rows": lambda: (rng.random(full) < 0.8) & (np.arange(rows) % 3 != rng.integers(min(rows, 3) or 1))[:, None],
+        "whole rows": lambda: (
+            (rng.random(full) < 0.8) & (np.arange(rows) % 3 != rng.integers(min(rows, 3) or 1))[:, None]
+        ),
         "leading keys": lambda: position >= keys - rng.integers(1, keys // 8 + 2, (*full[:-1], 1)),
         "all but one": lambda: position == rng.integers(max(keys, 1), size=(*full[:-1], 1)),
-    }[draft.recipe["hidden"]]()
-    visible = np.broadcast_to(visible, full).reshape(shape)
+    }
+    visible = np.broadcast_to(patterns[draft.recipe["hidden"]](), full).reshape(shape)
     if dtype == "bool":
         return visible.copy()
     fill = draft.recipe["hidden_by"]
-    return np.where(visible, rng.standard_normal(shape), -FORMATS[dtype].largest if fill == "finfo.min" else float(fill))
+    return np.where(
+        visible, rng.standard_normal(shape), -FORMATS[dtype].largest if fill == "finfo.min" else float(fill)
+    )
 
 
 def settle_dropout(space: Space, recipe: Recipe, pinned: Collection[str]) -> None:
@@ -134,7 +143,7 @@ def recover_dropout(probe: Probe) -> dict[str, Any]:
 
     def shown(first: int) -> Array:
         columns = np.eye(keys, width, -first, v.dtype)
-        return probe.call(flat | {"value": np.broadcast_to(columns, v.shape).copy()}) != 0
+        return np.asarray(probe.call(flat | {"value": np.broadcast_to(columns, v.shape).copy()}) != 0)
 
     kept = np.concatenate([shown(first) for first in range(0, keys, width)], -1)[..., :keys]
     if (shown(0)[..., :keys] != kept[..., :width]).any():
@@ -151,4 +160,6 @@ def _check_rate(kept: Array, rate: float) -> None:
         bdtr(count, total, max(rate - _RATE_STEP, 0)) < _UNLIKELY
         or (count and bdtrc(count - 1, total, min(rate + _RATE_STEP, 1)) < _UNLIKELY)
     ):
-        raise Wrong(f"dropout kept {count:,} of {total:,} probabilities ({count / total:.1%}); it should keep {rate:.1%}")
+        raise Wrong(
+            f"dropout kept {count:,} of {total:,} probabilities ({count / total:.1%}); it should keep {rate:.1%}"
+        )

@@ -56,7 +56,11 @@ def blocking_mask(draft: Draft, shape: Dims, dtype: str, whole_row: bool = False
     """Every row keeps a key, in whatever layout, unless `whole_row` blocks the first."""
     blocked = draft.rng.random(shape) < 0.4
     if blocked.size:
-        spared = 0 if draft.recipe["layout:mask"].startswith("broadcast") else draft.rng.integers(shape[-1], size=(*shape[:-1], 1))
+        spared = (
+            0
+            if draft.recipe["layout:mask"].startswith("broadcast")
+            else draft.rng.integers(shape[-1], size=(*shape[:-1], 1))
+        )
         blocked &= np.arange(shape[-1]) != spared
         blocked.reshape(-1, shape[-1])[0] |= whole_row
     return blocked if dtype == "bool" else np.where(blocked, draft.rng.choice([-np.inf, 1.0, -0.5]), 0.0)
@@ -67,7 +71,7 @@ def sequence_lengths(draft: Draft, shape: Dims, dtype: str) -> Array:
     short = draft.rng.integers(1, max(tokens, 2), shape)
     position = np.arange(shape[0])
     padded = {"some": position % 2 == 0, "the last": position == shape[0] - 1, "all": True, "none": False}[pattern]
-    return np.minimum(np.where(padded, short, tokens), tokens)
+    return np.asarray(np.minimum(np.where(padded, short, tokens), tokens))
 
 
 def clear_padded_gradients(draft: Draft) -> None:

@@ -10,7 +10,13 @@ from refimpl.axes import Reading
 from refimpl.dtypes import round_to
 from refimpl.generation.distributions import Draft
 
-_POWERS = {"grads": 1, "exp_avgs": 1, "exp_avg_sqs": 2, "max_exp_avg_sqs": 2, "state_sums": 2}  # of the gradient's scale
+_POWERS = {
+    "grads": 1,
+    "exp_avgs": 1,
+    "exp_avg_sqs": 2,
+    "max_exp_avg_sqs": 2,
+    "state_sums": 2,
+}  # of the gradient's scale
 
 
 def measure_scalars(reading: Reading, arguments: Mapping[str, Any]) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from refimpl.axes import Reading
-from refimpl.contracts.attention import groups_need_enable_gqa, shift_scores as shift_dense_scores
+from refimpl.contracts.attention import groups_need_enable_gqa
+from refimpl.contracts.attention import shift_scores as shift_dense_scores
 from refimpl.dtypes import Array
 from refimpl.errors import InvalidInput
 from refimpl.generation.distributions import Draft

@@ -81,7 +81,9 @@ def _draft(space: Space, recipe: Recipe) -> Draft:
             if name == UPSTREAM:
                 shapes = upstream_shapes(space.operator, draft.facts, _leading(space, draft.facts))
             is_list = operand.count or (name == UPSTREAM and len(shapes) > 1)
-            draft.shapes[name] = shapes if is_list else _broadcast(shapes[0] if shapes else (), recipe.get(f"shape:{name}"))
+            draft.shapes[name] = (
+                shapes if is_list else _broadcast(shapes[0] if shapes else (), recipe.get(f"shape:{name}"))
+            )
     if shape := space.operator.function("shape"):
         shape(draft)
     return draft
@@ -147,7 +149,7 @@ def _fill(space: Space, draft: Draft) -> None:
                 array.flat[array.size // 3 if place == "body" else -1] = float(word)
     if fill := space.operator.function("fill"):
         fill(draft)
-    absent = {name: [] if operand.count else None for name, operand in space.spec.operands.items()}
+    absent: dict[str, Any] = {name: [] if operand.count else None for name, operand in space.spec.operands.items()}
     order = [name for name in space.operator.operands if name in draft.values or name in space.operator.required]
     draft.values = {name: draft.values.get(name, absent.get(name)) for name in order}
 

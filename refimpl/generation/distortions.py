@@ -46,7 +46,9 @@ def enlarged(case: Case, kind: str, reach: int, name: str | None = None, dimensi
         names = tuple(each for each, shape in shapes.items() if along in (shape.star, *map(str, shape.terms[:1])))
         smallest = min(array.size for slot, array in arrays.items() if owner(slot) in names)
         gradients = tuple(each for each in case._requires_grad if each in names)
-        return replace(case, _tiling=Tiling(names, reach // smallest + 2), _requires_grad=gradients) if smallest else None
+        return (
+            replace(case, _tiling=Tiling(names, reach // smallest + 2), _requires_grad=gradients) if smallest else None
+        )
     slot = next((slot for slot in arrays if owner(slot) == name), None)
     if slot is None or dimension >= arrays[slot].ndim - 1 or arrays[slot].shape[dimension] < 4:
         return None

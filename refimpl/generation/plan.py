@@ -41,7 +41,11 @@ def plan(space: Space, suites: Collection[str], seed: int, *, on_accelerator: bo
             "call sequences": planner.sequences,
             "regressions": planner.regressions,
         },
-        "extreme": {"extreme values": planner.extremes, "non-finite values": planner.specials, "invalid calls": planner.invalid},
+        "extreme": {
+            "extreme values": planner.extremes,
+            "non-finite values": planner.specials,
+            "invalid calls": planner.invalid,
+        },
         "huge": {"huge offsets": planner.huge},
     }
     return [
@@ -94,12 +98,14 @@ class _Planner:
         """0, 1, both sides of every tile, long lengths, and whatever the limits list."""
         for axis in dict.fromkeys([*self.space.free_axes, *self.space.limits.axes]):
             for size in self.space.edges(axis):
-                yield self.quiet({axis: size}, tied=axis not in self._lengths or size <= 130 and size % 2 == 0)
+                yield self.quiet({axis: size}, tied=axis not in self._lengths or (size <= 130 and size % 2 == 0))
                 if size <= 1:
                     yield self.busy({axis: size})
         for pattern in self.space.knobs["members"][1:]:
             count = self.spec.operands[self.spec.first].count or ""
-            yield self.quiet({"members": pattern, count: self.space.nearest(count, 3), "steps": self.space.knobs["steps"][-1]})
+            yield self.quiet(
+                {"members": pattern, count: self.space.nearest(count, 3), "steps": self.space.knobs["steps"][-1]}
+            )
 
     @property
     def _lengths(self) -> set[str]:
@@ -117,20 +123,38 @@ class _Planner:
         for variant in knobs.get(f"layout:{self.spec.first}", ())[1:]:
             yield self.quiet({knob: variant for knob in always if variant in knobs[knob]})
         for group in self.space.knobs["same"][1:]:
-            yield from (self.quiet({"same": group, "grad": grad}) for grad in dict.fromkeys([*self.space.knobs["grad"][:2], self.space.plain["grad"]]))
+            yield from (
+                self.quiet({"same": group, "grad": grad})
+                for grad in dict.fromkeys([*self.space.knobs["grad"][:2], self.space.plain["grad"]])
+            )
             for name in self._optional_operands:
-                yield from (self.quiet({"same": group, name: dtype, "grad": "no_grad"}) for dtype in self.space.knobs[name][1:])
+                yield from (
+                    self.quiet({"same": group, name: dtype, "grad": "no_grad"}) for dtype in self.space.knobs[name][1:]
+                )
 
     @property
     def _optional_operands(self) -> list[str]:
-        return [name for name in self.spec.operands if name in self.space.operator.defaults and name in self.space.knobs]
+        return [
+            name for name in self.spec.operands if name in self.space.operator.defaults and name in self.space.knobs
+        ]
 
     def options(self) -> Iterator[Recipe | None]:
-        """Each value alone, with and without gradients, and PyTorch's own two at a time: fast paths want little else."""
+        """Each value alone, and PyTorch's own two at a time. More at once would often miss a kernel's fast path."""
         gradients = list(dict.fromkeys([self.space.plain["grad"], (), self.space.knobs["grad"][-1]]))
-        changes = [(name, value) for name, values in self._settings.items() for value in values if value != self.space.plain[name]]
+        changes = [
+            (name, value)
+            for name, values in self._settings.items()
+            for value in values
+            if value != self.space.plain[name]
+        ]
         for name, value in changes:
-            wanted = gradients if name in self.spec.operands else gradients[-1:] if name in self.spec.choices else gradients[:2]
+            wanted = (
+                gradients
+                if name in self.spec.operands
+                else gradients[-1:]
+                if name in self.spec.choices
+                else gradients[:2]
+            )
             yield from (self.quiet({name: value, "grad": each}) for each in wanted)
         own = [change for change in changes if change[0] in self.space.operator.torch_options]
         yield from (self.quiet(dict(pair)) for pair in itertools.combinations(own, 2) if pair[0][0] != pair[1][0])
@@ -163,7 +187,9 @@ class _Planner:
         draft = self.space.plain | {name: self.rng.choice(values) for name, values in knobs.items()}
         for name in self.space.free_axes:  # unequal, and none of them 1, so that the options have something to act on
             sizes = [size for size in self.space.knobs[name] if 1 < size <= 2 * self.space.plain[name]]
-            draft[name] = self.rng.choice(sizes) if sizes and name != "ndim" and self.rng.random() < 0.5 else draft[name]
+            draft[name] = (
+                self.rng.choice(sizes) if sizes and name != "ndim" and self.rng.random() < 0.5 else draft[name]
+            )
         draft["grad"] = self.rng.choice([draft["grad"], self.space.knobs["grad"][-1]])
         return settle(self.space, draft | {"seed": self.rng.getrandbits(31)}, self._with_needs(pins))
 
@@ -179,18 +205,24 @@ class _Planner:
     def values(self) -> Iterator[Recipe | None]:
         """Each kind of values, with each option off and on."""
         settings = {name: self.space.knobs[name][:2] for name in self._flags} | self._switches
-        flips = [{name: value} for name, values in settings.items() for value in values if value != self.space.plain[name]]
+        flips = [
+            {name: value} for name, values in settings.items() for value in values if value != self.space.plain[name]
+        ]
         for name in self.space.knobs["values"]:
             yield self.quiet({"values": name})
             yield self.busy({"values": name})
-            yield from (self.quiet({"values": name, **flip}) for flip in flips if len(flips) <= 4 or self.rng.random() < 3 / len(flips))
+            yield from (
+                self.quiet({"values": name, **flip})
+                for flip in flips
+                if len(flips) <= 4 or self.rng.random() < 3 / len(flips)
+            )
 
     @property
     def _flags(self) -> list[str]:
         return [name for name in self.space.operator.defaults if name in self.space.knobs]
 
     def aimed(self) -> Iterator[Recipe | None]:
-        """The spec's aims. Sizes move to the nearest that the limits allow; other settings must be allowed as they are."""
+        """The spec's aims. Sizes move to the nearest that the limits allow; other settings stay or drop the case."""
         seen = []
         for named in self.spec.aims.values():
             for pins in self._combinations(named):
@@ -198,7 +230,9 @@ class _Planner:
                 if pins not in seen and all(self.space.allows(*each) for each in pins.items()):
                     seen.append(pins)
                     longest = max((name for name in pins if name in self.spec.axes), key=pins.__getitem__, default=None)
-                    loose = {name: value for name, value in pins.items() if name not in self.spec.axes or name == longest}
+                    loose = {
+                        name: value for name, value in pins.items() if name not in self.spec.axes or name == longest
+                    }
                     yield self.quiet(pins) or (self.quiet(loose) if pins.get(longest or "", 0) <= 1100 else None)
 
     def regressions(self) -> Iterator[Recipe | None]:
@@ -283,7 +317,9 @@ class _Planner:
 
     def huge(self) -> Iterator[Recipe | None]:
         pins = {name: value for name, value in self.spec.huge.items() if name != "along"}
-        pins = {name: self.space.nearest(name, value) if name in self.spec.axes else value for name, value in pins.items()}
+        pins = {
+            name: self.space.nearest(name, value) if name in self.spec.axes else value for name, value in pins.items()
+        }
         pins = {name: value for name, value in pins.items() if self.space.allows(name, value)} | {"offset": False}
         for name in self.space.operator.operands:
             if "sliced" in self.space.knobs.get(f"layout:{name}", ()) and self.space.is_present(name, self.space.plain):

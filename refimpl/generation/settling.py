@@ -133,9 +133,7 @@ def _changes(space: Space, recipe: Recipe, rule: Condition, pinned: Collection[s
     free = [knob for knob in dict.fromkeys(knobs) if knob in space.knobs and knob not in pinned]
     options = {knob: _alternatives(space, recipe, knob, read) for knob in free}
     yield from ({knob: value} for knob in free for value in options[knob])
-    pairs = (
-        {a: x, b: y} for a, b in itertools.combinations(free, 2) for x in options[a][:20] for y in options[b][:20]
-    )
+    pairs = ({a: x, b: y} for a, b in itertools.combinations(free, 2) for x in options[a][:20] for y in options[b][:20])
     yield from itertools.islice(pairs, _MOST_PAIRS)
     axes = [knob for knob in free if knob in spec.axes]
     for size in dict.fromkeys(size for axis in axes for size in options[axis]):
@@ -155,11 +153,15 @@ def _alternatives(space: Space, recipe: Recipe, knob: str, read: list[str]) -> l
         elif name != "ndim" and knob != "ndim":
             sizes.append(facts[name])
     sizes += sorted(space.edges(knob), key=lambda size: abs(math.log((size + 1) / (recipe[knob] + 1))))
-    usable = (size for size in sizes if size != recipe[knob] and (size or 0 in space.knobs[knob]) and space.allows(knob, size))
+    usable = (
+        size for size in sizes if size != recipe[knob] and (size or 0 in space.knobs[knob]) and space.allows(knob, size)
+    )
     return [size for size in dict.fromkeys(usable) if size or any(facts.get(name) == 0 for name in read)]
 
 
-def _fit(space: Space, recipe: Recipe, conditions: list[Condition], pinned: Collection[str], cap: int, floor: int) -> Recipe:
+def _fit(
+    space: Space, recipe: Recipe, conditions: list[Condition], pinned: Collection[str], cap: int, floor: int
+) -> Recipe:
     """Cut the largest free axis, again and again, until the cost is under the cap or nothing more can go."""
     while (before := cost(space, recipe)) > cap:
         free = sorted((a for a in space.free_axes if a not in pinned and a != "ndim"), key=lambda a: -recipe[a])
@@ -186,7 +188,9 @@ def _are_tied(space: Space, first: str, second: str) -> bool:
     return first == second or axes[first].usually == second or axes[second].usually == first
 
 
-def tie(space: Space, recipe: Mapping[str, Any], pins: Mapping[str, Any], axes: Collection[str] | None = None) -> Recipe:
+def tie(
+    space: Space, recipe: Mapping[str, Any], pins: Mapping[str, Any], axes: Collection[str] | None = None
+) -> Recipe:
     """The recipe, with each axis that usually equals another made equal to it, where the pins leave that open."""
     tied = {**recipe, **pins}
     for name in space.free_axes if axes is None else axes:

@@ -52,4 +52,8 @@ def cut_case(case: Case, cut: Cut) -> Case:
 def cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:
     """The results' part. The gradient of an operand that broadcasts, such as a mask, is left out."""
     shared = {operand.gradient for operand in case._operator.spec.operands.values() if operand.broadcasts}
-    return {slot: cut.of(array) if array.ndim > cut.dimension else array for slot, array in results.items() if slot not in shared}
+    return {
+        slot: cut.of(array) if array.ndim > cut.dimension else array
+        for slot, array in results.items()
+        if slot not in shared
+    }

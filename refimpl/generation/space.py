@@ -131,7 +131,9 @@ class Space:
             if name in self.operator.defaults:
                 dtypes = [each for each in [None, *dtypes] if each in self.limits.options.get(name, (each,))]
             if not dtypes:
-                raise InvalidInput(f"the limits leave {name} no dtype that is valid when {self.spec.first} is {self.dtype}.")
+                raise InvalidInput(
+                    f"the limits leave {name} no dtype that is valid when {self.spec.first} is {self.dtype}."
+                )
             if not operand.oracle_only and (name in self.operator.defaults or len(dtypes) > 1):
                 knobs[name] = tuple(dtypes)
             chosen[name] = dtypes[0]
@@ -141,7 +143,9 @@ class Space:
         groups = (group for group in self.spec.same_tensor if not set(group) & set(self.limits.clobbers))
         knobs: dict[str, tuple[Any, ...]] = {"same": ((), *groups)}
         for name, operand in self.operator.operands.items():
-            takes_part = self.operator.is_backward or self.has_gradients if name == UPSTREAM else not operand.oracle_only
+            takes_part = (
+                self.operator.is_backward or self.has_gradients if name == UPSTREAM else not operand.oracle_only
+            )
             if takes_part and self.knobs.get(name) != (None,) and (operand.shape.terms or operand.shape.star):
                 knobs[f"layout:{name}"] = self._layouts(name, operand)
                 knobs |= {f"shape:{name}": tuple(BROADCAST_FORMS)} if operand.broadcasts else {}

@@ -91,9 +91,11 @@ def multi_head_attention(
     >>> multi_head_attention(x, x, x, 1, 1, [[0.0], [0.0], [1.0]], np.zeros(3), [[1.0]], [0.5])[0].ravel()
     array([1.5, 1.5])
     """
-    tokens, weights = (query, key, value), (qkv_weight, qkv_bias, proj_weight, proj_bias)
-    options = (mask, mask_type, lengths, need_weights, average_attn_weights)
-    return propagate(find_operator("sdpa").formula, *tokens, num_head, *weights, *options)
+    weights = (qkv_weight, qkv_bias, proj_weight, proj_bias)
+    arguments: Any = (query, key, value, num_head, *weights, mask, mask_type, lengths)
+    return propagate(
+        find_operator("sdpa").formula, *arguments, need_weights=need_weights, average_attn_weights=average_attn_weights
+    )
 
 
 @reference
@@ -121,6 +123,7 @@ def propagate(
     mask: Array | None,
     mask_type: int | None,
     lengths: Array | None,
+    *,
     need_weights: bool,
     average_attn_weights: bool,
     **unused: Any,

@@ -35,7 +35,12 @@ class Packing:
     @property
     def options(self) -> dict[str, Any]:
         """One sequence's options for `scaled_dot_product_attention`."""
-        return {"scale": self.scale, "window_size": self.window_size, "enable_gqa": True, "causal_align": "bottom_right"}
+        return {
+            "scale": self.scale,
+            "window_size": self.window_size,
+            "enable_gqa": True,
+            "causal_align": "bottom_right",
+        }
 
     def sequences(self, key_shape: tuple[int, ...]) -> Iterator[tuple[slice, Any]]:
         """Each sequence's rows of the query, and the index of its keys and values."""
@@ -76,7 +81,9 @@ def varlen_attention(
     >>> varlen_attention(q, k, [[[1.0]], [[3.0]], [[7.0]]], [0, 2, 3], [0, 2, 3], 2, 2).ravel()
     array([2., 2., 7.])
     """
-    packing = Packing(cu_seq_q, cu_seq_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, seqused_k, block_table)
+    packing = Packing(
+        cu_seq_q, cu_seq_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, seqused_k, block_table
+    )
     return each_sequence(find_operator("sdpa").formula, query, key, value, packing)
 
 
@@ -109,6 +116,8 @@ def each_sequence_backward(
     totals = VarlenGradients(np.zeros(query.shape), np.zeros(key.shape), np.zeros(value.shape))
     for rows, keys in packing.sequences(key.shape):
         operands = (x.swapaxes(0, 1) for x in (grad_output[rows], query[rows], key[keys], value[keys]))
-        for total, index, part in zip(totals, (rows, keys, keys), attend(*operands, **packing.options)):
-            np.add.at(total, index, part.swapaxes(0, 1))  # sequences may share a page
+        dq, dk, dv = (part.swapaxes(0, 1) for part in attend(*operands, **packing.options)[:3])
+        totals.query[rows] = dq
+        np.add.at(totals.key, keys, dk)  # sequences may share a page
+        np.add.at(totals.value, keys, dv)
     return totals

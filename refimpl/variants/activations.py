@@ -22,7 +22,10 @@ def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
         yield "the sigmoid approximation of GELU, x · σ(1.702 x)", lambda: gated(1.702)
     if op.startswith("leaky_relu"):
         a = arguments["negative_slope"]
-        yield "max(x, a·x), which is LeakyReLU only for a ≤ 1", lambda: np.where(x > a * x, 1, a) * (x if g is None else g)
+        yield (
+            "max(x, a·x), which is LeakyReLU only for a ≤ 1",
+            lambda: np.where(x > a * x, 1, a) * (x if g is None else g),
+        )
         yield "a slope of 1 at x = 0", lambda: np.where(x >= 0, 1, a) * (x if g is None else g)
         yield "a slope of 0 at x = 0", lambda: np.where(x > 0, 1, a * (x != 0)) * (x if g is None else g)
     yield "SiLU, x · σ(x)", lambda: gated(1.0)

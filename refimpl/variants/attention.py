@@ -28,7 +28,10 @@ def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
     yield "a mask that shows one key too many on the right", lambda: seeing((first <= offset) & (offset <= last + 1))
     yield "a window one key too short on the left", lambda: seeing((first < offset) & (offset <= last))
     yield "a window one key too long on the left", lambda: seeing((first - 1 <= offset) & (offset <= last))
-    yield "attention without the last key", lambda: seeing((first <= offset) & (offset <= last) & (np.arange(keys) < keys - 1))
+    yield (
+        "attention without the last key",
+        lambda: seeing((first <= offset) & (offset <= last) & (np.arange(keys) < keys - 1)),
+    )
     if mask is not None and mask.dtype == bool:
         yield "a mask in which True means blocked", lambda: compute(attn_mask=~mask)
         yield "a boolean mask added as 0 and 1", lambda: compute(attn_mask=mask.astype(float))
@@ -41,7 +44,10 @@ def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
         yield "fully masked rows that attend to every key", lambda: compute(attn_mask=finite)
     if arguments["enable_gqa"] and k.shape[-3] == v.shape[-3] > 0:
         heads = np.arange(q.shape[-3]) % k.shape[-3]
-        yield "query head h reading key head h mod Hkv", lambda: compute(key=k[..., heads, :, :], value=v[..., heads, :, :])
+        yield (
+            "query head h reading key head h mod Hkv",
+            lambda: compute(key=k[..., heads, :, :], value=v[..., heads, :, :]),
+        )
 
 
 def scale_variants(arguments: Mapping[str, Any], compute: Compute, value_size: int) -> Variants:

@@ -22,4 +22,7 @@ def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
 
         yield "top-left alignment", lambda: each_sequence(top_left, *operands, Packing(**options))  # type: ignore[call-arg]
     if (table := arguments["block_table"]) is not None:
-        yield "pages taken in order, whatever block_table says", lambda: compute(block_table=np.arange(table.size).reshape(table.shape))
+        yield (
+            "pages taken in order, whatever block_table says",
+            lambda: compute(block_table=np.arange(table.size).reshape(table.shape)),
+        )

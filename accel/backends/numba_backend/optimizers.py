@@ -38,7 +38,9 @@ def _adagrad(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
     _run(adagrad, scalars, s, steps, lists)
 
 
-def _run(loop: Any, scalars: Callable[[float], list[float]], s: Settings, steps: list[Tensor], lists: Any, *flags: bool) -> None:
+def _run(
+    loop: Any, scalars: Callable[[float], list[float]], s: Settings, steps: list[Tensor], lists: Any, *flags: bool
+) -> None:
     from refimpl.jit.loops import on_all_cores
 
     if s.skips:

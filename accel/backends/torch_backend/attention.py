@@ -65,7 +65,9 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is
     q, k, v = (wide(x) if on_cpu else _aligned(x) for x in (query, key, value))
     has_keys = None if visible is None else visible.any(-1, keepdim=True)
     mask = None if visible is None or has_keys is None else visible | ~has_keys
-    out = F.scaled_dot_product_attention(q, k, v, mask, rules.dropout_p, is_causal, scale=rules.scale, enable_gqa=rules.enable_gqa)
+    out = F.scaled_dot_product_attention(
+        q, k, v, mask, rules.dropout_p, is_causal, scale=rules.scale, enable_gqa=rules.enable_gqa
+    )
     if on_cpu:  # where a short row of NaN scores comes out as zeros
         out = out + torch.where(q.isnan().any(-1, keepdim=True), torch.nan, 0.0)
     elif out.requires_grad:
@@ -75,7 +77,9 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is
 
 def _aligned(x: Tensor) -> Tensor:
     """A copy, unless the layout is one that every fused kernel reads correctly."""
-    is_safe = classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
+    is_safe = (
+        classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
+    )
     return x if is_safe else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -96,7 +100,9 @@ def _grouped(x: Tensor, query: Tensor, rules: Rules) -> Tensor:
     return x.repeat_interleave(query.shape[-3] // max(x.shape[-3], 1), -3) if rules.enable_gqa else x
 
 
-def probabilities(query: Tensor, key: Tensor, mask: Tensor | None, visible: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
+def probabilities(
+    query: Tensor, key: Tensor, mask: Tensor | None, visible: Tensor | None, rules: Rules
+) -> tuple[Tensor, Tensor]:
     """The softmax of the scores, in float32 or wider, and the lse."""
     s = wide(query) @ _grouped(wide(key), query, rules).mT * rules.scale_for(query.shape[-1])
     if rules.softcap is not None:

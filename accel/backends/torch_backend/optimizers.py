@@ -32,7 +32,9 @@ def _fused_is_right(s: Settings, steps: list[Tensor], lists: tuple[list[Tensor],
     )
 
 
-def _each(formula: Callable[..., list[Tensor]], s: Settings, steps: list[Tensor], lists: tuple[list[Tensor], ...]) -> None:
+def _each(
+    formula: Callable[..., list[Tensor]], s: Settings, steps: list[Tensor], lists: tuple[list[Tensor], ...]
+) -> None:
     skip = None if s.found_inf is None else torch.as_tensor(s.found_inf).reshape(()) == 1
     for step, p, grad, *state in zip(steps, *lists):
         dtype = wide(p).dtype
@@ -45,7 +47,9 @@ def _each(formula: Callable[..., list[Tensor]], s: Settings, steps: list[Tensor]
             old.copy_(new if skip is None else torch.where(skip, old, new.to(old.dtype)))
 
 
-def adam_formula(s: Settings, t: Tensor, p: Tensor, g: Tensor, m: Tensor, v: Tensor, top: Tensor | None = None) -> list[Tensor]:
+def adam_formula(
+    s: Settings, t: Tensor, p: Tensor, g: Tensor, m: Tensor, v: Tensor, top: Tensor | None = None
+) -> list[Tensor]:
     m, v = s.beta1 * m + (1 - s.beta1) * g, s.beta2 * v + (1 - s.beta2) * g * g
     top = v if top is None else torch.maximum(top, v)
     p = p * (1 - s.lr * s.weight_decay) if s.decoupled else p

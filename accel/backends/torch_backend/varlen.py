@@ -28,7 +28,9 @@ def varlen_attention(
     block_table: Tensor | None = None,
 ) -> Any:
     starts_k, used, table = (None if x is None else x.cpu().numpy() for x in (cu_seq_k, seqused_k, block_table))
-    packing = Packing(cu_seq_q.cpu().numpy(), starts_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, used, table)
+    packing = Packing(
+        cu_seq_q.cpu().numpy(), starts_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, used, table
+    )
     lse_dtype = torch.promote_types(query.dtype, torch.float32)
     outs, lses = [query[:0]], [query.new_empty(query.shape[1], 0, dtype=lse_dtype)]
     for rows, keys in packing.sequences(key.shape):

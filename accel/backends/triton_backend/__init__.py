@@ -19,7 +19,12 @@ def declaration() -> dict[str, Any]:
     """What every kernel here is registered with."""
     if _is_interpreted():  # too slow to be chosen unasked, and its bfloat16 arithmetic is wrong
         return {"backend": "triton", "devices": ["cpu"], "dtypes": ["float32", "float16"]}
-    return {"backend": "triton", "devices": ["cuda", "xpu"], "dtypes": ["float32", "float16", "bfloat16"], "priority": 10}
+    return {
+        "backend": "triton",
+        "devices": ["cuda", "xpu"],
+        "dtypes": ["float32", "float16", "bfloat16"],
+        "priority": 10,
+    }
 
 
 def _is_interpreted() -> bool:

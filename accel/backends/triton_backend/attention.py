@@ -85,12 +85,22 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, g: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         *operands, out, top, total = ctx.saved_tensors
-        q, bias, (rules, scale), wants_dbias = operands[0], operands[3], ctx.settings, ctx.needs_input_grad[3]
+        bias, (rules, scale), wants_dbias = operands[3], ctx.settings, ctx.needs_input_grad[3]
         dq, dk, dv = ((x.new_zeros if ctx.is_empty else x.new_empty)(x.shape) for x in operands[:3])
         d_bias = bias.new_zeros(bias.shape) if wants_dbias else None
         if not ctx.is_empty:
             shared = (*_strided(_readable(g)), top, total, torch.empty_like(top))
-            _launch("query_gradient", tuple(operands), rules, scale, *shared, out, dq, d_bias if wants_dbias else top, int(wants_dbias))
+            _launch(
+                "query_gradient",
+                tuple(operands),
+                rules,
+                scale,
+                *shared,
+                out,
+                dq,
+                d_bias if wants_dbias else top,
+                int(wants_dbias),
+            )
             if any(ctx.needs_input_grad[1:3]):
                 _launch("key_gradients", tuple(operands), rules, scale, *shared, dk, dv)
         return dq, dk, dv, d_bias, None, None

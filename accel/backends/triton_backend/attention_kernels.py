@@ -57,7 +57,9 @@ def _scores(a: T, b: T, i: T, j: T, rules: T, BIAS: T, EDGE: constexpr, GENERAL:
         s *= scale
         e = tl.exp(-2 * tl.abs(s) / tl.where(cap > 0, cap, 1.0))
         slope = tl.where(cap > 0, 4 * e / ((1 + e) * (1 + e)), 1.0)
-        s = tl.where(cap > 0, tl.where(s < 0, -cap, cap) * _tanh_of_half(2 * tl.abs(s) / tl.where(cap > 0, cap, 1.0), e), s)
+        s = tl.where(
+            cap > 0, tl.where(s < 0, -cap, cap) * _tanh_of_half(2 * tl.abs(s) / tl.where(cap > 0, cap, 1.0), e), s
+        )
         s += tl.load(BIAS + i.to(tl.int64) * bias_l + j.to(tl.int64) * bias_s, seen, 0.0)
     else:
         s *= scale * _LOG2E
@@ -68,7 +70,9 @@ def _scores(a: T, b: T, i: T, j: T, rules: T, BIAS: T, EDGE: constexpr, GENERAL:
 def _tanh_of_half(x: T, e: T) -> T:
     """tanh(x / 2), given e = exp(−x). Near 0, where 1 − e cancels, its series."""
     h = 0.25 * x * x
-    return tl.where(x < 0.5, 0.5 * x * (1 + h * (-1 / 3 + h * (2 / 15 + h * (-17 / 315 + h * (62 / 2835))))), (1 - e) / (1 + e))
+    return tl.where(
+        x < 0.5, 0.5 * x * (1 + h * (-1 / 3 + h * (2 / 15 + h * (-17 / 315 + h * (62 / 2835))))), (1 - e) / (1 + e)
+    )
 
 
 @triton.jit
@@ -240,6 +244,8 @@ def key_gradients(
             for tile in range(inner_begin, inner_end):
                 sums = _add_dk_dv(sums, own, queries, _int(tile), rules, bias, BLOCK_M, D, False, GENERAL)
         for n in range(begin, end - (inner_end - inner_begin)):
-            sums = _add_dk_dv(sums, own, queries, _edge(n, inner_begin, inner_end), rules, bias, BLOCK_M, D, True, GENERAL)
+            sums = _add_dk_dv(
+                sums, own, queries, _edge(n, inner_begin, inner_end), rules, bias, BLOCK_M, D, True, GENERAL
+            )
     _store(DK, sums[0] * scale, key_head, start, S, BLOCK_N, D)
     _store(DV, sums[1], key_head, start, S, BLOCK_N, D)

@@ -1,0 +1,64 @@
+"""Print docs/operators.md from the specs. `make docs` runs this."""
+
+import inspect
+
+from refimpl.operators import all_operators
+
+HEAD = """# Operators
+
+Generated from `specs/` by `make docs`. Each operator is `refimpl.<name>` (the float64 reference),
+`refimpl.jit.<name>` (its numba twin) and `accel.<name>` (dispatch to a kernel). One that has gradients also has
+`refimpl.<name>_backward(grad_output, ...)`, which takes the forward's arguments after the upstream gradient.
+
+In a shape, `*B` stands for any number of leading dimensions, whose product is `B`. An *extension* is an argument that
+PyTorch's function lacks. Limits may name the axes that are listed."""
+
+
+def table(headings, rows):
+    rows = [headings, ["---"] * len(headings), *rows]
+    return ["", *("| " + " | ".join(row) + " |" for row in rows)] if len(rows) > 2 else []
+
+
+def operand_row(spec, name, operand):
+    shape = f"`{operand.shape}`"
+    kind = f"list of {shape}" if operand.count else f"broadcasts to {shape}" if operand.broadcasts else shape
+    words = spec.dtypes if name == spec.first else operand.dtypes or (spec.first,)
+    notes = [operand.about, *[f"gradient: {operand.gradient}"] * bool(operand.gradient)]
+    notes += ["in [{:g}, {:g}]".format(*operand.domain)] if operand.domain else []
+    notes += ["updated in place"] * operand.in_place + ["*extension*"] * operand.extension
+    dtypes = ", ".join(f"as `{word}`" if word in spec.operands else word for word in words)
+    return [f"`{name}`", f"{kind}; {dtypes}", "; ".join(notes)]
+
+
+def option_row(name, option):
+    kind = " or ".join(f"`{choice!r}`" for choice in option.choices) or option.type
+    return [f"`{name}`", kind, option.about + "; *extension*" * option.extension]
+
+
+def section(operator):
+    spec, parameters = operator.spec, operator.signature.parameters
+    signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()])
+    aliases = "".join(f" Also `{alias}`." for alias in spec.aliases)
+    lines = ["", f"## {spec.name}", "", spec.summary + aliases, "", f"`{spec.name}{signature}`"]
+    rows = [
+        operand_row(spec, name, spec.operands[name]) if name in spec.operands else option_row(name, spec.options[name])
+        for name in parameters
+    ]
+    lines += table(["Argument", "Takes", "Meaning"], rows)
+    results = (f"`{name}`, {o.about}" + f" (with `{o.when}`)" * bool(o.when) for name, o in spec.outputs.items())
+    lines += ["", f"- **Returns:** {'; '.join(results)}."]
+    axes = (f"`{name}` {a.about}" for name, a in spec.axes.items() if a.sizes or a.product)
+    lines += [f"- **Axes:** {'; '.join(axes)}."]
+    lines += [f"- **Constraint** `{name}`: {each.says}." for name, each in spec.constraints.items()]
+    lines += [f"- **Regression cases:** {', '.join(f'`{name}`' for name in spec.regressions)}."] * bool(
+        spec.regressions
+    )
+    return lines
+
+
+def page():
+    return "\n".join([HEAD, *(line for operator in all_operators() for line in section(operator))]) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,134 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import python
+
+import accel
+import refimpl
+from accel import registry
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    accel.gelu(torch.ones(1))  # loads the built-in backends
+    monkeypatch.setattr(registry, "_KERNELS", registry.registered())
+    torch.manual_seed(0)
+    yield
+    registry.DECISIONS.clear()
+
+
+def test_a_refusal_lists_every_reason_and_who_would_accept():
+    def square(L, S):
+        return L == S
+
+    @accel.register("sdpa", backend="mine", dtypes=["half"], axes={"E": [64]}, layouts=[], where=square, grad=False)
+    def attention(q, k, v, is_causal=False):
+        return "ran"
+
+    q, k = torch.ones(1, 2, 8, 3).mT, torch.ones(1, 2, 5, 8, requires_grad=True)
+    with pytest.raises(accel.UnsupportedCall) as refusal:
+        accel.sdpa(q, k, k, scale=0.5, backend="mine")
+    assert str(refusal.value).splitlines()[2:] == [
+        "  - dtype is float32; it takes float16",
+        "  - scale is 0.5; it takes None",
+        "  - E is 8; it takes 64",
+        "  - square does not hold (L=3, S=5)",
+        "  - query is transposed; it takes contiguous",
+        "  - the call needs gradients; it has none",
+        'Backend "torch" accepts it. Leave out backend= to choose automatically.',
+    ]
+    q = torch.ones(1, 2, 3, 64).half()
+    assert accel.sdpa(q, q, q, is_causal=True, backend="mine") == "ran"
+
+
+def test_an_outside_kernel_runs_unasked_only_with_a_priority():
+    x = torch.ones(3)
+    accel.register("mish", backend="shy")(lambda x: "shy")
+    assert torch.equal(accel.mish(x), F.mish(x))
+    accel.register("mish", backend="eager", priority=50, grad=False, axes={"N": [3]})(lambda x: "eager")
+    assert (accel.mish(x), accel.mish(x, backend="shy")) == ("eager", "shy")
+    assert isinstance(accel.mish(torch.ones(4)), torch.Tensor)
+    assert accel.mish(x.requires_grad_()).requires_grad
+    with torch.no_grad():
+        assert accel.mish(x) == "eager"
+
+
+def test_options_are_sent_by_the_signature():
+    class Layer(torch.nn.Module):
+        def forward(self, x, approximate):
+            return approximate
+
+    accel.register("gelu", backend="module")(Layer())
+    accel.register("sdpa", backend="all")(lambda *args, **options: list(options))
+    accel.register("gelu", backend="pinned", options={"approximate": "tanh"})(lambda x: "assumed")
+    x = torch.ones(2, 2)
+    assert accel.gelu(x, backend="module") == "none"
+    assert accel.sdpa(x, x, x, backend="all") == ["attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"]
+    assert accel.gelu(x, "tanh", backend="pinned") == "assumed"
+    with pytest.raises(accel.UnsupportedCall, match="approximate is 'none'; it takes 'tanh'"):
+        accel.gelu(x, backend="pinned")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: accel.register("gelu", axes={"E": [1]}), "unknown axis 'E' for gelu.* ndim, M, N, numel"),
+        (lambda: accel.register("gelu", axes={"N": []}), "must be a list or range"),
+        (lambda: accel.register("gelu", dtypes=["int32"]), "gelu takes float32"),
+        (lambda: accel.register("gelu", layouts=["tiled"]), "unknown layout 'tiled'"),
+        (lambda: accel.register("gelu", devices=["gpu"]), "unknown device 'gpu'"),
+        (lambda: accel.register("gelu", options={"approximate": ["fast"]}), "must be 'none' or 'tanh'"),
+        (lambda: accel.register("gelu", backend="torch")(F.gelu), "is built in"),
+        (lambda: accel.register("sdpa")(lambda q, k: q), "takes 2 by position"),
+        (lambda: accel.register("sdpa")(lambda q, k, v, causal: q), "needs an argument 'causal'"),
+        (lambda: accel.register("sdpa", where=lambda L, Z: True), "unknown axis or option 'Z'"),
+        (lambda: accel.register("sdpa", options={"is_causal": [0, 1]})(lambda q, k, v: q), "no parameter of that"),
+        (lambda: accel.gelu(torch.ones(1), backend="troch"), "Did you mean 'torch'"),
+        (lambda: accel.gelu(torch.ones(1).numpy()), "must be a dense torch tensor"),
+        (lambda: accel.gelu(torch.ones(1).int()), "input has dtype int32"),
+        (lambda: accel.binary_cross_entropy(torch.ones(1), torch.ones(1, device="meta")), "target is on meta"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(refimpl.InvalidInput, match=message):
+        call()
+
+
+def test_a_backend_that_cannot_run_says_why():
+    code = "import accel, torch; accel.gelu(torch.ones(1), backend='triton')"
+    error = python("-c", code, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0").stderr
+    assert 'BackendUnavailable: backend "triton" cannot run here: there is no GPU' in error
+
+
+def test_autocast_follows_torch():
+    x, half = torch.rand(1, 2, 4, 8), torch.rand(4).bfloat16()
+    calls = [("scaled_dot_product_attention", [x] * 3), ("binary_cross_entropy", [half] * 2), ("gelu", [x])]
+    for name, args in [*calls, ("scaled_dot_product_attention", [x.double()] * 3)]:
+        getattr(accel, name)(*args)  # a remembered decision must not skip the cast
+        with torch.autocast("cpu"):
+            assert getattr(accel, name)(*args).dtype == getattr(F, name)(*args).dtype
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_attention_is_attention_within_each_sequence(layout):
+    parts = [[torch.randn(n, 2, 8, requires_grad=True) for n in lengths] for lengths in ((3, 5), (4, 2), (4, 2))]
+    q, k, v = (torch.nested.as_nested_tensor(each, layout=layout).transpose(1, 2) for each in parts)
+    out = accel.sdpa(q, k, v, is_causal=True)
+    assert (out.layout, (out + q).is_nested if layout == torch.jagged else True) == (layout, True)
+    for result, *leaves in zip(out.unbind(), *parts):
+        operands = [x.transpose(0, 1) for x in leaves]
+        refimpl.assert_correct(result, "sdpa", *operands, is_causal=True)
+        gradients = [x.transpose(0, 1) for x in torch.autograd.grad(result.sum(), leaves, retain_graph=True)]
+        refimpl.assert_correct(gradients, "sdpa_backward", torch.ones_like(result), *operands, is_causal=True)
+
+
+def test_nested_multi_head_attention_matches_each_sequence_alone():
+    sequences = [torch.randn(n, 8) for n in (3, 5, 1)]
+    layer = (8, 2, torch.randn(24, 8) / 3, torch.randn(24), torch.randn(8, 8) / 3, torch.randn(8))
+    x = torch.nested.as_nested_tensor(sequences, layout=torch.jagged)
+    out, weights = accel.multi_head_attention(x, x, x, *layer)
+    for tokens, result, square in zip(sequences, out.unbind(), weights):
+        n, alone = len(tokens), [tokens[None]] * 3
+        refimpl.assert_correct((result[None], square[None, :n, :n]), "multi_head_attention", *alone, *layer)
+        assert square.count_nonzero() == n * n
