@@ -31,7 +31,8 @@ class Experiments:
     def __init__(self, examiner: Examiner, failure: Failure, *, afresh: bool = False) -> None:
         self.examiner, self.space, self.failure = examiner, failure.space, failure
         self.afresh = afresh  # whether every run needs a new worker, because the kernel keeps state
-        self.seeds = 1 if afresh or failure.outcome.symptom != "wrong" else _SEEDS
+        self.depends_on_values = failure.outcome.symptom == "wrong" and not afresh
+        self.seeds = _SEEDS if self.depends_on_values else 1
         self.is_steady = True  # whether it fails whatever the seed
         self._dearest = max(2 * cost(self.space, failure.recipe), 10 * USUAL_COST)
         self._known: dict[str, Outcome | None] = {}

@@ -176,7 +176,8 @@ def _are_one(first: Fault, second: Fault) -> bool:
     if not first.claims or first.first.outcome.kind != second.first.outcome.kind:
         return False
     if shared:
-        return bool(shared - _COMMON) or ours <= theirs or theirs <= ours
+        options = [{each for each in side if each.startswith("option:")} for side in (ours, theirs)]
+        return bool(shared - _COMMON) or ours <= theirs or theirs <= ours or options[0] == options[1] != set()
     # A marginal failure shows only under circumstances that enlarge it, and those do not make it another fault.
     if any(identity.partition(":")[0] in _STRUCTURAL for identity in ours):
         return False

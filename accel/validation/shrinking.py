@@ -42,7 +42,7 @@ def smallest_case(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bo
     """The smallest failure to show, for which lucky values will do."""
 
     def lucky(each: Recipe) -> Recipe | None:
-        seeds = [] if avoid(each) else lab.reseeded(each, _LUCKY_SEEDS if lab.seeds > 1 else 1)
+        seeds = [] if avoid(each) else lab.reseeded(each, _LUCKY_SEEDS if lab.depends_on_values else 1)
         return next((one for one in seeds if lab.is_as_clear(lab.run(one))), None)
 
     outcome = lab.run(_descend(lab, recipe, lucky))

@@ -4,10 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accel.backends.torch_backend.attention import attention
 from accel.registry import register
 from refimpl.ops.varlen import Packing
+
+# Not cuDNN, which builds a new plan for every pair of lengths.
+_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @register("varlen_attention", backend="torch", priority=0)
@@ -35,7 +39,8 @@ def varlen_attention(
     outs, lses = [query[:0]], [query.new_empty(query.shape[1], 0, dtype=lse_dtype)]
     for rows, keys in packing.sequences(key.shape):
         q, k, v = (x.transpose(0, 1)[None] for x in (query[rows], key[keys], value[keys]))
-        result = attention(q, k, v, return_lse=return_lse, **packing.options)
+        with sdpa_kernel(_ANY_LENGTH):
+            result = attention(q, k, v, return_lse=return_lse, **packing.options)
         outs.append((result[0] if return_lse else result)[0].transpose(0, 1))
         lses += [result[1][0]] if return_lse else []
     return (torch.cat(outs), torch.cat(lses, 1)) if return_lse else torch.cat(outs)
