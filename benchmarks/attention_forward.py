@@ -24,5 +24,6 @@ for causal in (False, True):
     gigaflop = 4 * B * H * L * L * E / (2 if causal else 1) / 1e9
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         for name, call in (("triton", ours), ("flash", flash)):
-            median, slow, fast = (gigaflop / ms for ms in triton.testing.do_bench(call, quantiles=[0.5, 0.8, 0.2]))
-            print(f"causal={causal!s:5}  {name:6}  {median:.0f} TFLOP/s  (middle 60%: {slow:.0f} to {fast:.0f})")
+            eager = gigaflop / triton.testing.do_bench(call, warmup=100, rep=400, return_mode="median")
+            graph = gigaflop / triton.testing.do_bench_cudagraph(call, rep=50, return_mode="median")
+            print(f"causal={causal!s:5}  {name:6}  {eager:.0f} TFLOP/s call by call, {graph:.0f} in a CUDA graph")

@@ -12,11 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 REFUSALS = (
     "No available kernel",
     "No viable backend",
-    "is not correctly aligned",
+    "_ptr is not correctly aligned",
     "invalid dtype for bias",
     "Expected p_dropout < 1",
     "Dropout probability cannot be 1",
-    "Dimension out of range",  # a mask of fewer than two dimensions
+    "no kernel found to launch",
+    "last dimension must be contiguous",
+    "Dimension out of range",  # a mask of one dimension
+    "but tensor has no dimensions",  # or of none
 )
 
 

@@ -3,6 +3,8 @@
 from accel.validation.experiments import Experiments, Failure
 from refimpl.generation.space import Recipe
 
+_LIKELIEST = 3
+
 
 def with_history(lab: Experiments, failure: Failure) -> Recipe | None:
     """The failure's recipe with as few earlier calls as still fail it in a new process. None if no calls do."""
@@ -19,6 +21,9 @@ def with_history(lab: Experiments, failure: Failure) -> Recipe | None:
         {knob: value for knob, value in each.items() if value != base.get(knob) and knob != "earlier"}
         for each in usable
     ]
+    for call in sorted(calls, key=len)[:_LIKELIEST]:  # a cache is most often spoiled by the call that is most alike
+        if fails_after([call]):
+            return recipe | {"earlier": (call, *recipe["earlier"])}
     if not calls or not fails_after(calls):
         return None
     step = (len(calls) + 1) // 2

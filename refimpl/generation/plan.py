@@ -257,11 +257,16 @@ class _Planner:
         if base is None:
             return
         changes: list[Recipe] = [{}]
-        for knob in (*self._flags, *self.space.free_axes, f"layout:{self.spec.first}"):
+        for knob in (*self._flags, *self.space.free_axes):
             others = [value for value in self.space.knobs.get(knob, ()) if value not in (base[knob], 0)]
             changes += [{knob: others[-1 if knob in self.space.free_axes and others[-1] < 8 else 0]}] if others else []
         for change in changes:
             yield self.quiet({"earlier": ({**change, "seed": self.rng.getrandbits(31)},)})
+        for knob in (
+            knob for knob in self.space.knobs if knob.startswith("layout:") and self.space.is_active(knob, base)
+        ):
+            for variant in self.space.knobs[knob][1:3]:
+                yield self.quiet({knob: variant, "earlier": ({knob: "contiguous"},)})
         yield from self._reshapes()
 
     def _reshapes(self) -> Iterator[Recipe | None]:

@@ -12,6 +12,8 @@ from accel.registry import register
 from refimpl.layouts import ALIGNMENT, classify
 from refimpl.ops.attention import Rules
 
+_FEWEST_KEYS = 32  # the CPU's fused kernel turns a row of NaN scores into zeros if it is shorter than a vector
+
 
 @register("sdpa", backend="torch", priority=0)
 def attention(
@@ -54,6 +56,7 @@ def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> 
         and rules.dropout_p < 1
         and rules.scale_for(query.shape[-1]) > 0
         and query.ndim == 4
+        and (key.shape[-2] >= _FEWEST_KEYS or not query.is_cpu)
         and key.shape[:-1] == value.shape[:-1]
         and query.shape[: 1 if rules.enable_gqa else 2] == key.shape[: 1 if rules.enable_gqa else 2]
         and all(x.numel() for x in (query, key, value))
@@ -68,9 +71,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is
     out = F.scaled_dot_product_attention(
         q, k, v, mask, rules.dropout_p, is_causal, scale=rules.scale, enable_gqa=rules.enable_gqa
     )
-    if on_cpu:  # where a short row of NaN scores comes out as zeros
-        out = out + torch.where(q.isnan().any(-1, keepdim=True), torch.nan, 0.0)
-    elif out.requires_grad:
+    if out.requires_grad and not on_cpu:
         out.register_hook(functools.partial(_with_strides, out.stride()))
     return (out if has_keys is None else out.masked_fill(~has_keys, 0)).to(query.dtype)
 

@@ -17,6 +17,7 @@ from refimpl.ops.attention import Rules
 _LARGEST_HEAD = 256
 _MULTIPLE = 16  # Triton compiles one kernel for all strides and addresses that are multiples of this
 _LONGEST_STRIDE = 1 << 23  # offsets within a tile are 32-bit
+_COMPILED: dict[Any, Any] = {}
 
 
 @functools.cache
@@ -44,10 +45,20 @@ def _launch(kernel: str, operands: tuple[Any, ...], rules: Rules, scale: float, 
     by_keys = kernel == "key_gradients"
     programs = key_heads * -(-keys // config["BLOCK_N"]) if by_keys else heads * -(-queries // config["BLOCK_M"])
     bias_arguments = (bias, *bias.stride()) if general else (q, 0, 0, 0, 0)
-    sizes = (heads, heads // key_heads, queries, keys, *rules.band(queries, keys), scale, rules.softcap or 0.0)
+    sizes = (heads, heads // key_heads, queries, keys, *rules.band(queries, keys), scale, float(rules.softcap or 0.0))
+    strided = (*_strided(q), *_strided(k), *_strided(v), *bias_arguments, *rest)
+    arguments = (*strided, *sizes, size, general, config["BLOCK_M"], config["BLOCK_N"])
+    # Triton takes longer to work out which variant these arguments need than a short kernel runs. Addresses and
+    # strides are always multiples of 16 here, so while every number fits in 32 bits there is only one.
+    is_usual = max([each for each in strided if type(each) is int]) < 2**31 and queries + keys < 2**30
+    variant = (kernel, q.device, q.dtype, size, general) if is_usual else None
     with on_device_of(q):
-        launch = getattr(kernels, kernel)[(batch * programs,)]
-        launch(*_strided(q), *_strided(k), *_strided(v), *bias_arguments, *rest, *sizes, size, general, **config)
+        if compiled := _COMPILED.get(variant):
+            compiled[batch * programs, 1, 1](*arguments)
+        else:
+            settings = {name: value for name, value in config.items() if not name.startswith("BLOCK")}
+            compiled = getattr(kernels, kernel)[(batch * programs,)](*arguments, **settings)
+            _COMPILED[variant] = compiled if is_usual and q.is_cuda else None
 
 
 def _strided(x: Tensor) -> tuple[Tensor, int, int, int]:
