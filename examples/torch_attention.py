@@ -13,6 +13,7 @@ REFUSALS = (
     "No available kernel",
     "No viable backend",
     "_ptr is not correctly aligned",
+    "is not correctly aligned (strideM)",
     "invalid dtype for bias",
     "Expected p_dropout < 1",
     "Dropout probability cannot be 1",

@@ -117,6 +117,17 @@ def test_a_backward_may_round_the_probabilities_before_it_uses_them_for_ds():
     assert refimpl.check((None, dk * 2), "sdpa_backward", g, q, k, v).status == "fail"
 
 
+def test_dropout_may_be_applied_to_stored_probabilities_in_the_storage_type():
+    """torch's memory-efficient backward does that, with the gain rounded too: three roundings rather than one."""
+    torch.manual_seed(0)
+    q, g = torch.randn(2, 500, 1, 8).half()
+    k, v = torch.randn(2, 500, 4, 8).half()
+    p = (q.float() @ k.float().mT / 8**0.5).softmax(-1).half() * torch.tensor(4 / 3).half()
+    dv, dropout = (p.float().mT @ g.float()).half(), {"dropout_p": 0.25, "dropout_mask": torch.tensor(True)}
+    assert refimpl.check((None, None, dv), "sdpa_backward", g, q, k, v, **dropout).ok
+    assert not refimpl.check((None, None, dv * 1.004), "sdpa_backward", g, q, k, v, **dropout).ok
+
+
 def test_importing_is_light():
     heavy = "{'torch', 'numba', 'hypothesis', 'triton'}"
     code = f"import refimpl, accel, sys; refimpl.check([0.0], 'mish', [0.0]); print({heavy} & set(sys.modules))"

@@ -30,3 +30,6 @@ def turned(*knobs: str) -> Callable[[Space, Recipe], bool]:
     return lambda space, recipe: any(
         knob in recipe and recipe[knob] != space.simplest[knob] and space.is_active(knob, recipe) for knob in knobs
     )
+
+
+HUGE = Cause("passes at ordinary sizes, and fails once offsets pass 2³¹ elements", "huge", "huge", turned("huge"))

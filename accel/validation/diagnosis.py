@@ -73,7 +73,7 @@ def _history(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
 
 def _knobs(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
     space = lab.space
-    for knob in (*space.knobs, "special", "huge", "offset"):
+    for knob in (*space.knobs, "special", "offset"):
         if knob in space.free_axes or recipe[knob] == space.simplest[knob] or not space.is_active(knob, recipe):
             continue
         if lab.passes(lab.vary(recipe, {knob: space.simplest[knob]})):
@@ -133,8 +133,6 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
         yield Cause(
             "passes once every operand's storage offset is 0", "offset", "layout", turned(knob), _without_offsets
         )
-    elif knob == "huge":
-        yield Cause("passes at ordinary sizes, and fails once offsets pass 2³¹ elements", "huge", "huge", **plain)
     elif knob == "members":
         how = (
             "the tensors' sizes differ"

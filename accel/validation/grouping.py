@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from accel.validation.causes import Cause
+from accel.validation.causes import HUGE, Cause
 from accel.validation.diagnosis import diagnose
 from accel.validation.experiments import CLEAR, Experiments, Failure
 from accel.validation.history import with_history
@@ -130,6 +130,8 @@ class Grouper:
         """None if it does not repeat in a new process. `afresh` is for kernels that remember earlier calls."""
         lab = Experiments(self.examiner, failure, afresh=afresh)
         lab.allot(*_SHRINK)
+        if failure.recipe["huge"] and lab.passes(lab.vary(failure.recipe, {"huge": None})):
+            return Fault(failure, failure.outcome, [HUGE])  # it cannot be small, and each try takes gigabytes
         self.examiner.restart()
         if afresh:
             recipe = with_history(lab, failure)

@@ -108,7 +108,8 @@ class Rows:
             return x
         if self.rules.dropout_p == 1:
             return exact_product(x, lift(x, 0.0))
-        gain = 1 / (1 - setting(self.model, self.rules.dropout_p))
+        # torch's memory-efficient kernel keeps the mask, gain included, as a tile in the storage type.
+        gain = (1 / (1 - setting(self.model, self.rules.dropout_p))).stored()
         return np.where(self.keep, x * gain, 0.0)  # type: ignore[call-overload,no-any-return]
 
     @functools.cached_property
@@ -118,8 +119,8 @@ class Rows:
 
     @functools.cached_property
     def weights(self) -> Inexact:
-        """The probabilities as they meet the values."""
-        return self._dropped(self.stored_p)
+        """The probabilities as they meet the values. With dropout they may be stored both before and after it."""
+        return self._stored(self._dropped(self.stored_p)) if self.rules.dropout_p else self.stored_p
 
     def output(self) -> Inexact:
         out = partial_product(self.weights, self.v, self.v.shape[-2])

@@ -12,6 +12,7 @@ from accel.registry import register
 from refimpl.layouts import ALIGNMENT, classify
 from refimpl.ops.attention import Rules
 
+_MOST_BLOCKS = 65535  # CUDA's limit on a grid's second and third axes, where fused kernels put the heads and the batch
 _FEWEST_KEYS = 32  # the CPU's fused kernel turns a row of NaN scores into zeros if it is shorter than a vector
 
 
@@ -56,6 +57,7 @@ def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> 
         and rules.dropout_p < 1
         and rules.scale_for(query.shape[-1]) > 0
         and query.ndim == 4
+        and max(query.shape[:2]) <= _MOST_BLOCKS
         and (key.shape[-2] >= _FEWEST_KEYS or not query.is_cpu)
         and key.shape[:-1] == value.shape[:-1]
         and query.shape[: 1 if rules.enable_gqa else 2] == key.shape[: 1 if rules.enable_gqa else 2]
