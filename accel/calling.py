@@ -1,5 +1,6 @@
 """How a kernel is called: required arguments by position, and by keyword the options that its signature names."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +23,18 @@ class Convention:
         return function(*(arguments[name] for name in operator.required), **keywords)
 
 
+def bound_options(function: Callable[..., Any], operator: Operator) -> dict[str, Any]:
+    """The options that a `functools.partial` has fixed. Sending them would test some other function."""
+    keywords = function.keywords if isinstance(function, functools.partial) else {}
+    return {name: value for name, value in keywords.items() if name in operator.spec.options}
+
+
 def read_convention(function: Callable[..., Any], operator: Operator, name: str) -> Convention:
+    read, bound = _read_signature(function, operator, name), bound_options(function, operator)
+    return Convention(tuple(each for each in read.options if each not in bound), read.saved)
+
+
+def _read_signature(function: Callable[..., Any], operator: Operator, name: str) -> Convention:
     try:
         parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     except (TypeError, ValueError):  # built in, as torch's own functions are

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from accel.calling import Convention, hold_unsent, read_convention
+from accel.calling import Convention, bound_options, hold_unsent, read_convention
 from accel.devices import device_type
 from accel.errors import BackendUnavailable
 from refimpl.errors import InvalidInput, unknown
@@ -52,6 +52,8 @@ class Kernel:
 def make_kernel(function: Callable[..., Any], operator: Operator, limits: Limits, name: str) -> Kernel:
     if not callable(function):
         raise InvalidInput(f"{name} is a {type(function).__name__}; a kernel must be a function or a module.")
+    bound = parse_limits(operator, options={key: [value] for key, value in bound_options(function, operator).items()})
+    limits = replace(limits, options={**bound.options, **limits.options})
     return Kernel(function, operator, name, limits, read_convention(function, operator, name))
 
 

@@ -49,6 +49,8 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     verdict = judge_all(results, expectation.truths(dtype, allowed)) if results else Verdict((), "")
     if verdict.status != "fail":
         return verdict
+    if not all(hasattr(part, "dtype") for part in parts.values()):
+        return Verdict(verdict._outputs, "Python numbers are judged as float64; pass an array of the kernel's dtype")
     cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
     return Verdict(verdict._outputs, allowance_note(cure)) if cure else verdict
 

@@ -157,3 +157,18 @@ def test_a_triton_kernel_in_an_unguarded_script_reaches_the_worker(command):
     Path("script.py").write_text(TRITON_SCRIPT)
     done = python(*command, TRITON_INTERPRET="1")
     assert done.stdout.split() == ["started", "True"], done.stderr
+
+
+def test_a_finding_of_an_unguarded_script_replays_without_validating_again():
+    Path("mine.py").write_text(
+        "import accel\n"
+        "def kernel(x): return x * 1\n"
+        "report = accel.validate(kernel, 'mish', dtypes=['f32'], suites=['core'], axes={'N': [5], 'M': [2]}, seed=0)\n"
+        "open('runs', 'a').write('.')\n"
+    )
+    python("mine.py")
+    (case,) = Path(".accel/failures").glob("*.safetensors")
+    assert accel_command("replay", case).returncode == 1
+    assert Path("runs").read_text() == "."
+    assert "but the truth is" in python(case.with_suffix(".py")).stderr
+    assert Path("runs").read_text() == ".."

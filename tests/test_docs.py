@@ -2,10 +2,10 @@ import re
 import runpy
 
 import pytest
+from support import ROOT, python
 
 import accel
 import refimpl
-from support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {

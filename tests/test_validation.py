@@ -1,3 +1,4 @@
+import functools
 import os
 import time
 
@@ -249,3 +250,27 @@ def test_a_stride_that_overflows_32_bits_needs_the_huge_suite():
     limits = {"axes": {"ndim": [2], "M": [5]}, "grad": False, "dtypes": ["float16"]}
     assert validate(wraps, **limits).ok
     assert "offsets pass 2³¹" in str(only_finding(validate(wraps, suites=["huge"], **limits)))
+
+
+def test_tile_edges_of_the_flattened_input_are_constructed():
+    report = validate(lambda x: F.mish(x) * (x.numel() != 257), examples=0, suites=["core"], grad=False)
+    assert only_finding(report).case.args[0].size == 257
+
+
+def test_what_a_partial_has_fixed_is_not_overridden():
+    kernel, settings = (
+        functools.partial(F.gelu, approximate="tanh"),
+        {"suites": ["core"], "axes": {"N": [37], "M": [2]}},
+    )
+    assert validate(kernel, "gelu", **settings).ok
+    assert "matches tanh GELU" in str(validate(kernel, "gelu", options={"approximate": ["none"]}, **settings))
+
+
+@pytest.mark.parametrize("kernel", [torch.nn.Mish, lambda x: torch.ops.aten.mish(x) + 0 * torch.backends.cudnn.enabled])
+def test_classes_and_torch_s_odd_modules_reach_the_worker(kernel):
+    assert validate(kernel, suites=["core"], axes={"N": [5], "M": [2]}).ok
+
+
+def test_limits_that_nothing_meets_are_named():
+    with pytest.raises(refimpl.InvalidInput, match=r"no call of mish .* where\(dtype\)"):
+        validate(F.mish, where=lambda dtype: dtype == torch.float32)

@@ -86,6 +86,13 @@ def _plan(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list[_Jo
                     f"the limits on axes ask for a case with {sizes}: more than the {LARGEST_COST:,} numbers that the "
                     "oracle takes on. Give a range, whose far end need not be tried."
                 )
+        if "core" in settings.suites and not any(job.cases):
+            named = ", ".join(
+                [*(f"axes[{a!r}]" for a in job.kernel.limits.axes), *(c.name for c in job.kernel.limits.where)]
+            )
+            raise InvalidInput(
+                f"no call of {job.kernel.operator.name} was found that meets the limits: check {named or 'options'}."
+            )
     return jobs
 
 

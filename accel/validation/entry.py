@@ -6,6 +6,7 @@ from typing import Any
 from accel.reports.report import Report
 from accel.reports.terminal import progress_bar
 from accel.validation.campaign import run_campaign
+from accel.validation.loading import stop_if_loading
 from accel.validation.selection import select
 from accel.validation.settings import parse_settings
 
@@ -36,6 +37,7 @@ def validate(
     `kernel` is a function, a module, or a target as on the command line. A registered kernel needs no `op` and brings
     its own limits, which those given here narrow. docs/validating.md describes each limit and setting.
     """
+    stop_if_loading()
     limits = {"dtypes": dtypes, "axes": axes, "layouts": layouts, "options": options, "allow": allow, "where": where}
     settings = parse_settings(
         seed=seed,

@@ -42,7 +42,8 @@ class Archive:
         except InvalidInput:  # a read-only working folder is no reason to lose a failure
             self.folder = Path(tempfile.mkdtemp(prefix="accel-failures-"))
         content = encode_case(outcome.case, self._about)
-        path = self.folder / f"{outcome.case.op}-{hashlib.sha256(content).hexdigest()[:8]}.safetensors"
+        digest = hashlib.sha256(content + outcome.text.encode(errors="replace")).hexdigest()
+        path = self.folder / f"{outcome.case.op}-{digest[:8]}.safetensors"
         if not path.exists():
             self._provisional.add(path)
         write_atomically(path, content)

@@ -8,7 +8,7 @@ import torch
 
 from accel.devices import present_devices, usable_device
 from accel.registry import BUILT_IN, Kernel, kernels_of, make_kernel, name_of_function, registered, why_unavailable
-from accel.validation.targets import load_target, target_of
+from accel.validation.targets import as_function, load_target, target_of
 from refimpl.errors import InvalidInput, listing
 from refimpl.limits import parse_limits
 from refimpl.operators import all_operators, find_operator
@@ -47,12 +47,9 @@ def find(target: Target) -> tuple[Callable[..., Any] | Sequence[Kernel], str]:
         return [replace(kernel, target=name) for name in usable for kernel in kernels_of(name)], "the built-in backends"
     if isinstance(target, str):
         return load_target(target), target
-    if not callable(target):
-        raise InvalidInput(
-            f"the kernel is a {type(target).__name__}; it must be a function, a module or a backend's name."
-        )
+    label, target = name_of_function(target), as_function(target, "the kernel")
     own = [replace(kernel, target=target_of(target)) for kernel in registered() if kernel.function is target]
-    return own or target, name_of_function(target)
+    return own or target, label
 
 
 def _narrowed(kernels: list[Kernel], limits: Mapping[str, Any]) -> list[Kernel]:

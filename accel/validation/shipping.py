@@ -2,7 +2,6 @@
 
 import importlib.abc
 import importlib.machinery
-import importlib.util
 import io
 import linecache
 import os
@@ -17,6 +16,7 @@ import cloudpickle
 import torch
 
 from accel.registry import BUILT_IN, Kernel
+from accel.validation.loading import loading_kernel, script_spec
 from refimpl.errors import InvalidInput
 
 
@@ -27,7 +27,8 @@ class Parcel:
 
     def open(self) -> Callable[..., Any]:
         sys.meta_path.insert(0, _Finder(self.files))
-        return pickle.loads(self.pickled)  # type: ignore[no-any-return]
+        with loading_kernel():
+            return pickle.loads(self.pickled)  # type: ignore[no-any-return]
 
 
 def entry_point(kernel: Kernel) -> Callable[..., Any]:
@@ -53,7 +54,7 @@ def pack(kernel: Kernel) -> Parcel:
         pickler.dump(entry_point(kernel))
     except Exception as error:
         if kernel.target is None or kernel.function.__module__ == "__main__":
-            advice = "Define it at the top of a module, or pass isolate=False to run it in this process."
+            advice = "Move it to a module that this one imports, or pass isolate=False to run it in this process."
             raise InvalidInput(f"{kernel.name} cannot be sent to the worker process ({error}). {advice}") from None
         return Parcel(pickle.dumps(_ByTarget(kernel.target)), {})
     return Parcel(stream.getvalue(), pickler.files)
@@ -89,6 +90,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.files[module.__name__] = os.path.abspath(str(module.__file__))
         if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             return _torch_operator, (str(obj),)
+        if isinstance(obj, ModuleType) and kind is not ModuleType:  # torch.ops and torch.backends.cudnn, for instance
+            if obj.__name__.startswith("torch.ops."):
+                return _torch_operator, (obj.__name__.removeprefix("torch.ops."),)
+            return importlib.import_module, (obj.__name__,)
         if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
             return _reduce_triton(obj)
         return super().reducer_override(obj)
@@ -125,7 +130,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name in self.files:
-            return importlib.util.spec_from_file_location(name, self.files[name])
+            return script_spec(name, self.files[name])
         if any(each.startswith(f"{name}.") for each in self.files) and not importlib.machinery.PathFinder.find_spec(
             name, path
         ):

@@ -13,7 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from accel.registry import BUILT_IN, Kernel, backend_names, kernels_of, registered
+from accel.validation.loading import loading_kernel, script_spec
 from refimpl.errors import InvalidInput, unknown
 
 
@@ -45,16 +48,19 @@ def load_function(target: str) -> Callable[..., Any]:
     except AttributeError:
         own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise unknown("function", name, own[:40], f"in {place}") from None
+    return as_function(found, target)
+
+
+def as_function(found: Any, label: str) -> Callable[..., Any]:
+    """A module class is instantiated, and an autograd function is called through `apply`."""
     if inspect.isclass(found):
         try:
-            found = getattr(found, "apply") if hasattr(found, "backward") and hasattr(found, "apply") else found()  # noqa: B009
+            found = found.apply if issubclass(found, torch.autograd.Function) else found()
         except Exception as error:
-            raise InvalidInput(
-                f"{target} is a class, and {name}() raised {error!r}. Name an instance instead."
-            ) from None
+            raise InvalidInput(f"{label} is a class, and making one raised {error!r}. Give an instance.") from None
     if not callable(found):
-        raise InvalidInput(f"{target} is a {type(found).__name__}; it must be a function or a module class.")
-    return found
+        raise InvalidInput(f"{label} is a {type(found).__name__}; it must be a function or a module.")
+    return found  # type: ignore[no-any-return]
 
 
 def target_of(function: Any) -> str | None:
@@ -94,7 +100,8 @@ def _import(place: str) -> ModuleType:
     if str(Path.cwd()) not in sys.path and "" not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return _import_file(Path(place).resolve()) if is_file else importlib.import_module(place)
+        with loading_kernel():
+            return _import_file(Path(place).resolve()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and not is_file and f"{place}.".startswith(f"{error.name}."):
             advice = "A target may also be file.py, a module, or either with :NAME."
@@ -115,7 +122,7 @@ def _import_file(path: Path) -> ModuleType:
     if not taken or not taken.origin or Path(taken.origin).resolve() != path:
         name = f"accel_target_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
+        spec = script_spec(name, str(path))
         if spec is None or spec.loader is None:
             raise ImportError("it is not a Python file")
         module = sys.modules[name] = importlib.util.module_from_spec(spec)

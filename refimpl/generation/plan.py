@@ -101,6 +101,13 @@ class _Planner:
                 yield self.quiet({axis: size}, tied=axis not in self._lengths or (size <= 130 and size % 2 == 0))
                 if size <= 1:
                     yield self.busy({axis: size})
+        for name, each in self.spec.axes.items():
+            if each.product and each.tiles:  # a kernel that flattens its input has tiles along the product
+                *outer, inner = self.spec.factors(name)
+                ones = {axis: self.space.nearest(axis, 1) for axis in outer}
+                yield from (
+                    self.quiet(ones | {inner: n}) for n in self.space.edges(name) if self.space.allows(inner, n)
+                )
         for pattern in self.space.knobs["members"][1:]:
             count = self.spec.operands[self.spec.first].count or ""
             yield self.quiet(
