@@ -128,6 +128,18 @@ def test_dropout_may_be_applied_to_stored_probabilities_in_the_storage_type():
     assert not refimpl.check((None, None, dv * 1.004), "sdpa_backward", g, q, k, v, **dropout).ok
 
 
+def test_the_spread_is_not_tested_when_a_token_s_elements_are_alike():
+    """Every column of the output is then rounded the same way, and rowsum(g ∘ O) adds those errors up."""
+    torch.manual_seed(0)
+    q, k, g = torch.rand(3, 8, 32, 64).bfloat16()
+    v = torch.rand(8, 32, 1).bfloat16().expand(8, 32, 64)
+    p = (q.float() @ k.float().mT / 8).softmax(-1)
+    delta = (g.float() * (p @ v.float()).bfloat16()).sum(-1, keepdim=True)
+    dq = ((p * (g.float() @ v.float().mT - delta)) @ k.float() / 8).bfloat16()
+    verdict = refimpl.check((dq,), "sdpa_backward", g, q, k, v)
+    assert (verdict.status != "fail", verdict.spread) == (True, None)
+
+
 def test_importing_is_light():
     heavy = "{'torch', 'numba', 'hypothesis', 'triton'}"
     code = f"import refimpl, accel, sys; refimpl.check([0.0], 'mish', [0.0]); print({heavy} & set(sys.modules))"

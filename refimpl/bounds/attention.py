@@ -16,7 +16,7 @@ from refimpl.ops.attention import Rules, gather_heads, spread_heads
 _BLOCK = 1 << 15  # scores in a block: a few such arrays fit in a core's cache
 _FEWEST_ROWS = 32  # with fewer, adding each block's share to dK and dV would outweigh the rest
 _FEWEST_TOKENS = 16
-_MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ over the tokens at which roundings act independently
+_MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at which roundings act independently
 
 
 def scaled_dot_product_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
@@ -35,13 +35,18 @@ def scaled_dot_product_attention_backward(
 
 
 def _roundings_are_independent(*operands: Array) -> bool:
-    """Few tokens, or tokens that are nearly alike, are all rounded the same way: then only the bound applies."""
+    """Numbers that are nearly alike, from token to token or within one, are rounded alike, and their errors add up.
+
+    Then, or with few tokens, only the bound applies.
+    """
     return all(
-        x.shape[-2] >= _FEWEST_TOKENS
-        and x.size
-        and np.linalg.norm(x.mean(-2)) <= _MOST_OFFSET * np.linalg.norm(x.std(-2))
+        x.shape[-2] >= _FEWEST_TOKENS and x.size and _varies(x, -2) and (x.shape[-1] == 1 or _varies(x, -1))
         for x in operands
     )
+
+
+def _varies(x: Array, axis: int) -> bool:
+    return bool(np.linalg.norm(x.mean(axis)) <= _MOST_OFFSET * np.linalg.norm(x.std(axis)))
 
 
 def attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, Inexact]:
