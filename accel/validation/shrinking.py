@@ -92,12 +92,8 @@ def _simpler(space: Space, knob: str, value: Any) -> Iterator[Any]:
 
 
 def _shrink_axis(space: Space, current: Callable[[], Recipe], axis: str, attempt: Callable[[Recipe], bool]) -> None:
-    partners = [
-        name for name, each in space.spec.axes.items() if axis == each.usually or space.spec.axes[axis].usually == name
-    ]
-
     def resize(size: int) -> bool:
-        twins = [name for name in partners if current()[name] == current()[axis]]
+        twins = [name for name in space.partners(axis) if current()[name] == current()[axis]]
         return (bool(twins) and attempt(dict.fromkeys([axis, *twins], size))) or attempt({axis: size})
 
     start, passed = current()[axis], 0

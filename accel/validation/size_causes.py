@@ -57,11 +57,7 @@ class _Axis:
 
     def passes(self, *sizes: int) -> bool:
         """Also with the axis that it equals moved along: making two axes differ may itself avoid a fast path."""
-        axes = self.lab.space.spec.axes
-        partners = (
-            name for name in self.lab.space.free_axes if name == self.axis.usually or axes[name].usually == self.name
-        )
-        twins = [name for name in partners if self.recipe[name] == self.size]
+        twins = [name for name in self.lab.space.partners(self.name) if self.recipe[name] == self.size]
         together = (self.lab.vary(self.recipe, dict.fromkeys([self.name, *twins], size)) for size in sizes[:1] if twins)
         return all(self.lab.passes(self._at(size)) for size in sizes) and not any(map(self.lab.fails, together))
 

@@ -177,10 +177,9 @@ def concatenate(parts: Sequence[Inexact], axis: int = 0) -> Inexact:
 def total(x: Inexact, axis: Any = None, keepdims: bool = False) -> Inexact:
     result = x.moved(lambda array: np.asarray(array.sum(axis, keepdims=keepdims)))
     size = (np.abs(x.value) + x.bound).sum(axis, keepdims=keepdims)
-    worst, typical = x.model.sum_error(x.value.size // max(result.value.size, 1))
-    return _summed(
-        result.plus_error(worst * size, (typical * size) ** 2 / 3), x.value.size // max(result.value.size, 1)
-    )
+    terms = x.value.size // max(result.value.size, 1)
+    worst, typical = x.model.sum_error(terms)
+    return _summed(result.plus_error(worst * size, (typical * size) ** 2 / 3), terms)
 
 
 @rule(np.matmul)

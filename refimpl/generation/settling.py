@@ -167,7 +167,9 @@ def _fit(
         free = sorted((a for a in space.free_axes if a not in pinned and a != "ndim"), key=lambda a: -recipe[a])
         for axis in free:
             smaller = sorted({size for size in space.knobs[axis] if floor <= size < recipe[axis]}, reverse=True)
-            twins = [other for other in free if recipe[other] == recipe[axis] and _are_tied(space, axis, other)]
+            twins = [
+                other for other in free if recipe[other] == recipe[axis] and other in (axis, *space.partners(axis))
+            ]
             cuts = (
                 recipe | dict.fromkeys(group, size)
                 for size in smaller
@@ -181,11 +183,6 @@ def _fit(
         else:
             break
     return recipe
-
-
-def _are_tied(space: Space, first: str, second: str) -> bool:
-    axes = space.spec.axes
-    return first == second or axes[first].usually == second or axes[second].usually == first
 
 
 def tie(

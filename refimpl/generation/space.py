@@ -78,6 +78,11 @@ class Space:
         at = bisect.bisect_left(allowed, size)
         return min(allowed[max(at - 1, 0) : at + 1], key=lambda each: (each == 0 != size, abs(each - size)))
 
+    def partners(self, axis: str) -> list[str]:
+        """The axes that this one usually equals, or that usually equal it."""
+        axes = self.spec.axes
+        return [name for name in self.free_axes if name == axes[axis].usually or axes[name].usually == axis]
+
     def edges(self, axis: str) -> list[int]:
         """The sizes around every tile, the long ones, and whatever the limits list."""
         each, allowed = self.spec.axes[axis], self.limits.axes.get(axis, ())
