@@ -1,14 +1,75 @@
-"""What the launchers share."""
+"""Launching kernels with little work on the host.
+
+Triton takes longer to work out which compiled variant a call needs than a short kernel runs. So a *planner* turns the
+form of a call (shapes, strides, dtypes, options) into a `Launch` once, and later calls of that form only pass tensors.
+"""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+Planner = TypeVar("Planner", bound=Callable[..., Any])
 
-def on_device_of(tensor: Tensor) -> Any:
+ALIGNED = 16  # Triton compiles one kernel for all the numbers and addresses that are multiples of this
+_MOST_PLANS = 512
+
+
+class Launch:
+    """A kernel whose grid and trailing arguments are fixed. Call it with the leading ones, a tensor first.
+
+    The leading arguments must have the same types, dtypes and alignment every time.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *fixed: Any, **settings: Any) -> None:
+        self._kernel, self._programs, self._fixed, self._settings = kernel, programs, fixed, settings
+        self._compiled: Any = None
+
+    def __call__(self, first: Tensor, *rest: Any) -> None:
+        if self._compiled and first.get_device() == torch.accelerator.current_device_index():
+            self._compiled(first, *rest, *self._fixed)
+        elif self._programs:
+            with _on_device_of(first):
+                compiled = self._kernel[(self._programs,)](first, *rest, *self._fixed, **self._settings)
+                self._compiled = compiled[self._programs, 1, 1] if first.is_cuda else None
+
+
+def planned(planner: Planner) -> Planner:
+    """Remember a planner's results by the form of its positional arguments. They must hold none of the tensors."""
+    plans: dict[Any, Any] = {}
+
+    @functools.wraps(planner)
+    def remembered(*arguments: Any) -> Any:
+        key = tuple(
+            [
+                (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNED) if isinstance(x, Tensor) else x
+                for x in arguments
+            ]
+        )
+        plan = plans.get(key)
+        if plan is None:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plan = plans[key] = planner(*arguments)
+        return plan
+
+    return cast(Planner, remembered)
+
+
+def multiprocessors(tensor: Tensor) -> int:
+    """How many programs the tensor's device runs side by side, at one for each."""
+    if tensor.is_cpu:  # the interpreter: few, so that small inputs already share work out
+        return 4
+    properties = torch.get_device_module(tensor.device).get_device_properties(tensor.device)
+    return int(getattr(properties, "multi_processor_count", None) or properties.gpu_subslice_count)
+
+
+def _on_device_of(tensor: Tensor) -> Any:
     """Triton launches on the current device, whichever holds the tensors."""
-    if tensor.is_cpu or tensor.get_device() == torch.accelerator.current_device_index():
-        return contextlib.nullcontext()
-    return torch.get_device_module(tensor.device).device(tensor.device)
+    return contextlib.nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
+
+
+on_device_of = _on_device_of
