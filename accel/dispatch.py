@@ -1,24 +1,37 @@
-"""Sending a call to the best kernel that accepts it, or saying why none does."""
+"""Sending a call to its kernel. The checks and the choice are made once for each form of call, and kept as a route."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 
+from accel.choosing import choose, tensors_of
 from accel.errors import UnsupportedCall
-from accel.registry import BUILT_IN, DECISIONS, Kernel, kernels_of, registered, why_unavailable
-from refimpl.arrays import map_slots, owner, slots
+from accel.forms import form
+from accel.registry import DECISIONS, Kernel
+from refimpl.arrays import map_slots, owner
 from refimpl.calls import Call, inspect_call
-from refimpl.errors import InvalidInput, listing, unknown
-from refimpl.layouts import ALIGNMENT, classify
+from refimpl.errors import InvalidInput, unknown
 from refimpl.operators import Operator, find_operator
 
 Nested = Callable[[dict[str, Any], str | None], Any]
+Values = tuple[Any, ...]  # the arguments that were given, in the order given
 
 _MOST_REMEMBERED = 1024
+_FORMLESS = (TypeError, RuntimeError)  # unhashable, or without strides: the full check says which
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    kernel: Kernel
+    send: Callable[[Values], Any]
+    autocast: str | None  # the device's type, if that has autocast
+    floats: frozenset[torch.dtype]  # of the operands that autocast may cast
 
 
 def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
@@ -27,12 +40,24 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
     accepted = {*operator.required, *operator.kernel_options}
 
     def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
+        key = route = None
+        if not (nested and args and getattr(args[0], "is_nested", False)):
+            try:
+                route = DECISIONS.get(key := form(values, [call, backend, *kwargs]))
+            except _FORMLESS:
+                key = None
+        if route is not None:
+            if not (route.autocast and is_autocast_enabled(route.autocast)):
+                return route.send(values)
+            if _is_cast_already(operator, route.floats, route.autocast):
+                return _without_autocast(route.autocast, route.send, values)
         for name in kwargs.keys() - accepted:
             raise unknown("option", name, [*operator.kernel_options, "backend"], f"for {op}")
         arguments = operator.bind(args, kwargs)
         if nested and getattr(arguments[operator.spec.first], "is_nested", False):
             return nested(arguments, backend)
-        return dispatch(operator, arguments, backend)
+        return _decide(operator, arguments, backend, [*list(arguments)[: len(args)], *kwargs], key)
 
     parameters = [operator.signature.parameters[name] for name in (*operator.required, *operator.kernel_options)]
     parameters.append(inspect.Parameter("backend", inspect.Parameter.KEYWORD_ONLY, default=None))
@@ -46,55 +71,64 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
 
 
 def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | None) -> Any:
-    arguments = {
-        name: list(x) if name in operator.operands and isinstance(x, tuple) else x for name, x in arguments.items()
-    }
+    """Make a call whose every argument is given by name."""
     try:
-        key = (operator, backend, torch.is_grad_enabled(), *map(_form, arguments.values()))
-        decision = DECISIONS.get(key)
-    except (TypeError, RuntimeError):  # unhashable, or without strides: the full check says which
-        key, decision = None, None
-    device = decision.device if decision else _device(operator, arguments)
-    if device and torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        arguments = _autocast(operator, arguments, device.type)
-        with torch.autocast(device.type, enabled=False):
-            return dispatch(operator, arguments, backend)
-    if decision is None:
-        call = inspect_call(operator, arguments)
-        if device is None:
-            return None  # empty lists
-        options = {
-            name: call.arguments[name] for name in operator.spec.options if not isinstance(arguments[name], Tensor)
-        }
-        decision = _Decision(_choose(call, device, backend), device, options)
-        if len(DECISIONS) >= _MOST_REMEMBERED:
-            DECISIONS.clear()
-        if key:
-            DECISIONS[key] = decision
-    kernel = decision.kernel
-    return kernel.convention.call(kernel.function, operator, arguments | decision.options)
+        route = DECISIONS.get(key := form(arguments.values(), [operator, backend, *arguments]))
+    except _FORMLESS:
+        return _decide(operator, arguments, backend, list(arguments), None)
+    if route is not None:
+        if not (route.autocast and is_autocast_enabled(route.autocast)):
+            return route.send(tuple(arguments.values()))
+        if _is_cast_already(operator, route.floats, route.autocast):
+            return _without_autocast(route.autocast, route.send, tuple(arguments.values()))
+    return _decide(operator, arguments, backend, list(arguments), key)
 
 
-class _Decision(NamedTuple):
-    kernel: Kernel
-    device: torch.device
-    options: dict[str, Any]  # in their plain Python form
+def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | None, given: list[str], key: Any) -> Any:
+    """Make a call that no route serves, and leave one under `key` if it would serve the next."""
+    if lists := {name: list(x) for name, x in arguments.items() if name in operator.operands and isinstance(x, tuple)}:
+        return dispatch(operator, {**arguments, **lists}, backend)
+    device = _device(operator, arguments)
+    if device and torch.amp.is_autocast_available(device.type) and is_autocast_enabled(device.type):
+        if _is_cast_already(operator, _floats(operator, arguments), device.type):
+            return _without_autocast(device.type, _decide, operator, arguments, backend, given, key)
+        return _without_autocast(device.type, dispatch, operator, _autocast(operator, arguments, device.type), backend)
+    call = inspect_call(operator, arguments)
+    if device is None:
+        return None  # empty lists
+    kernel = choose(call, device, backend)
+    autocast = device.type if torch.amp.is_autocast_available(device.type) else None
+    route = Route(kernel, _sender(kernel, call, given), autocast, _floats(operator, arguments))
+    if len(DECISIONS) >= _MOST_REMEMBERED:
+        DECISIONS.clear()
+    if key:
+        DECISIONS[key] = route
+    return route.send(tuple(arguments[name] for name in given))
 
 
-def _form(value: Any) -> Any:
-    """All that the checks and the choice of a kernel depend on."""
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, value.data_ptr() % ALIGNMENT
-    return tuple(map(_form, value)) if isinstance(value, list) else (type(value), value)
-
-
-def _tensors(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(slots({name: arguments[name] for name in operator.spec.operands}))
+def _sender(kernel: Kernel, call: Call, given: Sequence[str]) -> Callable[[Values], Any]:
+    """Calls the kernel with the tensors among the values, and with the options in their plain Python form."""
+    operator, arguments = call.operator, call.arguments
+    places = {
+        name: place
+        for place, name in enumerate(given)
+        if arguments[name] is not None and (name in operator.operands or isinstance(arguments[name], Tensor))
+    }
+    options = kernel.convention.options
+    function = functools.partial(kernel.function, **{name: arguments[name] for name in options if name not in places})
+    live = [(name, places[name]) for name in options if name in places]
+    count = len(operator.required)
+    if not live and [places.get(name) for name in operator.required] == list(range(count)):
+        return lambda values: function(*values[:count])
+    fixed = tuple(None if name in places else arguments[name] for name in operator.required)
+    # One index too many, so that even a single argument comes as a tuple.
+    pick = itemgetter(*(places.get(name, len(given) + i) for i, name in enumerate(operator.required)), 0)
+    return lambda values: function(*pick(values + fixed)[:-1], **{name: values[place] for name, place in live})
 
 
 def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | None:
     device = None
-    for slot, tensor in _tensors(operator, arguments).items():
+    for slot, tensor in tensors_of(operator, arguments).items():
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout != torch.strided:
             seen = "a nested or sparse tensor" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
             raise InvalidInput(f"{operator.name}: {slot} is {seen}; it must be a dense torch tensor.")
@@ -106,77 +140,40 @@ def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | 
     return device
 
 
-def _autocast(operator: Operator, arguments: Mapping[str, Any], device_type: str) -> Mapping[str, Any]:
-    """Cast as torch does for its own function. Other accelerators follow CUDA's rules."""
+def _autocast_dtype(operator: Operator, device_type: str) -> torch.dtype | None:
+    """What torch casts to for its own function. Other accelerators follow CUDA's rules."""
     rule = operator.spec.autocast.get("cpu" if device_type == "cpu" else "cuda")
     if rule == "error":
         raise UnsupportedCall(
             f"{operator.name} is unsafe under autocast on {device_type}; call it with autocast disabled."
         )
-    dtype = torch.get_autocast_dtype(device_type) if rule == "low" else torch.float32
+    return (torch.get_autocast_dtype(device_type) if rule == "low" else torch.float32) if rule else None
+
+
+def _is_castable(x: Tensor) -> bool:
+    return x.is_floating_point() and x.dtype != torch.float64
+
+
+def _floats(operator: Operator, arguments: Mapping[str, Any]) -> frozenset[torch.dtype]:
+    tensors = tensors_of(operator, arguments).values() if operator.spec.autocast else ()
+    return frozenset(x.dtype for x in tensors if _is_castable(x))
+
+
+def _is_cast_already(operator: Operator, floats: Iterable[torch.dtype], device_type: str) -> bool:
+    dtype = _autocast_dtype(operator, device_type)
+    return dtype is None or {dtype}.issuperset(floats)
+
+
+def _autocast(operator: Operator, arguments: Mapping[str, Any], device_type: str) -> Mapping[str, Any]:
+    dtype = _autocast_dtype(operator, device_type)
     cast = functools.cache(lambda tensor: tensor.to(dtype))  # operands that are one tensor stay so
-
-    def change(slot: str, x: Tensor) -> Tensor:
-        is_cast = owner(slot) in operator.operands and x.is_floating_point() and x.dtype != torch.float64
-        return cast(x) if is_cast else x
-
-    return map_slots(arguments, change) if rule else arguments
+    return map_slots(arguments, lambda slot, x: cast(x) if owner(slot) in operator.operands and _is_castable(x) else x)
 
 
-def _choose(call: Call, device: torch.device, backend: str | None) -> Kernel:
-    candidates = _candidates(call.operator, backend)
-    refusals = []
-    for kernel in candidates:
-        if not (reasons := _reasons(kernel, call, device)):
-            return kernel
-        refusals.append((kernel, reasons))
-    raise UnsupportedCall(_explain(call, device, backend, refusals))
-
-
-def _candidates(operator: Operator, backend: str | None) -> list[Kernel]:
-    """Highest priority first and, among equals, the latest registered."""
-    if backend is None:
-        for name in BUILT_IN:
-            why_unavailable(name)
-    kernels = [each for each in registered() if each.priority is not None] if backend is None else kernels_of(backend)
-    return sorted(
-        (each for each in reversed(kernels) if each.operator is operator), key=lambda each: -(each.priority or 0)
-    )
-
-
-def _reasons(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
-    operator, tensors = call.operator, _tensors(call.operator, call.arguments)
-    layouts = {}
-    if kernel.limits.layouts is not None:
-        layouts = {slot: classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) for slot, x in tensors.items()}
-        for name in call.readings[0].stretched:
-            layouts[name] |= {"broadcast"}
-    differentiable = (x for slot, x in tensors.items() if slot in operator.spec.differentiable)
-    reasons = kernel.limits.reasons(
-        call, layouts, torch.is_grad_enabled() and any(x.requires_grad for x in differentiable)
-    )
-    if not kernel.runs_on(device.type):
-        reasons.insert(0, f"device is {device.type}; it takes {', '.join(kernel.devices or ())}")
-    return reasons
-
-
-def _explain(call: Call, device: torch.device, backend: str | None, refusals: list[tuple[Kernel, list[str]]]) -> str:
-    operator, spec = call.operator, call.operator.spec
-    who = "no backend can" if backend is None else f'backend "{backend}" cannot'
-    names = [name for name in operator.required if name in spec.operands]
-    axes = " ".join(
-        f"{name}={call.facts[name]}" for name in spec.axes if spec.axes[name].sizes or spec.axes[name].product
-    )
-    lines = [f"{who} run this {operator.name} call.", f"  {', '.join(names)}: {axes}, {call.facts['dtype']}, {device}"]
-    for kernel, reasons in refusals:
-        lines += [f"  {kernel.backend}, kernel {getattr(kernel.function, '__name__', '')}:"] * (len(refusals) > 1)
-        lines += [f"  - {reason}" for reason in reasons]
-    if not refusals:
-        lines.append(f"  - it has no kernel for {operator.name}")
-    others = [
-        f'"{each.backend}"' for each in _candidates(operator, None) if backend and not _reasons(each, call, device)
-    ]
-    if others:
-        accepts = "Backend {} accepts" if len(others) == 1 else "Backends {} accept"
-        lines.append(f"{accepts.format(listing(others))} it. Leave out backend= to choose automatically.")
-    return "\n".join(lines)
+def _without_autocast(device_type: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Under `torch.autocast(enabled=False)`, which would itself take longer than the rest of dispatch."""
+    torch.set_autocast_enabled(device_type, False)
+    try:
+        return function(*args)
+    finally:
+        torch.set_autocast_enabled(device_type, True)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from accel.calling import Convention, bound_options, hold_unsent, read_convention
 from accel.devices import device_type
 from accel.errors import BackendUnavailable
+from refimpl.calls import Call
 from refimpl.errors import InvalidInput, unknown
 from refimpl.limits import Limits, parse_limits
 from refimpl.operators import Operator, find_operator
@@ -43,6 +44,9 @@ class Kernel:
 
     def runs_on(self, device_type: str) -> bool:
         return self.devices is None or device_type in self.devices
+
+    def gives_way(self, call: Call, needs_grad: bool) -> bool:
+        return any(predicate(call, needs_grad) for predicate in getattr(self.function, "_gives_way", ()))
 
     def narrowed(self, limits: Limits) -> "Kernel":
         """A registered kernel may be tested within narrower limits, but never outside its own."""
@@ -102,6 +106,21 @@ def register(
         return function
 
     return add
+
+
+def gives_way(predicate: Callable[[Call, bool], bool]) -> Callable[[Function], Function]:
+    """A decorator, above or below `register`, for a kernel that is not the fastest everywhere.
+
+    Where `predicate(call, needs_grad)` holds and no backend is named, the kernel runs only if no other accepts it.
+    The answer is remembered, so it may depend only on the call's form and on whether algorithms must be deterministic.
+    """
+
+    def mark(function: Function) -> Function:
+        function._gives_way = (*getattr(function, "_gives_way", ()), predicate)  # type: ignore[attr-defined]
+        DECISIONS.clear()
+        return function
+
+    return mark
 
 
 def _is_redefined(old: Kernel, new: Kernel) -> bool:

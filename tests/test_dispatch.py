@@ -132,3 +132,75 @@ def test_nested_multi_head_attention_matches_each_sequence_alone():
         n, alone = len(tokens), [tokens[None]] * 3
         refimpl.assert_correct((result[None], square[None, :n, :n]), "multi_head_attention", *alone, *layer)
         assert square.count_nonzero() == n * n
+
+
+@pytest.mark.parametrize("above", [True, False])
+def test_a_kernel_gives_way_unless_it_is_named_or_alone(above):
+    def slower(call, needs_grad):
+        return call.facts["N"] > 3 or needs_grad or torch.are_deterministic_algorithms_enabled()
+
+    def kernel(x):
+        return "mine"
+
+    decorators = [accel.register("mish", backend="mine", priority=50), registry.gives_way(slower)]
+    for decorate in decorators if above else reversed(decorators):
+        assert decorate(kernel) is kernel
+    accel.register("mish", backend="other", priority=40)(lambda x: "other")
+    small, large = torch.ones(3), torch.ones(4)
+    assert [accel.mish(small), accel.mish(large), accel.mish(large, backend="mine")] == ["mine", "other", "mine"]
+    assert accel.mish(small.clone().requires_grad_()) == "other"
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert accel.mish(small) == "other"
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert accel.mish(small) == "mine"
+    registry._KERNELS[:] = registry.kernels_of("mine")
+    registry.DECISIONS.clear()
+    assert accel.mish(large) == "mine"
+
+
+def test_a_remembered_call_is_sent_its_own_tensors_and_plain_options():
+    @accel.register("sdpa", backend="echo")
+    def echo(q, k, v, attn_mask=None, is_causal=False, scale=None, window_size=(-1, -1)):
+        return q, k, v, attn_mask, is_causal, scale, window_size, torch.is_autocast_enabled("cpu")
+
+    for _ in range(2):
+        q, k, v, mask = (torch.rand(2, 2).bfloat16() for _ in range(4))
+        scale = torch.rand(())
+        sent = accel.sdpa(q, value=v, scale=scale, key=k, attn_mask=mask, backend="echo")
+        assert list(map(id, sent[:6])) == list(map(id, (q, k, v, mask, False, scale)))
+        assert repr(accel.sdpa(q, k, v, None, 0, 1, scale=1, backend="echo")[4:6]) == "(True, 1.0)"
+        assert accel.sdpa(q, k, v, window_size=[1, 0], backend="echo")[6] == (1, 0)
+        assert accel.sdpa(q, k, v, window_size=(1, 0), backend="echo")[6] == (1, 0)
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast("cpu", dtype):
+                sent = accel.sdpa(q, k, v, backend="echo")
+                assert (sent[0].dtype, sent[-1], torch.is_autocast_enabled("cpu")) == (dtype, False, True)
+    for equal in ({"scale": True}, {"window_size": (1.0, 0)}):
+        accel.sdpa(q, k, v, **{name: (1, 0) if name == "window_size" else 1 for name in equal}, backend="echo")
+        with pytest.raises(refimpl.InvalidInput):
+            accel.sdpa(q, k, v, **equal, backend="echo")
+
+
+@pytest.mark.parametrize(
+    ("intruder", "message"),
+    [
+        (torch.ones(3, 2), "at position 3"),
+        (torch.ones(2, 3).double(), "mixes float32 and float64"),
+        (torch.ones(2, 3, device="meta"), "is on meta"),
+        (torch.ones(2, 3).to_sparse(), "nested or sparse"),
+        (torch.ones(3, 2).T, "is transposed"),
+        (torch.ones(7)[1:].view(2, 3), "is unaligned"),
+        (1.0, "is a float"),
+    ],
+)
+def test_a_change_inside_a_long_list_is_noticed(intruder, message):
+    accel.register("fused_adagrad", backend="dense", layouts=[])(lambda *lists: lists[1])
+    params, grads, sums = ([torch.ones(2, 3) for _ in range(6)] for _ in range(3))
+    steps = [torch.ones(()) for _ in range(6)]
+    for each in (grads, sums, tuple(grads), [grads[0]] * 6):
+        assert accel.fused_adagrad(params, each, sums, steps, backend="dense") == list(each)
+    grads[3] = intruder
+    with pytest.raises((refimpl.InvalidInput, accel.UnsupportedCall), match=message):
+        accel.fused_adagrad(params, grads, sums, steps, backend="dense")
