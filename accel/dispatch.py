@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, is_autocast_enabled
 
+from accel.casting import autocast, castable_dtypes, is_cast_already, without_autocast
 from accel.choosing import choose, tensors_of
-from accel.errors import UnsupportedCall
-from accel.forms import form
+from accel.forms import DENSE, MOST_ALIKE, form, recognizer
 from accel.registry import DECISIONS, Kernel
-from refimpl.arrays import map_slots, owner
 from refimpl.calls import Call, inspect_call
 from refimpl.errors import InvalidInput, unknown
 from refimpl.operators import Operator, find_operator
@@ -41,17 +40,25 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
 
     def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args
-        key = route = None
-        if not (nested and args and getattr(args[0], "is_nested", False)):
-            try:
+        key = hint = route = None
+        try:
+            if args and type(args[0]) in DENSE:
+                hint = (call, backend, args[0].numel(), len(args), *kwargs)
+                for recognizes, known in DECISIONS.get(hint, ()):
+                    if recognizes(values):
+                        route = known
+                        break
+            if route is None and not (nested and args and getattr(args[0], "is_nested", False)):
                 route = DECISIONS.get(key := form(values, [call, backend, *kwargs]))
-            except _FORMLESS:
-                key = None
+                if route and hint and (recognizes := recognizer(values)):
+                    DECISIONS[hint] = [(recognizes, route), *DECISIONS.get(hint, ())][:MOST_ALIKE]
+        except _FORMLESS:
+            key = None
         if route is not None:
             if not (route.autocast and is_autocast_enabled(route.autocast)):
                 return route.send(values)
-            if _is_cast_already(operator, route.floats, route.autocast):
-                return _without_autocast(route.autocast, route.send, values)
+            if is_cast_already(operator, route.floats, route.autocast):
+                return without_autocast(route.autocast, route.send, values)
         for name in kwargs.keys() - accepted:
             raise unknown("option", name, [*operator.kernel_options, "backend"], f"for {op}")
         arguments = operator.bind(args, kwargs)
@@ -79,8 +86,8 @@ def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | No
     if route is not None:
         if not (route.autocast and is_autocast_enabled(route.autocast)):
             return route.send(tuple(arguments.values()))
-        if _is_cast_already(operator, route.floats, route.autocast):
-            return _without_autocast(route.autocast, route.send, tuple(arguments.values()))
+        if is_cast_already(operator, route.floats, route.autocast):
+            return without_autocast(route.autocast, route.send, tuple(arguments.values()))
     return _decide(operator, arguments, backend, list(arguments), key)
 
 
@@ -88,22 +95,38 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
     """Make a call that no route serves, and leave one under `key` if it would serve the next."""
     if lists := {name: list(x) for name, x in arguments.items() if name in operator.operands and isinstance(x, tuple)}:
         return dispatch(operator, {**arguments, **lists}, backend)
-    device = _device(operator, arguments)
+    # A scheduler changes the learning rate at every step, which should not have every tensor checked again.
+    alike = key and tuple(part for part in key if type(part) is not float)
+    device, measured = DECISIONS.get((alike,)) or (_device(operator, arguments), None)
     if device and torch.amp.is_autocast_available(device.type) and is_autocast_enabled(device.type):
-        if _is_cast_already(operator, _floats(operator, arguments), device.type):
-            return _without_autocast(device.type, _decide, operator, arguments, backend, given, key)
-        return _without_autocast(device.type, dispatch, operator, _autocast(operator, arguments, device.type), backend)
-    call = inspect_call(operator, arguments)
+        if is_cast_already(operator, castable_dtypes(operator, arguments), device.type):
+            return without_autocast(device.type, _decide, operator, arguments, backend, given, key)
+        return without_autocast(device.type, dispatch, operator, autocast(operator, arguments, device.type), backend)
+    call = inspect_call(operator, arguments, measured=measured)
     if device is None:
         return None  # empty lists
     kernel = choose(call, device, backend)
-    autocast = device.type if torch.amp.is_autocast_available(device.type) else None
-    route = Route(kernel, _sender(kernel, call, given), autocast, _floats(operator, arguments))
+    caster = device.type if torch.amp.is_autocast_available(device.type) else None
+    route = Route(kernel, _sender(kernel, call, given), caster, castable_dtypes(operator, arguments))
     if len(DECISIONS) >= _MOST_REMEMBERED:
         DECISIONS.clear()
     if key:
-        DECISIONS[key] = route
+        DECISIONS[key], DECISIONS[(alike,)] = route, (device, (call.dtypes, call.readings))
     return route.send(tuple(arguments[name] for name in given))
+
+
+def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | None:
+    device = None
+    for slot, tensor in tensors_of(operator, arguments).items():
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout != torch.strided:
+            seen = "a nested or sparse tensor" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
+            raise InvalidInput(f"{operator.name}: {slot} is {seen}; it must be a dense torch tensor.")
+        device = device or tensor.device
+        if tensor.device != device:
+            raise InvalidInput(
+                f"{operator.name}: {slot} is on {tensor.device}; it must be on {device}, with the others."
+            )
+    return device
 
 
 def _sender(kernel: Kernel, call: Call, given: Sequence[str]) -> Callable[[Values], Any]:
@@ -124,56 +147,3 @@ def _sender(kernel: Kernel, call: Call, given: Sequence[str]) -> Callable[[Value
     # One index too many, so that even a single argument comes as a tuple.
     pick = itemgetter(*(places.get(name, len(given) + i) for i, name in enumerate(operator.required)), 0)
     return lambda values: function(*pick(values + fixed)[:-1], **{name: values[place] for name, place in live})
-
-
-def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | None:
-    device = None
-    for slot, tensor in tensors_of(operator, arguments).items():
-        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout != torch.strided:
-            seen = "a nested or sparse tensor" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
-            raise InvalidInput(f"{operator.name}: {slot} is {seen}; it must be a dense torch tensor.")
-        device = device or tensor.device
-        if tensor.device != device:
-            raise InvalidInput(
-                f"{operator.name}: {slot} is on {tensor.device}; it must be on {device}, with the others."
-            )
-    return device
-
-
-def _autocast_dtype(operator: Operator, device_type: str) -> torch.dtype | None:
-    """What torch casts to for its own function. Other accelerators follow CUDA's rules."""
-    rule = operator.spec.autocast.get("cpu" if device_type == "cpu" else "cuda")
-    if rule == "error":
-        raise UnsupportedCall(
-            f"{operator.name} is unsafe under autocast on {device_type}; call it with autocast disabled."
-        )
-    return (torch.get_autocast_dtype(device_type) if rule == "low" else torch.float32) if rule else None
-
-
-def _is_castable(x: Tensor) -> bool:
-    return x.is_floating_point() and x.dtype != torch.float64
-
-
-def _floats(operator: Operator, arguments: Mapping[str, Any]) -> frozenset[torch.dtype]:
-    tensors = tensors_of(operator, arguments).values() if operator.spec.autocast else ()
-    return frozenset(x.dtype for x in tensors if _is_castable(x))
-
-
-def _is_cast_already(operator: Operator, floats: Iterable[torch.dtype], device_type: str) -> bool:
-    dtype = _autocast_dtype(operator, device_type)
-    return dtype is None or {dtype}.issuperset(floats)
-
-
-def _autocast(operator: Operator, arguments: Mapping[str, Any], device_type: str) -> Mapping[str, Any]:
-    dtype = _autocast_dtype(operator, device_type)
-    cast = functools.cache(lambda tensor: tensor.to(dtype))  # operands that are one tensor stay so
-    return map_slots(arguments, lambda slot, x: cast(x) if owner(slot) in operator.operands and _is_castable(x) else x)
-
-
-def _without_autocast(device_type: str, function: Callable[..., Any], *args: Any) -> Any:
-    """Under `torch.autocast(enabled=False)`, which would itself take longer than the rest of dispatch."""
-    torch.set_autocast_enabled(device_type, False)
-    try:
-        return function(*args)
-    finally:
-        torch.set_autocast_enabled(device_type, True)

@@ -1,7 +1,8 @@
 """The form of a call: all that its checks and the choice of its kernel depend on, as a key that is quick to make."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
 
 from refimpl.layouts import ALIGNMENT
 
-_DENSE = frozenset({Tensor, torch.nn.Parameter})
+DENSE = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 # torch.compile's check of many tensors' metadata in one C++ call. It is private, so we can do without it.
 _TensorGuards: Any = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
 _FEWEST_GUARDED = 4
-_MOST_ALIKE = 8
+MOST_ALIKE = 8  # guards that are tried in turn
 _MOST_KINDS = 256
 _GUARDS: dict[Any, list[Any]] = {}  # by a list's length and its first and last shapes
 
@@ -24,7 +25,7 @@ def form(values: Iterable[Any], key: list[Any]) -> tuple[Any, ...]:
     """`key`, then torch's modes and the values' forms. For a value without one, this or its hash raises."""
     for x in values:
         kind = type(x)
-        if kind in _DENSE:
+        if kind in DENSE:
             key += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % ALIGNMENT
         elif kind in _PLAIN:
             key += kind, x  # 1, 1.0 and True are equal
@@ -46,24 +47,59 @@ def _other(value: Any) -> Any:
 
 def _guarded(members: Sequence[Any]) -> tuple[Any, Any] | None:
     """A long list of tensors, as a guard that it passes and its addresses' residues."""
-    if len(members) < _FEWEST_GUARDED or _TensorGuards is None or not {type(members[0]), type(members[-1])} <= _DENSE:
+    if len(members) < _FEWEST_GUARDED or _TensorGuards is None or not {type(members[0]), type(members[-1])} <= DENSE:
         return None
     kind = len(members), members[0].shape, members[-1].shape
-    guard = next((each for each in _GUARDS.get(kind, ()) if each.check(*members)), None) or _new_guard(members, kind)
+    guard = next((each for each in _GUARDS.get(kind, ()) if each.check(*members)), None)
     if guard is None:
-        return None
+        if (guard := _guard(members)) is None:
+            return None
+        if len(_GUARDS) >= _MOST_KINDS:
+            _GUARDS.clear()
+        _GUARDS[kind] = [guard, *_GUARDS.get(kind, ())][:MOST_ALIKE]
     addresses = list(map(Tensor.data_ptr, members))
     return guard, math.gcd(ALIGNMENT, *addresses) == ALIGNMENT or tuple([each % ALIGNMENT for each in addresses])
 
 
-def _new_guard(members: Sequence[Any], kind: Any) -> Any:
-    if not all(type(each) in _DENSE and each.layout == torch.strided and not each.is_nested for each in members):
+def _guard(tensors: Sequence[Any]) -> Any:
+    """A check that other tensors have these ones' types, dtypes, devices, shapes, strides and `requires_grad`."""
+    if _TensorGuards is None or not all(
+        type(x) in DENSE and x.layout == torch.strided and not x.is_nested for x in tensors
+    ):
         return None
-    shapes, strides = [list(each.shape) for each in members], [list(each.stride()) for each in members]
-    guard = _TensorGuards(*members, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
-    if not guard.check(*members):  # it refuses a list that holds one tensor twice
+    shapes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guard = _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
+    return guard if guard.check(*tensors) else None  # it refuses one tensor in two places
+
+
+def recognizer(sample: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
+    """A test, twice as quick as `form`, that as many values have the sample's form.
+
+    The sample starts with a tensor. The test may deny the form of values that have it, never the reverse.
+    """
+    firsts = {id(x): i for i, x in reversed(list(enumerate(sample))) if type(x) in DENSE}
+    repeats = [(i, firsts[id(x)]) for i, x in enumerate(sample) if firsts.get(id(x), i) != i]
+    options = [(i, type(x), x) for i, x in enumerate(sample) if type(x) not in DENSE]
+    pick = itemgetter(*firsts.values()) if len(firsts) > 1 else itemgetter(slice(1))
+    if not all(kind in _PLAIN for _, kind, _ in options) or any(x.data_ptr() % ALIGNMENT for x in pick(sample)):
         return None
-    if len(_GUARDS) >= _MOST_KINDS:
-        _GUARDS.clear()
-    _GUARDS[kind] = [guard, *_GUARDS.get(kind, ())][:_MOST_ALIKE]
-    return guard
+    if (guard := _guard(pick(sample))) is None:
+        return None
+    check, grad, deterministic = guard.check, is_grad_enabled(), are_deterministic_algorithms_enabled()
+
+    def recognizes(values: Sequence[Any]) -> bool:
+        tensors = pick(values)
+        if not check(*tensors):
+            return False
+        for x in tensors:
+            if x.data_ptr() % ALIGNMENT:
+                return False
+        for i, kind, option in options:
+            if type(values[i]) is not kind or values[i] != option:
+                return False
+        for i, first in repeats:
+            if values[i] is not values[first]:
+                return False
+        return is_grad_enabled() is grad and are_deterministic_algorithms_enabled() is deterministic
+
+    return recognizes

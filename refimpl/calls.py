@@ -40,17 +40,26 @@ def work(spec: Spec, sizes: Mapping[str, Any]) -> int:
     return sum(term.size(sizes) for term in spec.work)
 
 
-def inspect_call(operator: Operator, arguments: Mapping[str, Any], untyped: Collection[str] = ()) -> Call:
-    """Check everything but the tensors' values. The dtypes of `untyped` operands are not compared."""
+def inspect_call(
+    operator: Operator,
+    arguments: Mapping[str, Any],
+    untyped: Collection[str] = (),
+    measured: tuple[dict[str, str], tuple[Reading, ...]] | None = None,
+) -> Call:
+    """Check everything but the tensors' values. The dtypes of `untyped` operands are not compared.
+
+    `measured` holds the dtypes and readings of a call that differed from this one only in options that are floats.
+    """
     spec = operator.spec
     try:
         options = {
             name: checked_option(name, option, arguments[name], operator) for name, option in spec.options.items()
         }
         arguments = {**arguments, **options}
-        tensors = _tensors(operator, arguments)
-        dtypes = _dtypes(operator, tensors, untyped)
-        readings = _readings(operator, arguments, tensors)
+        if measured is None:
+            tensors = _tensors(operator, arguments)
+            measured = _dtypes(operator, tensors, untyped), _readings(operator, arguments, tensors)
+        dtypes, readings = measured
         optional = {name: dtypes.get(name) for name in spec.operands if name in operator.defaults}
         facts = {**options, **optional, **readings[0].axes, "dtype": dtypes.get(spec.first), "grad": False}
         for rule in constraints(operator):

@@ -165,7 +165,7 @@ def test_a_remembered_call_is_sent_its_own_tensors_and_plain_options():
     def echo(q, k, v, attn_mask=None, is_causal=False, scale=None, window_size=(-1, -1)):
         return q, k, v, attn_mask, is_causal, scale, window_size, torch.is_autocast_enabled("cpu")
 
-    for _ in range(2):
+    for _ in range(3):
         q, k, v, mask = (torch.rand(2, 2).bfloat16() for _ in range(4))
         scale = torch.rand(())
         sent = accel.sdpa(q, value=v, scale=scale, key=k, attn_mask=mask, backend="echo")
@@ -204,3 +204,27 @@ def test_a_change_inside_a_long_list_is_noticed(intruder, message):
     grads[3] = intruder
     with pytest.raises((refimpl.InvalidInput, accel.UnsupportedCall), match=message):
         accel.fused_adagrad(params, grads, sums, steps, backend="dense")
+
+
+def test_a_call_that_was_often_repeated_is_told_from_its_neighbours():
+    accel.register("sdpa", backend="picky", layouts=[], grad=False, dtypes=["float32"], options={"scale": [1]})(
+        lambda q, k, v, scale: k
+    )
+    x, leaf = torch.ones(4, 4), torch.ones(4, 4, requires_grad=True)
+    others = [x.T, x.double(), x[:3], leaf, x.to("meta"), x.to_sparse(), torch.ones(17)[1:].view(4, 4), None]
+    for usual in (x, x.clone()):
+        for key, scale in [*((each, 1) for each in others), (usual, 2), (usual, True)]:
+            for _ in range(3):
+                assert accel.sdpa(x, usual, x, scale=1, backend="picky") is usual
+                with torch.no_grad():
+                    assert accel.sdpa(x, leaf, x, scale=1, backend="picky") is leaf
+            with pytest.raises((refimpl.InvalidInput, accel.UnsupportedCall)):
+                accel.sdpa(x, key, x, scale=scale, backend="picky")
+
+
+def test_a_changing_learning_rate_is_checked_and_sent():
+    accel.register("fused_adagrad", backend="echo")(lambda *lists, lr: lr)
+    lists = [[torch.ones(()) for _ in range(5)] for _ in range(4)]
+    assert [accel.fused_adagrad(*lists, lr=lr, backend="echo") for lr in (0.5, 0.25, 0.5)] == [0.5, 0.25, 0.5]
+    with pytest.raises(refimpl.InvalidInput, match=r"lr=-0\.5"):
+        accel.fused_adagrad(*lists, lr=-0.5, backend="echo")
