@@ -1,12 +1,14 @@
 """Reading other libraries' arrays into numpy, exactly and without importing those libraries."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from refimpl.dtypes import FORMATS, Array, Float64Array, name_of
 from refimpl.errors import InvalidInput
+
+_PIECE = 1 << 14
 
 
 def as_numpy(value: Any, name: str = "the array") -> Array:
@@ -42,6 +44,17 @@ def sum_to_shape(array: Array, shape: tuple[int, ...]) -> Array:
     extra = array.ndim - len(shape)
     axes = (*range(extra), *(extra + i for i, size in enumerate(shape) if size == 1))
     return np.asarray(array.sum(axes)).reshape(shape)
+
+
+def in_pieces(function: Callable[..., Array], first: Array, *others: Any) -> Array:
+    """An elementwise function of arrays that broadcast to the first, so computed that its temporaries stay in cache."""
+    if first.size <= _PIECE:
+        return function(first, *others)
+    flat = [np.broadcast_to(x, first.shape).reshape(-1) if np.ndim(x) else x for x in (first, *others)]
+    out = np.empty(first.size)
+    for start in range(0, first.size, _PIECE):
+        out[start : start + _PIECE] = function(*(x[start : start + _PIECE] if np.ndim(x) else x for x in flat))
+    return out.reshape(first.shape)
 
 
 def slots(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.arrays import map_slots, owner, slots
+from refimpl.arrays import in_pieces, map_slots, owner, slots
 from refimpl.bounds.model import Model
 from refimpl.calls import Call, widened
 from refimpl.dtypes import Array, Format
 from refimpl.references import evaluate
-from refimpl.results import flatten
+from refimpl.results import flatten, refill
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,7 @@ class Truth:
     def bound(self, storage: Format) -> Array:
         """The whole allowance. It is infinite where nothing can be said, and 0 where the truth is not finite."""
         with np.errstate(all="ignore"):
-            size = np.abs(self.value)
-            bound = np.where(self.error >= storage.largest, np.inf, self.error + storage.half_ulp(size + self.error))
-            # Beyond the type's range an error of any size may be harmless: what matters is whether it overflows.
-            bound = np.where(size - self.error > storage.largest, self.error, bound)
-            return np.where(self.undefined, np.inf, np.where(np.isfinite(size), bound, 0.0))
+            return in_pieces(functools.partial(_allowance, storage), self.value, self.error, self.undefined)
 
     def plus(self, other: "Truth", storage: Format) -> "Truth":
         """The sum of two gradients of one tensor, each stored before they are added."""
@@ -48,15 +44,34 @@ class Truth:
             return Truth(value, np.where(overflows, np.inf, error), None, undefined)
 
 
+def _allowance(storage: Format, value: Array, error: Any, undefined: Any) -> Array:
+    size = np.abs(value)
+    reach = size + error
+    bound = error + storage.half_ulp(reach)
+    if not np.max(reach, initial=0.0) < storage.largest:
+        bound = np.where(error >= storage.largest, np.inf, bound)
+        # Beyond the type's range an error of any size may be harmless: what matters is whether it overflows.
+        bound = np.where(size - error > storage.largest, error, bound)
+        bound = np.where(np.isfinite(size), bound, 0.0)
+    return np.asarray(bound) if undefined is False else np.where(undefined, np.inf, bound)
+
+
 class Expectation:
     """The truth is computed once; the bounds, once for each model that is asked about."""
 
     def __init__(self, call: Call) -> None:
         self.call, self.operator, self.arguments = call, call.operator, widened(call)
-        self.result = evaluate(call, self.arguments)
-        self.values = flatten(self.operator, self.result)
         self._odd = {slot: odd for slot, x in slots(self.arguments) if (odd := self._not_finite(slot, x)).any()}
         self._truths: dict[Model, dict[str, Truth]] = {}
+
+    @functools.cached_property
+    def result(self) -> Any:
+        """What the reference returns. Asking for `truths` first is cheaper where the bounds find this on their way."""
+        return evaluate(self.call, self.arguments)
+
+    @functools.cached_property
+    def values(self) -> dict[str, Array]:
+        return flatten(self.operator, self.result)
 
     def truths(self, result_dtype: str, allow: frozenset[str]) -> dict[str, Truth]:
         model = Model.of(self.call.facts["dtype"], result_dtype, allow)
@@ -69,6 +84,8 @@ class Expectation:
         bound = getattr(self.operator.family("bounds"), self.operator.name)
         carried = bound(model, **self._with_odd(0.0))
         errors = flatten(self.operator, tuple(carried) if isinstance(carried, list) else carried)
+        if not self._odd and errors and all(each.is_truth for each in errors.values()):
+            vars(self).setdefault("result", refill(self.operator, carried, {s: x.value for s, x in errors.items()}))
         before = dict(slots({name: self.arguments[name] for name in self.operator.spec.in_place}))
         truths = {}
         for slot, value in self.values.items():

@@ -11,7 +11,7 @@ from refimpl.operators import Operator, find_operator
 
 Result = TypeVar("Result")
 
-LARGE = 1 << 24  # work from which the numba twin is used: below it, numpy is done before numba has loaded
+LARGE = 1 << 21  # work from which the numba twin is used: numpy does less long before numba has loaded
 
 
 def reference(formula: Callable[..., Result]) -> Callable[..., Result]:

@@ -1,20 +1,23 @@
 """Bounds for attention, computed over blocks of rows so that memory stays linear in the lengths."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.attention_rows import Rows
+from refimpl.bounds.attention_rows import Rows, Unfit, prescalings
 from refimpl.bounds.inexact import Inexact, given
 from refimpl.bounds.model import Model
 from refimpl.dtypes import Array
-from refimpl.ops.attention import Rules, gather_heads, spread_heads
+from refimpl.ops.attention import AttentionGradients, Rules, gather_heads, spread_heads
+from refimpl.ops.attention_blocks import Blocks, Strip
 
-_BLOCK = 1 << 15  # scores in a block: a few such arrays fit in a core's cache
-_FEWEST_ROWS = 32  # with fewer, adding each block's share to dK and dV would outweigh the rest
+_COMPILED_FROM = 1 << 20  # scores; fewer take numpy less time than numba needs to load
+_SCORES_AT_ONCE = 1 << 22  # in the blocks of all threads, which limits the memory
+_MOST_ON_ONE_HEAD = 4  # threads, each of which holds a dK and a dV of its own
 _FEWEST_TOKENS = 16
 _MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at which roundings act independently
 
@@ -22,7 +25,9 @@ _MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at whic
 def scaled_dot_product_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
     spread = _roundings_are_independent(query, key, value)
     q, k, v = (given(model, x, track_variance=spread) for x in (query, key, value))
-    return attend(q, k, v, Rules(**options))
+    rules = Rules(**options)
+    out, lse = attend(q, k, v, rules)
+    return (out, lse) if rules.return_lse else out
 
 
 def scaled_dot_product_attention_backward(
@@ -46,34 +51,60 @@ def _roundings_are_independent(*operands: Array) -> bool:
 
 
 def _varies(x: Array, axis: int) -> bool:
-    return bool(np.linalg.norm(x.mean(axis)) <= _MOST_OFFSET * np.linalg.norm(x.std(axis)))
+    """‖mean‖ ≤ offset · ‖standard deviation‖, where the two squared add up to the mean square."""
+    axes = list(range(x.ndim))
+    mean_square = np.einsum(x, axes, x, axes, []) / x.shape[axis]
+    return bool((1 + _MOST_OFFSET**2) * np.square(x.mean(axis)).sum() <= _MOST_OFFSET**2 * mean_square)
 
 
 def attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, Inexact]:
     """The output and the lse."""
     heads = _Heads(q, k, v, rules)
     out, lse = heads.zeros(q.shape[-2], v.shape[-1]), heads.zeros(q.shape[-2], 1)
-    for group, rows, block in heads.blocks():
-        accumulate(out, (group, rows), block.output())
-        accumulate(lse, (group, rows), block.lse)
+
+    def fill(strip: Strip) -> None:
+        for rows, parts in heads.each_block(strip, lambda block, rows: (block.output(), block.lse)):
+            for total, part in zip((out, lse), parts):
+                accumulate(total, (strip.heads, rows), part)
+
+    heads.each_strip(fill)
     lse.variance = None  # one number for each row, of whose error most is the bound's own margin
-    return heads.unflattened(out), heads.unflattened(lse)[..., 0]
+    return heads.result(heads.unflattened(out)), heads.result(heads.unflattened(lse)[..., 0])
 
 
-def attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> list[Inexact | None]:
+def attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> Any:
     """The gradients of the query, key, value and mask."""
-    heads = _Heads(q, k, v, rules)
-    upstream = heads.flattened(g)
-    dq, dk, dv = (heads.zeros(*x.shape[-2:]) for x in (q, k, v))
-    dm = None if rules.additive_mask is None else _MaskGradient(heads, rules.additive_mask)
-    for group, rows, block in heads.blocks():
-        parts = block.gradients(upstream[group, rows], q.shape[-2])
-        for total, index, part in zip((dq, dk, dv), ((group, rows), group, group), parts):
-            accumulate(total, index, part)
-        if dm:
-            dm.add(group, rows, parts[3])
+    heads = _Heads(q, k, v, rules, g)
+    upstream, turn = heads.flattened(g), threading.Lock()
+    dq, dk, dv = (heads.zeros(x.shape[-2], x.shape[-1]) for x in (q, k, v))
+    dm = None if rules.additive_mask is None else zeros(q.model, rules.additive_mask.shape, track_variance=False)
+
+    def fill(strip: Strip) -> tuple[slice, list[Inexact]] | None:
+        """A strip that does not begin its heads returns its shares of dK and dV, to be added in a fixed order."""
+        is_first, group = strip.blocks[0].start == 0, strip.heads
+        shares = [x[group] if is_first else heads.zeros(x.shape[-2], x.shape[-1], group) for x in (dk, dv)]
+        for rows, parts in heads.each_block(
+            strip, lambda block, rows: block.gradients(upstream[group, rows], q.shape[-2])
+        ):
+            for total, part in zip((dq[group, rows], *shares), parts):
+                accumulate(total, ..., part)
+            if dm:
+                with turn:
+                    _add_to_mask(dm, heads.blocks, group, rows, parts[3])
+        return None if is_first else (group, shares)
+
+    for group, shares in filter(None, heads.each_strip(fill)):
+        for total, share in zip((dk, dv), shares):
+            accumulate(total, group, share)
     gathered = [_gathered(heads.unflattened(d), x.shape, rules) for d, x in ((dq, q), (dk, k), (dv, v))]
-    return [*gathered, dm.total() if dm else None]
+    return AttentionGradients._make(x and heads.result(x) for x in (*gathered, dm))
+
+
+def _add_to_mask(total: Inexact, blocks: Blocks, group: slice, rows: slice, part: Inexact) -> None:
+    terms = blocks.count * blocks.queries * blocks.keys // max(total.value.size, 1)
+    bound = part.bound + part.model.sum_error(max(terms, 1))[0] * (np.abs(part.value) + part.bound)
+    blocks.add_to_mask(total.value, group, rows, part.value)
+    blocks.add_to_mask(total.bound, group, rows, bound)
 
 
 def accumulate(total: Inexact, index: Any, part: Inexact) -> None:
@@ -104,65 +135,60 @@ def _gathered(gradient: Inexact, shape: tuple[int, ...], rules: Rules) -> Inexac
 class _Heads:
     """The operands with their leading axes flattened into one."""
 
-    def __init__(self, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> None:
+    def __init__(self, q: Inexact, k: Inexact, v: Inexact, rules: Rules, *others: Inexact) -> None:
         self.rules, self.model = rules, q.model
-        self.leading = spread_heads(q.value, k.value, v.value, rules)[0].shape[:-2]
-        self.count, self.queries, self.keys = math.prod(self.leading), q.shape[-2], k.shape[-2]
-        self.q = self.flattened(q.moved(lambda x: np.broadcast_to(x, self.leading + x.shape[-2:])))
-        self.k, self.v = (
-            self.flattened(x.moved(lambda a: spread_heads(self._query(), a, a, rules)[1])) for x in (k, v)
-        )
+        leading = spread_heads(q.value, k.value, v.value, rules)[0].shape[:-2]
+        self.blocks = blocks = Blocks(leading, q.shape[-2], k.shape[-2], rules)
+        self.q = self.flattened(q.moved(lambda x: np.broadcast_to(x, leading + x.shape[-2:])))
+        no_query = np.empty((*leading, 0, 0))
+        self.k, self.v = (self.flattened(x.moved(lambda a: spread_heads(no_query, a, a, rules)[1])) for x in (k, v))
+        self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
+        is_plain = not (rules.dropout_p or prescalings(self.model)) and rules.softcap is None
+        self._twin_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
+        self._only_twin = self._twin_serves
 
-    def _query(self) -> Array:
-        return np.empty((*self.leading, 0, 0))
+    def result(self, x: Inexact) -> Inexact:
+        return replace(x, is_truth=self._only_twin)
 
     def flattened(self, x: Inexact) -> Inexact:
-        return x.reshape(self.count, *x.shape[-2:])
+        return x.reshape(self.blocks.count, *x.shape[-2:])
 
     def unflattened(self, x: Inexact) -> Inexact:
-        return x.reshape(*self.leading, *x.shape[-2:])
+        return x.reshape(*self.blocks.leading, *x.shape[-2:])
 
-    def zeros(self, length: int, size: int) -> Inexact:
-        return zeros(self.model, (self.count, length, size), track_variance=self.q.variance is not None)
+    def zeros(self, length: int, size: int, group: slice = slice(None)) -> Inexact:
+        count = len(range(self.blocks.count)[group])
+        return zeros(self.model, (count, length, size), track_variance=self.q.variance is not None)
 
-    def blocks(self) -> Iterator[tuple[slice, slice, Rows]]:
-        rows_at_once = min(max(_BLOCK // max(self.keys, 1), _FEWEST_ROWS), max(self.queries, 1))
-        heads_at_once = max(_BLOCK // max(rows_at_once * self.keys, 1), 1)
-        for first in range(0, self.count if self.keys else 0, heads_at_once):
-            group = slice(first, min(first + heads_at_once, self.count))
-            for top in range(0, self.queries, rows_at_once):
-                rows = slice(top, top + rows_at_once)
-                mask, keep = (self._part(each, group, rows) for each in (self.rules.attn_mask, self.rules.dropout_mask))
-                bias = self.rules.bias(self.queries, self.keys, mask, rows)
-                yield group, rows, Rows(self.q[group, rows], self.k[group], self.v[group], bias, keep, self.rules)
+    def each_strip(self, task: Callable[[Strip], Any]) -> list[Any]:
+        if not self.is_large:
+            return list(map(task, self.blocks.strips()))
+        from refimpl.jit.threads import cores, with_products
 
-    def _part(self, mask: Array | None, group: slice, rows: slice) -> Array | None:
-        if mask is None:
-            return None
-        full = np.broadcast_to(mask, (1, *self.leading, self.queries, self.keys))
-        heads: Any = np.unravel_index(np.arange(group.start, group.stop), full.shape[:-2])
-        return np.asarray(full[(*heads, rows)])
+        threads = min(cores(), max(_SCORES_AT_ONCE // self.blocks.size, 1))
+        return with_products(task, self.blocks.strips(min(threads, _MOST_ON_ONE_HEAD)), threads)
+
+    def each_block(self, strip: Strip, step: Callable[[Any, slice], Any]) -> Iterator[tuple[slice, Any]]:
+        """The rows of each block, and `step(block, rows)`. A way that is unfit for one block is not tried again."""
+        makers = self._makers(strip.heads)
+        make = next(makers)
+        for rows in strip.blocks:
+            while (result := _attempt(step, make, rows)) is None:
+                make = next(makers)
+            yield rows, result
+
+    def _makers(self, group: slice) -> Iterator[Callable[[slice], Any]]:
+        q, k, v, blocks = self.q[group], self.k[group], self.v[group], self.blocks
+        if self._twin_serves:
+            from refimpl.jit.attention_bounds import makers
+
+            yield from makers(q, k, v, blocks, group)
+        self._only_twin, keep = False, self.rules.dropout_mask
+        yield lambda rows: Rows(q[:, rows], k, v, blocks.bias(group, rows), blocks.part(keep, group, rows), self.rules)
 
 
-@dataclass
-class _MaskGradient:
-    """The scores' gradient, added up block by block into the mask's own shape."""
-
-    heads: _Heads
-    mask: Array
-
-    def __post_init__(self) -> None:
-        *leading, self.rows, self.columns = np.atleast_2d(self.mask).shape
-        self.owners = np.broadcast_to(np.arange(math.prod(leading)).reshape(leading), self.heads.leading).ravel()
-        self.terms = self.heads.count * self.heads.queries * self.heads.keys // max(self.mask.size, 1)
-        self.sum = zeros(self.heads.model, (math.prod(leading), self.rows, self.columns), track_variance=False)
-
-    def add(self, group: slice, rows: slice, part: Inexact) -> None:
-        bound = part.bound + part.model.sum_error(max(self.terms, 1))[0] * (np.abs(part.value) + part.bound)
-        axes = (1,) * (self.rows == 1) + (2,) * (self.columns == 1)
-        for total, array in ((self.sum.value, part.value), (self.sum.bound, bound)):
-            for owner, share in zip(self.owners[group], array.sum(axes, keepdims=True)):
-                total[owner, slice(None) if self.rows == 1 else rows] += share
-
-    def total(self) -> Inexact:
-        return self.sum.reshape(*self.mask.shape)
+def _attempt(step: Callable[[Any, slice], Any], make: Callable[[slice], Any], rows: slice) -> Any:
+    try:
+        return step(make(rows), rows)
+    except Unfit:
+        return None

@@ -28,6 +28,7 @@ class Inexact:
     variance: Any = None  # None where it is not tracked
     is_setting: bool = False  # computed from options alone, as on a host, so never in the storage type
     undefined: Any = False  # where kernels have no agreed answer
+    is_truth: bool = False  # a result whose value is as exact as the reference's, which then need not run
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -132,11 +133,15 @@ def is_zero(part: Any) -> bool:
 def given(model: Model, values: Array, *, track_variance: bool = False) -> Inexact:
     """An input. It is exact, unless the working type cannot hold it or may flush it."""
     lost: Any = 0.0
-    if model.working.name != "float64":
+    if model.working.name != "float64" and not _is_held(held := round_to(values, "float32"), values, model):
         size = np.abs(values)
-        lost = np.where(size < model.working.smallest_normal, size, np.abs(values - round_to(values, "float32")))
-        lost = lost if lost.any() else 0.0
+        lost = np.where(size < model.working.smallest_normal, size, np.abs(values - held))
     return Inexact(model, np.asarray(values), lost, lost * lost if track_variance else None)
+
+
+def _is_held(held: Array, values: Array, model: Model) -> bool:
+    subnormal = (np.abs(held) < model.working.smallest_normal) & (held != 0)
+    return bool((held == values).all() and not subnormal.any())
 
 
 def setting(model: Model, value: Any) -> Inexact:

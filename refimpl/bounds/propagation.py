@@ -13,6 +13,7 @@ from scipy import special
 
 from refimpl.bounds import model as constants
 from refimpl.bounds.inexact import RULES, Inexact, is_zero, lift_all
+from refimpl.bounds.model import Model
 from refimpl.dtypes import Array
 
 
@@ -177,8 +178,12 @@ def concatenate(parts: Sequence[Inexact], axis: int = 0) -> Inexact:
 def total(x: Inexact, axis: Any = None, keepdims: bool = False) -> Inexact:
     result = x.moved(lambda array: np.asarray(array.sum(axis, keepdims=keepdims)))
     size = (np.abs(x.value) + x.bound).sum(axis, keepdims=keepdims)
-    terms = x.value.size // max(result.value.size, 1)
-    worst, typical = x.model.sum_error(terms)
+    return sum_errors(result, size, x.value.size // max(result.value.size, 1))
+
+
+def sum_errors(result: Inexact, size: Array, terms: int) -> Inexact:
+    """A sum with its own roundings. `size` is the most that its terms' magnitudes add up to."""
+    worst, typical = result.model.sum_error(terms)
     return _summed(result.plus_error(worst * size, (typical * size) ** 2 / 3), terms)
 
 
@@ -202,8 +207,12 @@ def partial_product(a: Inexact, b: Inexact, terms: int) -> Inexact:
     if not b.is_exact:
         bound += (1 + worst) * (size_a @ np.broadcast_to(b.bound, b.shape))
         variance = variance if variance is None else variance + size_a**2 @ np.broadcast_to(b.variance, b.shape)
-    underflow = a.model.storage.underflow if a.model.narrow_accumulator else a.model.working.underflow
-    return Inexact(a.model, a.value @ b.value, _unbounded(bound) + a.shape[-1] * underflow, variance)
+    return Inexact(a.model, a.value @ b.value, _unbounded(bound) + a.shape[-1] * product_underflow(a.model), variance)
+
+
+def product_underflow(model: Model) -> float:
+    """What each term of a matrix product may lose."""
+    return model.storage.underflow if model.narrow_accumulator else model.working.underflow
 
 
 def _summed(x: Inexact, terms: int) -> Inexact:

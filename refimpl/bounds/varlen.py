@@ -14,7 +14,7 @@ def varlen_attention(model: Model, query: Array, key: Array, value: Array, **opt
     lse = attention.zeros(model, query.shape[1::-1], track_variance=False)
     for rows, keys in packing.sequences(key.shape):
         q, k, v = (x.swapaxes(0, 1) for x in (query[rows], key[keys], value[keys]))
-        heads, sums = attention.scaled_dot_product_attention(model, q, k, v, **packing.options)
+        heads, sums = attention.scaled_dot_product_attention(model, q, k, v, return_lse=True, **packing.options)
         attention.accumulate(out, rows, heads.swapaxes(0, 1))
         attention.accumulate(lse, (slice(None), rows), sums)
     return out, lse

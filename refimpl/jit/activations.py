@@ -2,19 +2,18 @@
 
 import math
 
-import numpy as np
-
 from refimpl.dtypes import Array
-from refimpl.jit.loops import compiled, elementwise, sigmoid, softplus
+from refimpl.jit.elementary import at_least, at_most, exp, normal_cdf, sigmoid, sigmoid_pair
+from refimpl.jit.loops import compiled, elementwise, inlined
 from refimpl.ops.activations import SATURATED, TANH_CUBIC, TANH_SCALE
 
 
 def gelu(input: Array, approximate: str) -> Array:
-    return elementwise(_gelu, [input], approximate == "tanh")[0]
+    return elementwise(_tanh_gelu if approximate == "tanh" else _gelu, [input])[0]
 
 
 def gelu_backward(grad_output: Array, input: Array, approximate: str) -> Array:
-    return elementwise(_gelu_backward, [grad_output, input], approximate == "tanh")[0]
+    return elementwise(_tanh_gelu_backward if approximate == "tanh" else _gelu_backward, [grad_output, input])[0]
 
 
 def mish(input: Array) -> Array:
@@ -33,47 +32,67 @@ def leaky_relu_backward(grad_output: Array, input: Array, negative_slope: float)
     return elementwise(_sloped, [grad_output, input], negative_slope)[0]
 
 
-@compiled
-def _normal_cdf(x: float) -> float:
-    return 0.5 * math.erfc(-x * math.sqrt(0.5))
+@inlined
+def _unsaturated(x: float) -> float:
+    return at_least(at_most(x, SATURATED), -SATURATED)
 
 
-@compiled
+@inlined
 def _tanh_argument(x: float) -> float:
     return TANH_SCALE * (x + TANH_CUBIC * x * x * x)
 
 
 @compiled
-def _gelu(xs: Array, out: Array, tanh: bool) -> None:
-    for i, x in enumerate(xs):
-        out[i] = x * (sigmoid(2 * _tanh_argument(x)) if tanh else _normal_cdf(x))
+def _gelu(x: Array, out: Array) -> None:
+    for i in range(x.size):
+        out[i] = x[i] * normal_cdf(x[i])
 
 
 @compiled
-def _gelu_backward(g: Array, xs: Array, out: Array, tanh: bool) -> None:
-    for i, x in enumerate(xs):
-        near = math.copysign(SATURATED, x) if abs(x) > SATURATED else x
-        if tanh:
-            z, dz = _tanh_argument(near), TANH_SCALE * (1 + 3 * TANH_CUBIC * near**2)
-            out[i] = g[i] * (sigmoid(2 * z) + sigmoid(2 * z) * sigmoid(-2 * z) * 2 * dz * x)
-        else:
-            out[i] = g[i] * (_normal_cdf(x) + x * (np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi)))
+def _gelu_backward(g: Array, x: Array, out: Array) -> None:
+    for i in range(x.size):
+        out[i] = normal_cdf(x[i])
+    for i in range(x.size):  # one loop for both would run out of registers
+        near = _unsaturated(x[i])
+        out[i] = g[i] * (out[i] + x[i] * (exp(-near * near / 2) * (1 / math.sqrt(2 * math.pi))))
 
 
 @compiled
-def _mish(xs: Array, out: Array) -> None:
-    for i, x in enumerate(xs):
-        out[i] = x * math.tanh(softplus(x))
+def _tanh_gelu(x: Array, out: Array) -> None:
+    for i in range(x.size):
+        out[i] = x[i] * sigmoid(2 * _tanh_argument(x[i]))
 
 
 @compiled
-def _mish_backward(g: Array, xs: Array, out: Array) -> None:
-    for i, x in enumerate(xs):
-        soft = softplus(x)
-        out[i] = g[i] * (math.tanh(soft) + x * sigmoid(x) / np.cosh(soft) ** 2)
+def _tanh_gelu_backward(g: Array, x: Array, out: Array) -> None:
+    for i in range(x.size):
+        near = _unsaturated(x[i])
+        z, dz = _tanh_argument(near), TANH_SCALE * (1 + 3 * TANH_CUBIC * near * near)
+        up, down = sigmoid_pair(2 * z)
+        out[i] = g[i] * (up + up * down * 2 * dz * x[i])
 
 
 @compiled
-def _sloped(values: Array, xs: Array, out: Array, slope: float) -> None:
-    for i, x in enumerate(xs):
-        out[i] = values[i] if x > 0 else slope * values[i]
+def _mish(x: Array, out: Array) -> None:
+    """With e = exp(x) and n = e (e + 2), tanh(softplus(x)) = n / (n + 2). Nothing in that cancels."""
+    for i in range(x.size):
+        e = exp(at_most(x[i], SATURATED))
+        n = e * (e + 2)
+        out[i] = x[i] * (n / (n + 2))
+
+
+@compiled
+def _mish_backward(g: Array, x: Array, out: Array) -> None:
+    """In the same terms, σ(x) sech²(softplus(x)) = 4 e (e + 1) / (n + 2)²."""
+    for i in range(x.size):
+        e = exp(at_most(x[i], SATURATED))
+        n = e * (e + 2)
+        inverse = 1 / (n + 2)
+        slope = 0.0 if x[i] > SATURATED else 4 * (e + 1) * inverse * inverse * e
+        out[i] = g[i] * (n * inverse + x[i] * slope)
+
+
+@compiled
+def _sloped(values: Array, x: Array, out: Array, slope: float) -> None:
+    for i in range(x.size):
+        out[i] = values[i] * (1.0 if x[i] > 0 else slope)

@@ -1,114 +1,134 @@
-"""Attention in blocks of rows, so that memory is linear in the lengths. Heads are spread over the cores."""
+"""Attention in blocks of rows, spread over the cores. BLAS multiplies, and compiled loops do the rest in place."""
 
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from refimpl.arrays import sum_to_shape
 from refimpl.dtypes import Array
-from refimpl.jit.loops import compiled, on_all_cores
+from refimpl.jit.attention_loops import Bias, block_bias, softmax, softmax_backward
+from refimpl.jit.threads import cores, with_products
 from refimpl.ops.attention import AttentionGradients, Rules, gather_heads, scores, spread_heads
+from refimpl.ops.attention_blocks import Blocks, Strip
 
-_BLOCK = 1 << 17  # scores at once
-_FEWEST_ROWS = 64
-
-Head = tuple[int, ...]
+_MOST_ON_ONE_HEAD = 4  # threads in a backward, each of which holds a dK and a dV of its own
+_TAME = 1e50  # no product of numbers below this overflows here
 
 
 def scaled_dot_product_attention(query: Array, key: Array, value: Array, *arguments: Any, **options: Any) -> Any:
-    rules = Rules(*arguments, **options)
-    q, k, v = spread_heads(query, key, value, rules)
-    out, lse = np.empty(q.shape[:-1] + v.shape[-1:]), np.empty(q.shape[:-1])
+    call = _Heads(query, key, value, Rules(*arguments, **options))
+    out, lse = np.zeros(call.q.shape[:-1] + value.shape[-1:]), np.full((*call.q.shape[:-1], 1), -np.inf)
 
-    def attend(head: Head) -> None:
-        for rows, p, kept, sums in _probabilities(q, k, head, rules):
-            out[head][rows], lse[head][rows] = (p * kept if rules.dropout_p else p) @ v[head], sums
+    def attend(strip: Strip) -> None:
+        for block in call.probabilities(strip):
+            np.matmul(block.dropped(block.p), call.v[block.keys], out[block.rows])
+            lse[block.rows] = block.lse
 
-    on_all_cores(attend, np.ndindex(q.shape[:-2]))
-    return (out, lse) if rules.return_lse else out
+    with_products(attend, call.blocks.strips(cores()))
+    out, lse = call.unflattened(out), call.unflattened(lse)[..., 0]
+    return (out, lse) if call.rules.return_lse else out
 
 
 def scaled_dot_product_attention_backward(
     grad_output: Array, query: Array, key: Array, value: Array, *arguments: Any, **options: Any
 ) -> AttentionGradients:
-    rules = Rules(*arguments, **options)
-    q, k, v = spread_heads(query, key, value, rules)
-    dq, dk, dv = np.zeros(q.shape), np.zeros(k.shape), np.zeros(v.shape)
-    d_mask = None if rules.additive_mask is None else np.zeros(rules.additive_mask.shape)
-    scale, turn = rules.scale_for(q.shape[-1]), threading.Lock()
-
-    def attend(head: Head) -> None:
-        for rows, p, kept, _ in _probabilities(q, k, head, rules):
-            g = grad_output[head][rows]
-            dv[head] += (p * kept if rules.dropout_p else p).T @ g
-            ds = g @ v[head].T * kept if rules.dropout_p else g @ v[head].T
-            _softmax_backward(p, ds)
-            if d_mask is not None:
-                with turn:
-                    _add_to_mask(d_mask, head, rows, ds)
-            if rules.softcap is not None:
-                ds /= np.cosh(scale * (q[head][rows] @ k[head].T) / rules.softcap) ** 2
-            dq[head][rows] = scale * (ds @ k[head])
-            dk[head] += scale * (ds.T @ q[head][rows])
-
-    on_all_cores(attend, np.ndindex(q.shape[:-2]))
-    dq, dk, dv = (gather_heads(d, x.shape, rules) for d, x in ((dq, query), (dk, key), (dv, value)))
-    return AttentionGradients(dq, dk, dv, d_mask)
+    call = _Backward(grad_output, query, key, value, Rules(*arguments, **options))
+    strips = call.blocks.strips(min(cores(), _MOST_ON_ONE_HEAD))
+    dk, dv = np.zeros(call.k.shape), np.zeros(call.v.shape)
+    for strip, (key_share, value_share) in zip(strips, with_products(call.shares, strips)):
+        dk[strip.heads] += key_share
+        dv[strip.heads] += value_share
+    pairs = (call.dq, query), (dk, key), (dv, value)
+    dq, dk, dv = (gather_heads(call.unflattened(d), x.shape, call.rules) for d, x in pairs)
+    return AttentionGradients(dq, dk, dv, call.d_mask)
 
 
-def _probabilities(q: Array, k: Array, head: Head, rules: Rules) -> Iterator[tuple[slice, Array, Any, Array]]:
-    """For each block of one head's rows: those rows, their probabilities, their dropout factors and their lse."""
-    queries, keys = q.shape[-2], k.shape[-2]
-    first, last = rules.band(queries, keys)
-    step = max(_BLOCK // max(keys, 1), _FEWEST_ROWS)
-    for top in range(0, queries, step):
-        rows = slice(top, top + step)
-        mask, keep = (
-            None if each is None else np.broadcast_to(each, (*q.shape[:-1], keys))[head][rows]
-            for each in (rules.attn_mask, rules.dropout_mask)
-        )
-        s = np.ascontiguousarray(scores(q[head][rows], k[head], rules))
-        if mask is not None:
-            s += np.where(mask, 0.0, -np.inf) if mask.dtype == bool else mask
-        yield rows, s, rules.dropout(keep), _softmax(s, top + first, top + last)
+class _Block(NamedTuple):
+    rows: tuple[slice, slice]  # each with the heads before it
+    keys: tuple[slice, slice]
+    p: Array
+    lse: Array
+    kept: Any  # dropout's factors, or None
+
+    def dropped(self, x: Array) -> Array:
+        return x if self.kept is None else x * self.kept
 
 
-def _add_to_mask(d_mask: Array, head: Head, rows: slice, ds: Array) -> None:
-    full = d_mask.reshape((1,) * (len(head) + 2 - d_mask.ndim) + d_mask.shape)
-    part = full[tuple(i % size for i, size in zip(head, full.shape))]
-    part = part if len(part) == 1 else part[rows]
-    part += sum_to_shape(ds, part.shape)
+class _Heads:
+    """The operands with their leading axes flattened into one."""
+
+    def __init__(self, query: Array, key: Array, value: Array, rules: Rules, *others: Array) -> None:
+        spread = spread_heads(query, key, value, rules)
+        self.blocks = Blocks(spread[0].shape[:-2], query.shape[-2], key.shape[-2], rules)
+        self.q, self.k, self.v = map(self.flattened, spread)
+        self.rules, self.scale = rules, rules.scale_for(query.shape[-1])
+        self.band = first, last = rules.band(self.blocks.queries, self.blocks.keys)
+        is_cut = rules.attn_mask is None and (first > 1 - self.blocks.queries or last < self.blocks.keys - 1)
+        # In the reference a NaN or an infinity spreads from behind the band, so only tame keys can be left out.
+        operands = (query, key, value, np.asarray(self.scale), *others)
+        self.skips = is_cut and all(np.abs(x).max(initial=0) < _TAME for x in operands)
+
+    def flattened(self, x: Array) -> Array:
+        return np.ascontiguousarray(x.reshape(self.blocks.count, *x.shape[-2:]))
+
+    def unflattened(self, x: Array) -> Array:
+        return x.reshape(*self.blocks.leading, *x.shape[-2:])
+
+    def probabilities(self, strip: Strip) -> Iterator[_Block]:
+        """Each block's are overwritten by the next's."""
+        heads, rules, room = strip.heads, self.rules, np.empty(self.blocks.size)
+        for rows in strip.blocks:
+            keys = self._keys_for(rows)
+            q, k, bias = self.q[heads, rows], self.k[heads, keys], block_bias(self.blocks, heads, rows)
+            if rules.softcap is None:
+                p, scale = _product(q, k.mT, room), self.scale
+            else:
+                p, scale = np.ascontiguousarray(scores(q, k, rules)), 1.0
+            lse = np.empty((*p.shape[:-1], 1))
+            softmax(p, scale, Bias(bias.numbers, bias.starts + keys.start), lse)
+            keep = self.blocks.part(rules.dropout_mask, heads, rows)
+            kept = rules.dropout(None if keep is None else keep[..., keys]) if rules.dropout_p else None
+            yield _Block((heads, rows), (heads, keys), p, lse, kept)
+
+    def _keys_for(self, rows: slice) -> slice:
+        """At least one, and all that these rows can see."""
+        if not self.skips:
+            return slice(0, self.blocks.keys)
+        start = min(max(rows.start + self.band[0], 0), self.blocks.keys - 1)
+        return slice(start, max(rows.stop + self.band[1], start + 1))
 
 
-@compiled
-def _softmax(s: Array, first: int, last: int) -> Array:
-    """Turn scores into probabilities in place, and return the lse. Row i sees the keys from first + i to last + i."""
-    lse = np.empty(len(s))
-    for i, row in enumerate(s):
-        top = -np.inf
-        for j in range(len(row)):
-            if j < first + i or j > last + i:
-                row[j] += -np.inf  # as in the reference, a NaN stays one
-            top = np.maximum(top, row[j])
-        top, total = 0.0 if top == -np.inf else top, 0.0
-        for j in range(len(row)):
-            row[j] = np.exp(row[j] - top)
-            total += row[j]
-        lse[i] = top + np.log(total)
-        if total != 0:
-            row /= total
-    return lse
+class _Backward(_Heads):
+    def __init__(self, grad_output: Array, query: Array, key: Array, value: Array, rules: Rules) -> None:
+        super().__init__(query, key, value, rules, grad_output)
+        self.g, self.dq, self._turn = self.flattened(grad_output), np.zeros(self.q.shape), threading.Lock()
+        self.d_mask = None if rules.additive_mask is None else np.zeros(rules.additive_mask.shape)
+
+    def shares(self, strip: Strip) -> tuple[Array, Array]:
+        """Fill in the strip's rows of dQ, and return its shares of dK and dV."""
+        dk, dv = np.zeros(self.k[strip.heads].shape), np.zeros(self.v[strip.heads].shape)
+        room, share = np.empty(self.blocks.size), np.empty(max(dk.size, dv.size))
+        for block in self.probabilities(strip):
+            ds = self._score_gradient(block, room)
+            np.matmul(ds, self.k[block.keys], self.dq[block.rows])
+            dk[:, block.keys[1]] += _product(ds.mT, self.q[block.rows], share)
+            dv[:, block.keys[1]] += _product(block.dropped(block.p).mT, self.g[block.rows], share)
+        return dk, dv
+
+    def _score_gradient(self, block: _Block, room: Array) -> Array:
+        ds = np.ascontiguousarray(block.dropped(_product(self.g[block.rows], self.v[block.keys].mT, room)))
+        softmax_backward(block.p, ds, block.p.argmax(-1), self.scale if self.d_mask is None else 1.0)
+        if self.d_mask is not None:
+            with self._turn:
+                self.blocks.add_to_mask(self.d_mask, *block.rows, ds)
+            ds *= self.scale
+        if self.rules.softcap is not None:
+            ds /= np.cosh(self.scale * (self.q[block.rows] @ self.k[block.keys].mT) / self.rules.softcap) ** 2
+        return ds
 
 
-@compiled
-def _softmax_backward(p: Array, dp: Array) -> None:
-    """Turn the probabilities' gradient into the scores', in place."""
-    for i in range(len(p) if p.size else 0):
-        delta, likeliest = 0.0, dp[i, np.argmax(p[i])]
-        for j in range(p.shape[1]):
-            dp[i, j] -= likeliest
-            delta += p[i, j] * dp[i, j]
-        for j in range(p.shape[1]):
-            dp[i, j] = p[i, j] * (dp[i, j] - delta)
+def _product(a: Array, b: Array, room: Array) -> Array:
+    """a @ b, at the start of `room`. The system would have to clear the pages of a new array for each block."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    return np.matmul(a, b, np.ndarray(shape, room.dtype, room))

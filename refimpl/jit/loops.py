@@ -1,19 +1,23 @@
-"""What the twins share: how they are compiled, and how they are spread over the cores."""
+"""What the twins share: how they are compiled, and how a loop is run over arrays.
 
-import os
+numba's cache notices edits only to the file that defines a loop. After changing a function that other files inline,
+delete `refimpl/jit/__pycache__`.
+"""
+
+import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from refimpl.dtypes import Array
+from refimpl.jit.threads import on_all_cores
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_CHUNK = 1 << 17
+_CHUNK = 1 << 18  # 2 MB of float64, so that threads seldom meet on one huge page of a new array
+_RUN = 1 << 14  # a number that stands for a whole array is repeated this often, which stays in the cache
 
 
 def compiled(function: Function) -> Function:
@@ -21,40 +25,46 @@ def compiled(function: Function) -> Function:
     return numba.njit(nogil=True, cache=True, error_model="numpy")(function)  # type: ignore[no-any-return]
 
 
-def on_all_cores(task: Callable[[Any], object], items: Iterable[Any]) -> None:
-    """Run tasks on threads. numba's own `prange` would fight with BLAS over the cores, and does not survive a fork."""
+def inlined(function: Function) -> Function:
+    """A part of compiled loops. A call left in a loop would keep it from being vectorised."""
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(error_model="numpy", **options)(function)  # type: ignore[no-any-return]
 
-    def quietly(item: Any) -> None:
-        with np.errstate(all="ignore"):
-            task(item)
 
-    items = list(items)
-    if len(items) <= 1:
-        list(map(quietly, items))
-        return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(cores) as pool:
-        list(pool.map(quietly, items))
+def frozen(array: Any) -> Array:
+    """A dense, read-only view or copy. To numba each layout, and being writable, makes another type to compile for."""
+    view: Array = np.require(array, np.float64, ["C", "A"]).view()
+    view.flags.writeable = False
+    return view
 
 
 def elementwise(loop: Callable[..., None], arrays: Iterable[Any], *scalars: Any, outputs: int = 1) -> list[Array]:
     """Run `loop(*inputs, *outputs, *scalars)` over flat pieces of arrays that broadcast together."""
-    arrays = list(arrays)
-    shape = np.broadcast_shapes(*(np.shape(each) for each in arrays))
-    flat = [np.ascontiguousarray(np.broadcast_to(each, shape), np.float64).reshape(-1) for each in arrays]
-    for each in flat:
-        each.flags.writeable = False  # to numba a read-only array is another type; this way it compiles only one
-    results = [np.empty(flat[0].size) for _ in range(outputs)]
-    pieces = (slice(start, start + _CHUNK) for start in range(0, flat[0].size, _CHUNK))
-    on_all_cores(lambda piece: loop(*(each[piece] for each in (*flat, *results)), *scalars), pieces)
+    shape, pieces = _pieces(arrays)
+    results = [np.empty(math.prod(shape)) for _ in range(outputs)]
+
+    def run(start: int) -> None:
+        for span, inputs in pieces(start):
+            loop(*inputs, *(each[span] for each in results), *scalars)
+
+    on_all_cores(run, range(0, math.prod(shape), _CHUNK))
     return [each.reshape(shape) for each in results]
 
 
-@compiled
-def sigmoid(x: float) -> float:
-    return float(1 / (1 + np.exp(-x)))
+def _pieces(arrays: Iterable[Any]) -> tuple[tuple[int, ...], Callable[[int], Iterable[tuple[slice, list[Array]]]]]:
+    """The arrays' common shape, and a function that gives their parts in the chunk that starts at some element."""
+    arrays = list(arrays)
+    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    size, single = math.prod(shape), [np.size(each) == 1 for each in arrays]
+    flat = [
+        frozen(np.full(min(size, _RUN), np.ravel(x)[0]) if is_single else np.broadcast_to(x, shape)).reshape(-1)
+        for x, is_single in zip(arrays, single)
+    ]
+    step = _RUN if any(single) else _CHUNK
 
+    def pieces(start: int) -> Iterable[tuple[slice, list[Array]]]:
+        for first in range(start, min(start + _CHUNK, size), step):
+            span = slice(first, first + step)
+            yield span, [x[: size - first] if is_single else x[span] for x, is_single in zip(flat, single)]
 
-@compiled
-def softplus(x: float) -> float:
-    return float((x if x > 0 else 0.0) + np.log1p(np.exp(-abs(x))))
+    return shape, pieces

@@ -1,10 +1,10 @@
 """Binary cross entropy as compiled loops. Sums stay with numpy, which adds pairwise."""
 
-import numpy as np
-from scipy.special import logit
+import math
 
 from refimpl.dtypes import Array
-from refimpl.jit.loops import compiled, elementwise, sigmoid, softplus
+from refimpl.jit.elementary import at_least, log, log1p, sigmoid_pair, softplus_pair
+from refimpl.jit.loops import compiled, elementwise, inlined
 from refimpl.ops.losses import DENOMINATOR_FLOOR, LOG_FLOOR, LossGradients, per_element, reduce
 
 
@@ -16,7 +16,7 @@ def binary_cross_entropy_backward(
     grad_output: Array, input: Array, target: Array, weight: Array | None, reduction: str
 ) -> LossGradients:
     g = per_element(grad_output, weight, reduction, input.size)
-    return LossGradients(elementwise(_loss_slope, [g, input, target])[0], -g * logit(input))
+    return LossGradients(*elementwise(_loss_slopes, [g, input, target], outputs=2))
 
 
 def binary_cross_entropy_with_logits(
@@ -33,26 +33,42 @@ def binary_cross_entropy_with_logits_backward(
     return LossGradients(*elementwise(_logit_slopes, [g, input, target, p], outputs=2))
 
 
-@compiled
-def _loss(xs: Array, y: Array, out: Array) -> None:
-    for i, x in enumerate(xs):
-        out[i] = -(y[i] * max(np.log(x), LOG_FLOOR) + (1 - y[i]) * max(np.log1p(-x), LOG_FLOOR))
+@inlined
+def _logit(x: float) -> float:
+    """± log(1 + |1 − 2x| / min(x, 1 − x)), which does not cancel near ½."""
+    least = 1 - x if x > 0.5 else x
+    is_tiny = least < 2.0**-1000  # the quotient would overflow
+    size = log1p(abs(1 - 2 * x) / (abs(least) * 2.0**64 if is_tiny else least)) + (64 * math.log(2) if is_tiny else 0.0)
+    return -size if x < 0.5 else size
 
 
 @compiled
-def _loss_slope(g: Array, xs: Array, y: Array, out: Array) -> None:
-    for i, x in enumerate(xs):
-        out[i] = g[i] * (x - y[i]) / max(x * (1 - x), DENOMINATOR_FLOOR)
+def _loss(x: Array, y: Array, out: Array) -> None:
+    for i in range(x.size):
+        out[i] = y[i] * at_least(log(x[i]), LOG_FLOOR)
+    for i in range(x.size):  # one loop for both would run out of registers
+        out[i] = -(out[i] + (1 - y[i]) * at_least(log1p(-x[i]), LOG_FLOOR))
 
 
 @compiled
-def _logit_loss(xs: Array, y: Array, p: Array, out: Array) -> None:
-    for i, x in enumerate(xs):
-        out[i] = p[i] * y[i] * softplus(-x) + (1 - y[i]) * softplus(x)
+def _loss_slopes(g: Array, x: Array, y: Array, dx: Array, dy: Array) -> None:
+    for i in range(x.size):
+        dx[i] = g[i] * (x[i] - y[i]) / at_least(x[i] * (1 - x[i]), DENOMINATOR_FLOOR)
+        dy[i] = -g[i] * _logit(x[i])
 
 
 @compiled
-def _logit_slopes(g: Array, xs: Array, y: Array, p: Array, dx: Array, dy: Array) -> None:
-    for i, x in enumerate(xs):
-        dx[i] = g[i] * ((1 - y[i]) * sigmoid(x) - p[i] * y[i] * sigmoid(-x))
-        dy[i] = g[i] * ((p[i] - 1) * softplus(-x) - x if abs(x) < 1 else p[i] * softplus(-x) - softplus(x))
+def _logit_loss(x: Array, y: Array, p: Array, out: Array) -> None:
+    for i in range(x.size):
+        up, down = softplus_pair(x[i])
+        out[i] = p[i] * y[i] * down + (1 - y[i]) * up
+
+
+@compiled
+def _logit_slopes(g: Array, x: Array, y: Array, p: Array, dx: Array, dy: Array) -> None:
+    for i in range(x.size):
+        up, down = sigmoid_pair(x[i])
+        dx[i] = g[i] * ((1 - y[i]) * up - p[i] * y[i] * down)
+    for i in range(x.size):
+        up, down = softplus_pair(x[i])
+        dy[i] = g[i] * ((p[i] - 1) * down - x[i] if abs(x[i]) < 1 else p[i] * down - up)

@@ -7,7 +7,8 @@ import numpy as np
 
 from refimpl.dtypes import Array
 from refimpl.jit.attention import scaled_dot_product_attention, scaled_dot_product_attention_backward
-from refimpl.jit.loops import compiled, on_all_cores
+from refimpl.jit.loops import compiled
+from refimpl.jit.threads import on_all_cores
 from refimpl.ops.multi_head import TransformGradients, backpropagate, head_scale, propagate
 
 multi_head_attention = functools.partial(propagate, scaled_dot_product_attention)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from refimpl.arrays import sum_to_shape
 from refimpl.dtypes import Array
@@ -50,11 +51,16 @@ class Rules:
         left, right = (queries + keys if side < 0 else min(side, queries + keys) for side in self.window_size)
         return diagonal - left, diagonal + (0 if self.is_causal else right)
 
+    def diagonals(self, queries: int, keys: int, rows: slice) -> Array:
+        """0 for each diagonal through some rows that is in the band, else −inf. The lowest comes first."""
+        (first, last), (top, bottom, _) = self.band(queries, keys), rows.indices(queries)
+        offset = np.arange(1 - bottom, keys - top)
+        return np.where((first <= offset) & (offset <= last), 0.0, -np.inf)
+
     def bias(self, queries: int, keys: int, mask: Array | None, rows: slice = slice(None)) -> Array:
         """What is added to some rows of scores, given those rows of the mask: −inf hides a key."""
-        first, last = self.band(queries, keys)
-        offset = np.arange(keys) - np.arange(queries)[rows, None]
-        bias = np.where((first <= offset) & (offset <= last), 0.0, -np.inf)
+        line, height = self.diagonals(queries, keys, rows), len(range(queries)[rows])
+        bias = as_strided(line, (height, keys), line.strides * 2, writeable=False)[::-1]
         if mask is None:
             return bias
         return np.where(mask, bias, -np.inf) if mask.dtype == bool else np.asarray(bias + mask)

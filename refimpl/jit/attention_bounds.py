@@ -1,0 +1,129 @@
+"""The twin of `refimpl.bounds.attention_rows`, for large inputs.
+
+Its bounds and standard deviations are never below the readable ones, and at most 0.1% above: no more than three of
+`magnitudes`' products lie on any path. It has only the usual case, and raises `Unfit` for a block that needs more.
+Its values are computed as the reference computes them, so they serve as the truth.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from refimpl.bounds import attention_rows
+from refimpl.bounds.attention_rows import RowSums, Unfit
+from refimpl.bounds.inexact import Inexact, setting
+from refimpl.bounds.model import Model
+from refimpl.bounds.propagation import sum_errors
+from refimpl.dtypes import Array
+from refimpl.jit import attention_bound_loops as loops
+from refimpl.jit.attention_bound_loops import BOUND, ROUNDED_UP, SIZE, VARIANCE, VARIANCE_BY_KEY
+from refimpl.jit.attention_loops import block_bias
+from refimpl.jit.inexact import Product, Roundings
+from refimpl.jit.magnitudes import Operand, chained, partial_product, product_errors
+from refimpl.ops.attention_blocks import Blocks
+
+
+def makers(q: Inexact, k: Inexact, v: Inexact, blocks: Blocks, heads: slice) -> Iterator[Callable[[slice], RowSums]]:
+    """Ways to make the blocks of these heads from their rows, fastest first."""
+    for dtype in (np.float32, np.float64) if q.model.working.name == "float32" else (np.float64,):
+        yield functools.partial(CompiledRows, _Shared(q, k, v, blocks, heads, dtype))
+
+
+class _Shared:
+    """What the blocks of some heads have in common, memory included."""
+
+    def __init__(self, q: Inexact, k: Inexact, v: Inexact, blocks: Blocks, heads: slice, dtype: Any) -> None:
+        self.model: Model = q.model
+        self.q, self.blocks, self.heads, self.dtype, self.has_variance = (
+            q.value,
+            blocks,
+            heads,
+            dtype,
+            q.variance is not None,
+        )
+        self.k, self.v = Operand(k.value, dtype), Operand(v.value, dtype)
+        scale = setting(self.model, blocks.rules.scale_for(q.shape[-1]))
+        self.scale = float(scale.value), float(scale.bound), float(scale.variance)
+        self.roundings = Roundings.of(self.model)
+        self._rooms: dict[str, Array] = {}
+
+    def room(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """The first block is the largest. The system would have to clear the pages of a new array for each."""
+        if name not in self._rooms or self._rooms[name].size < math.prod(shape):
+            self._rooms[name] = np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self._rooms[name])
+
+
+class CompiledRows(RowSums):
+    def __init__(self, shared: _Shared, rows: slice) -> None:
+        self.shared, self.model, self.q = shared, shared.model, Operand(shared.q[:, rows], shared.dtype)
+        self.shape = (*self.q.value.shape[:2], shared.blocks.keys)
+        self.bias = block_bias(shared.blocks, shared.heads, rows)
+        self.p, sizes, errors = self._against_keys("p", self.q, shared.k)
+        self.planes = shared.room("planes of p", (3, *self.shape), shared.dtype)
+        facts = loops.RowFacts(*np.empty((5, *self.shape[:2])))
+        self._held(
+            loops.probabilities(self.p, sizes, self.bias, self._softmax(errors), shared.roundings, self.planes, facts)
+        )
+        is_flat = shared.has_variance and attention_rows.are_flat(self.model, facts.width, facts.largest)
+        if is_flat or not facts.shared.max() <= attention_rows.FIRST_ORDER:
+            raise Unfit
+        self._visible = facts.visible
+        self._log_sum = Inexact(self.model, facts.lse[..., None], facts.shared[..., None] * ROUNDED_UP)
+
+    def _against_keys(self, name: str, a: Operand, b: Operand) -> tuple[Array, Array, Product]:
+        """a bᵀ, its terms' magnitudes, and the errors that follow from those."""
+        value = np.matmul(a.value, b.value.mT, self.shared.room(name, self.shape, np.float64))
+        sizes = chained(a.size, b.size.mT, self.shared.room("sizes", self.shape, self.shared.dtype))
+        return value, sizes, product_errors(self.model, a.value.shape[-1], a.value.shape[-1], a.unit * b.unit)
+
+    def _softmax(self, scores: Product) -> loops.Softmax:
+        unit, (worst, typical) = self.model.unit, attention_rows.normalising_error(self.model, self.shape[-1])
+        addition = 0.0 if self.shared.blocks.rules.additive_mask is None else unit
+        return loops.Softmax(scores, self.shared.scale, attention_rows.EXPONENT * unit, addition, worst, typical**2 / 3)
+
+    def _held(self, lost: int) -> None:
+        if lost and self.shared.dtype == np.float32:
+            raise Unfit
+
+    def _product(self, a: Array, planes: list[Array], b: Operand, terms: int) -> Inexact:
+        return partial_product(self.model, a, planes[: 2 + self.shared.has_variance], b, terms)
+
+    @property
+    def lse(self) -> Inexact:
+        lse = self._logarithm(self._log_sum, self.shape[-1])
+        lse.value[self._visible == 0] = -np.inf
+        return lse
+
+    def output(self) -> Inexact:
+        out = self._product(self.p, list(self.planes), self.shared.v, self.shape[-1])
+        return self._renormalised(out, self._visible[..., None])
+
+    def gradients(self, g: Inexact, queries: int) -> tuple[Inexact, Inexact, Inexact, Inexact]:
+        shared, upstream = self.shared, Operand(g.value, self.shared.dtype)
+        backward = loops.Backward(self.p, self.planes, *self._against_keys("dp", upstream, shared.v))
+        sums = loops.DeltaSums(*np.empty((5, *self.shape[:2])))
+        loops.delta_sums(backward, self.p.argmax(-1), sums)
+        by_keys = Inexact(self.model, sums.pivot + sums.rest, sums.bound, sums.variance)
+        delta = self._delta(g, sum_errors(by_keys, sums.size + sums.bound, self.shape[-1])[..., None])
+        planes, dm = self._score_gradient(backward, sums, delta)
+        dq = self._product(backward.dp, list(planes), shared.k, self.shape[-1])
+        if dq.variance is not None:
+            dq.variance += ROUNDED_UP * delta.variance * (shared.scale[0] * (self.p @ shared.k.value)) ** 2
+        dk = self._product(backward.dp.mT, [planes[i].mT for i in (SIZE, BOUND, VARIANCE_BY_KEY)], self.q, queries)
+        dv = self._product(self.p.mT, [self.planes[i].mT for i in (SIZE, BOUND, VARIANCE)], upstream, queries)
+        return dq, dk, dv, dm
+
+    def _score_gradient(self, backward: loops.Backward, sums: loops.DeltaSums, delta: Inexact) -> tuple[Array, Inexact]:
+        """Its planes, and the mask's gradient."""
+        shared, has_mask = self.shared, self.shared.blocks.rules.additive_mask is not None
+        planes = shared.room("planes of ds", (4, *self.shape), shared.dtype)
+        dm = shared.room("dm", (2, *self.shape[:2], self.shape[2] * has_mask), np.float64)
+        sums.bound[:], sums.variance[:] = delta.bound[..., 0], 0.0 if delta.variance is None else delta.variance[..., 0]
+        self._held(loops.score_gradient(backward, self.bias, sums, shared.scale, shared.roundings, planes, dm))
+        if not np.isfinite(dm[1].max(initial=0.0)):
+            raise Unfit
+        return planes, Inexact(self.model, *dm)
