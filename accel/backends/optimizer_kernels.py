@@ -1,6 +1,6 @@
 """The three optimizer kernels of a backend, made from its two step functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from refimpl.ops.optimizers import Settings
 Step = Callable[..., None]
 
 
-def register_steps(adam: Step, adagrad: Step, **declaration: Any) -> None:
+def register_steps(adam: Step, adagrad: Step, dtypes: Sequence[str] = (), **declaration: Any) -> None:
+    """Each list may have any of `dtypes`, which are by default all that the operator has."""
     for op, step, fixed in (
         ("fused_adam", adam, {}),
         ("fused_adamw", adam, {"decoupled": True}),
         ("fused_adagrad", adagrad, {}),
     ):
         spec = find_operator(op).spec
-        mixed = dict.fromkeys(spec.in_place, spec.dtypes)
+        mixed = dict.fromkeys(spec.in_place, dtypes or spec.dtypes)
         register(op, dtypes=mixed, **declaration)(_kernel(op, step, fixed))
 
 

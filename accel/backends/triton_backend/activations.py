@@ -1,4 +1,8 @@
-"""GELU, Mish and LeakyReLU: one elementwise kernel, computing in float32."""
+"""GELU, Mish and LeakyReLU, computed in float32.
+
+In 16 bits a GPU has time for under 30 instructions an element before memory stops being the limit, so the formulas
+use no library function but `exp2`.
+"""
 
 # mypy: disable-error-code="untyped-decorator"
 from typing import Any
@@ -9,94 +13,143 @@ import triton.language as tl
 from torch import Tensor
 
 from accel.backends.triton_backend import declaration
-from accel.backends.triton_backend.launching import on_device_of
+from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, at_most, reciprocal
+from accel.backends.triton_backend.elementwise import mapped
+from accel.backends.triton_backend.gradients import needs_autograd
 from accel.registry import register
+from refimpl.ops.activations import TANH_CUBIC, TANH_SCALE
 
-_BLOCK = 2048
-
-
-@triton.jit
-def _clamp(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Unlike tl.clamp, this keeps NaN."""
-    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+_FLAT = tl.constexpr(20.0)  # past this every gate is 0 or 1 in float32, and up to it no intermediate overflows
+_LINEAR, _CUBIC = tl.constexpr(2 * TANH_SCALE), tl.constexpr(2 * TANH_SCALE * TANH_CUBIC)
 
 
 @triton.jit
-def _gate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Each smooth activation is x · gate(x). Returns the gate, and x times its derivative."""
-    if KIND == "gelu":
-        x = _clamp(x, 20.0)
-        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        rest = x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
-    elif KIND == "gelu_tanh":
-        x = _clamp(x, 20.0)
-        gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # (1 + tanh z) / 2 = σ(2z)
-        rest = x * gate * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * x * x)
-    else:
-        x = tl.where(x > 20.0, 20.0, x)
-        e = tl.exp(x)
-        n = e * (e + 2)  # tanh(log(1 + e)) = n / (n + 2), with no logarithm and no cancellation
-        share = 1 / (n + 2)
-        gate = n * share
-        rest = x * (e * share) * (4 * (e + 1) * share)
-    return gate, rest
+def _normal_tail(t: tl.tensor) -> tl.tensor:
+    """Φ(−t) for t ≥ 0, as 2 to the power of a polynomial that falls all the way.
+
+    The polynomial is the minimax fit to log₂ Φ(−t) on [0, 8] with the weight Φ(−t) and the constant held at −1, found
+    by Lawson's iteration. With these float32 coefficients it leaves an absolute error of at most 1.4e-8 in Φ.
+    """
+    power = -2.8349098e-06 * t + 3.9377657e-05
+    power = power * t - 0.00018618008
+    power = power * t - 0.00013693672
+    power = power * t + 0.0070634205
+    power = power * t - 0.05249618
+    power = power * t - 0.4592082
+    power = power * t - 1.1511052
+    return tl.exp2(power * t - 1.0)
 
 
 @triton.jit
-def _activation(
-    X: tl.tensor, G: tl.tensor, OUT: tl.tensor, count: tl.tensor, slope: tl.tensor,
-    KIND: tl.constexpr, BACKWARD: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = offsets < count
-    x = tl.load(X + offsets, inside, 0.0).to(tl.float32)
-    factor = tl.load(G + offsets, inside, 0.0).to(tl.float32) if BACKWARD else x
-    if KIND == "leaky_relu":
-        out = tl.where(x > 0, factor, slope * factor)
-    else:
-        gate, rest = _gate(x, KIND)
-        out = factor * (gate + rest if BACKWARD else gate)
-    tl.store(OUT + offsets, out, inside)
+def _gelu(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    x = inputs[0]
+    t = tl.minimum(tl.abs(x), _FLAT)
+    return (at_least(x, 0.0) - t * _normal_tail(t),)
 
 
-def _launch(kind: str, slope: float, x: Tensor, g: Tensor | None) -> Tensor:
-    out = torch.empty_like(x)  # dense, with its axes in x's order
-    if out.numel():
-        x = _laid_out(x, out)
-        upstream = x if g is None else _laid_out(g, out)
-        with on_device_of(x):
-            _activation[(-(-out.numel() // _BLOCK),)](x, upstream, out, out.numel(), slope, kind, g is not None, _BLOCK)
-    return out
+@triton.jit
+def _gelu_gradient(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    x, g = inputs[0], inputs[1]
+    t = at_most(tl.abs(x), _FLAT)
+    left = _normal_tail(t) - t * 0.3989422804014327 * tl.exp2(t * t * (-0.5 * LOG2_E))  # the slope at −t
+    return (g * tl.where(x > 0, 1 - left, left),)
 
 
-def _laid_out(x: Tensor, like: Tensor) -> Tensor:
-    return x if x.stride() == like.stride() else torch.empty_like(like).copy_(x)
+@triton.jit
+def _tanh_gate(x: tl.tensor) -> tl.tensor:
+    """(1 + tanh z) / 2, which is σ(2z)."""
+    return reciprocal(1 + tl.exp2(x * (x * x * (-_CUBIC * LOG2_E) - _LINEAR * LOG2_E)))
+
+
+@triton.jit
+def _tanh_gelu(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    return (inputs[0] * _tanh_gate(inputs[0]),)
+
+
+@triton.jit
+def _tanh_gelu_gradient(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    x, g = at_most(at_least(inputs[0], -_FLAT), _FLAT), inputs[1]
+    gate = _tanh_gate(x)
+    return (g * (gate + x * (x * x * (3 * _CUBIC) + _LINEAR) * (gate * (1 - gate))),)
+
+
+@triton.jit
+def _mish_parts(x: tl.tensor) -> tl.tuple:
+    """With e = exp(x) and n = e (e + 2), tanh(log(1 + e)) is n / (n + 2). Returns that, e and 1 / (n + 2)."""
+    e = tl.exp2(x * LOG2_E)
+    n = e * (e + 2)
+    share = reciprocal(n + 2)
+    return n * share, e, share
+
+
+@triton.jit
+def _mish(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    x = inputs[0]
+    return (tl.where(x > _FLAT, x, x * _mish_parts(x)[0]),)
+
+
+@triton.jit
+def _mish_gradient(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    x, g = at_most(inputs[0], _FLAT), inputs[1]
+    gate, e, share = _mish_parts(x)
+    return (g * (gate + x * (e * share) * ((4 * e + 4) * share)),)
+
+
+@triton.jit
+def _leaky_relu(inputs: tl.tuple, slope: tl.tensor) -> tl.tuple:
+    x = inputs[0]
+    return (tl.where(x > 0, x, slope * x),)
+
+
+@triton.jit
+def _leaky_relu_gradient(inputs: tl.tuple, slope: tl.tensor) -> tl.tuple:
+    x, g = inputs[0], inputs[1]
+    return (tl.where(x > 0, g, slope * g),)
+
+
+_FORMULAS = {
+    "gelu": (_gelu, _gelu_gradient),
+    "tanh_gelu": (_tanh_gelu, _tanh_gelu_gradient),
+    "mish": (_mish, _mish_gradient),
+    "leaky_relu": (_leaky_relu, _leaky_relu_gradient),
+}
+
+
+def activation_forward(input: Tensor, kind: str, slope: float) -> Tensor:
+    return mapped(_FORMULAS[kind][0], (input,), slope)[0]  # type: ignore[no-any-return]
+
+
+def activation_backward(grad: Tensor, input: Tensor, kind: str, slope: float) -> Tensor:
+    return mapped(_FORMULAS[kind][1], (input, grad), slope)[0]  # type: ignore[no-any-return]
 
 
 class _Activation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str, slope: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.settings = kind, slope
-        return _launch(kind, slope, x, None)
+    def forward(ctx: Any, input: Tensor, kind: str, slope: float) -> Tensor:
+        ctx.save_for_backward(input)
+        ctx.options = kind, slope
+        return activation_forward(input, kind, slope)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None]:
-        kind, slope = ctx.settings
-        return _launch(kind, slope, ctx.saved_tensors[0], g), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return activation_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
+
+
+def _activation(input: Tensor, kind: str, slope: float = 0.0) -> Any:
+    return (_Activation.apply if needs_autograd(input) else activation_forward)(input, kind, slope)
 
 
 @register("gelu", **declaration())
 def gelu(input: Tensor, approximate: str = "none") -> Any:
-    return _Activation.apply(input, "gelu_tanh" if approximate == "tanh" else "gelu", 0.0)
+    return _activation(input, "tanh_gelu" if approximate == "tanh" else "gelu")
 
 
 @register("mish", **declaration())
 def mish(input: Tensor) -> Any:
-    return _Activation.apply(input, "mish", 0.0)
+    return _activation(input, "mish")
 
 
 @register("leaky_relu", **declaration())
 def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Any:
-    return _Activation.apply(input, "leaky_relu", float(negative_slope))
+    return _activation(input, "leaky_relu", float(negative_slope))

@@ -1,0 +1,45 @@
+"""float32 functions that cost one instruction on an NVIDIA GPU, where Triton's own cost up to twenty.
+
+The errors are those that the PTX manual gives. Subnormals are flushed. Other targets get Triton's functions.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+import triton
+import triton.language as tl
+from triton.language.target_info import is_cuda
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+_LN_2 = tl.constexpr(0.6931471805599453)
+_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Within 1 ulp."""
+    if _COMPILED and is_cuda():
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = 1 / x
+    return result
+
+
+@triton.jit
+def log(x: tl.tensor) -> tl.tensor:
+    """The base-2 logarithm under it is within 2⁻²²: absolutely between 0.5 and 2, and relatively elsewhere."""
+    if _COMPILED and is_cuda():
+        result = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1) * _LN_2
+    else:
+        result = tl.log(x)
+    return result
+
+
+@triton.jit
+def at_least(x: tl.tensor, floor: tl.tensor) -> tl.tensor:
+    """A maximum that keeps NaN."""
+    return tl.maximum(x, floor, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def at_most(x: tl.tensor, ceiling: tl.tensor) -> tl.tensor:
+    """A minimum that keeps NaN."""
+    return tl.minimum(x, ceiling, propagate_nan=tl.PropagateNan.ALL)

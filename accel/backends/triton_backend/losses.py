@@ -1,0 +1,130 @@
+"""Binary cross entropy, from probabilities and from logits. A mean or a sum has the same bits on every run.
+
+Nothing waits for the device, so values are not checked: a probability outside [0, 1] gives a loss of NaN.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from accel.backends.triton_backend import declaration
+from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, log, reciprocal
+from accel.backends.triton_backend.elementwise import mapped, summed
+from accel.backends.triton_backend.gradients import needs_autograd
+from accel.registry import register
+from refimpl.errors import InvalidInput
+from refimpl.ops.losses import DENOMINATOR_FLOOR, LOG_FLOOR
+
+_LOG_FLOOR, _DENOMINATOR_FLOOR = tl.constexpr(LOG_FLOOR), tl.constexpr(DENOMINATOR_FLOOR)
+
+
+# Each formula takes the input, target, weight, pos_weight and upstream gradient, and an element's share of the result.
+@triton.jit
+def _probability_loss(inputs: tl.tuple, share: tl.tensor) -> tl.tuple:
+    x, y, w, _, _ = inputs
+    likelihood = y * at_least(log(x), _LOG_FLOOR) + (1 - y) * at_least(log(1 - x), _LOG_FLOOR)
+    return (likelihood * w * -share,)
+
+
+@triton.jit
+def _probability_gradients(inputs: tl.tuple, share: tl.tensor) -> tl.tuple:
+    x, y, w, _, g = inputs
+    upstream = g * share * w
+    dx = (x - y) * reciprocal(at_least(x * (1 - x), _DENOMINATOR_FLOOR))
+    return dx * upstream, (log(1 - x) - log(x)) * upstream
+
+
+@triton.jit
+def _odds(x: tl.tensor) -> tl.tensor:
+    """Those of the less likely outcome, which cannot overflow."""
+    return tl.exp2(tl.abs(x) * -LOG2_E)
+
+
+@triton.jit
+def _logit_loss(inputs: tl.tuple, share: tl.tensor) -> tl.tuple:
+    x, y, w, p, _ = inputs
+    bend, above = log(1 + _odds(x)), tl.maximum(x, 0.0)  # softplus(±x) = max(±x, 0) + bend
+    return ((p * y * (bend - tl.minimum(x, 0.0)) + (1 - y) * (bend + above)) * w * share,)
+
+
+@triton.jit
+def _logit_gradients(inputs: tl.tuple, share: tl.tensor) -> tl.tuple:
+    x, y, w, p, g = inputs
+    upstream, odds = g * share * w, _odds(x)
+    likely = reciprocal(1 + odds)
+    unlikely = odds * likely
+    dx = (1 - y) * tl.where(x > 0, likely, unlikely) - p * y * tl.where(x > 0, unlikely, likely)
+    dy = (p - 1) * (log(1 + odds) - tl.minimum(x, 0.0)) - x
+    return dx * upstream, dy * upstream
+
+
+def loss_forward(
+    input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str, logits: bool
+) -> Tensor:
+    formula, operands = _logit_loss if logits else _probability_loss, (input, target, weight, pos_weight)
+    if reduction == "none":
+        return mapped(formula, operands, 1.0)[0]  # type: ignore[no-any-return]
+    if not input.numel():
+        return input.new_full((), math.nan if reduction == "mean" else 0.0)
+    return summed(formula, operands, _share(input, reduction))
+
+
+def loss_backward(
+    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None,
+    reduction: str, logits: bool, wanted: Sequence[bool] = (True, True),
+) -> list[Tensor | None]:  # fmt: skip
+    """The gradients of the input and the target. One that is not wanted is None."""
+    formula = _logit_gradients if logits else _probability_gradients
+    return mapped(formula, (input, target, weight, pos_weight, grad), _share(input, reduction), wanted)
+
+
+def _share(input: Tensor, reduction: str) -> float:
+    return 1 / max(input.numel(), 1) if reduction == "mean" else 1.0
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        ctx.save_for_backward(*arguments[:4])
+        ctx.options = arguments[4:]
+        return loss_forward(*arguments)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        arguments: Any = (grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:2])
+        return *loss_backward(*arguments), None, None, None, None
+
+
+def _loss(
+    input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str, logits: bool
+) -> Any:
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (weight, pos_weight)):
+        raise InvalidInput("weight or pos_weight requires a gradient, which the loss does not have. Detach it.")
+    run = _Loss.apply if needs_autograd(input, target) else loss_forward
+    return run(input, target, weight, pos_weight, reduction, logits)
+
+
+@register("binary_cross_entropy", **declaration())
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Any:
+    return _loss(input, target, weight, None, reduction, False)
+
+
+@register("binary_cross_entropy_with_logits", **declaration())
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Any:
+    return _loss(input, target, weight, pos_weight, reduction, True)

@@ -1,0 +1,97 @@
+"""The paths of the memory-bound Triton kernels that the validator's usual sizes seldom reach, in the interpreter.
+
+The interpreter is chosen when Triton is imported, so the checks run in a process of their own: this file, as a script.
+"""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from support import python
+
+import accel
+import refimpl
+
+
+def assert_right(op, *args, **options):
+    """Forward and backward, with a contiguous upstream gradient."""
+    leaves = [x.requires_grad_() for x in args[:2] if isinstance(x, torch.Tensor)]
+    out = getattr(accel, op)(*args, **options, backend="triton")
+    refimpl.assert_correct(out, op, *args, **options)
+    upstream = [torch.randn_like(x) for x in out] if isinstance(out, tuple) else torch.randn(out.shape).to(out.dtype)
+    gradients = torch.autograd.grad(out, leaves, upstream)
+    refimpl.assert_correct(gradients if len(leaves) > 1 else gradients[0], f"{op}_backward", upstream, *args, **options)
+
+
+def large_operands(dtype):
+    """One for each walk and form, with partial blocks at every edge."""
+
+    def rand(*shape):
+        return torch.rand(shape).to(dtype)
+
+    yield rand(67, 63)
+    yield rand(67 * 63 + 1)[1:]
+    yield rand(3, 23, 80)[:, :21, :72]
+    yield rand(67, 70)[:, :63]
+    yield rand(9, 600)[:, :515]
+    yield rand(2, 72, 40).mT
+    yield rand(67, 65).mT
+    yield rand(60, 144)[:, ::2]
+    yield rand(72).expand(60, 72)
+    yield rand(*[3] * 7, 4)[..., :2].permute(*range(7, -1, -1))
+
+
+def every_walk():
+    for x in large_operands(torch.float32):
+        assert_right("gelu", x)
+    for x, reduction in zip(large_operands(torch.float16), itertools.cycle(["mean", "none", "sum"])):
+        y, weight, pos_weight = (torch.rand(shape).half() for shape in (x.shape, (*x.shape[:-1], 1), x.shape[-1:]))
+        assert_right("binary_cross_entropy_with_logits", x, y, weight, reduction=reduction, pos_weight=pos_weight)
+    assert_right("binary_cross_entropy", torch.rand(5000), torch.rand(5000))
+
+
+def every_reading_of_the_transform():
+    for qkv in (torch.randn(3, 48, 48), torch.randn(3, 48, 48).mT, torch.randn(3, 48, 49)[..., 1:]):
+        assert_right("transform_bias_rescale_qkv", qkv, torch.randn(48), 2)
+        lengths = torch.tensor([48, 0, 5])
+        _, k, _ = accel.transform_bias_rescale_qkv(qkv, torch.ones(48), 2, lengths=lengths, backend="triton")
+        assert torch.equal(k.transpose(1, 2).flatten(2).any(2), torch.arange(48) < lengths[:, None])
+
+
+def lists_of_unlike_tensors():
+    def members():
+        return [torch.rand(0), torch.rand(4100), torch.rand(0), torch.rand(2101)[1:], torch.rand(9, 40).mT]
+
+    lists, steps = [members() for _ in range(5)], [torch.tensor(1.0 + i) for i in range(5)]
+    options = {"lr": torch.tensor(0.1), "amsgrad": True, "maximize": True, "grad_scale": torch.tensor(3.0)}
+    for _ in range(2):
+        lists[1] = [torch.rand(x.shape) for x in lists[0]]  # at new addresses
+        before = [[x.clone() for x in each] for each in lists]
+        versions = [x._version for each in lists for x in each]
+        accel.fused_adamw(*lists, steps, **options, backend="triton")
+        refimpl.assert_correct(tuple(lists), "fused_adamw", *before, steps, **options)
+        assert all(x._version > old for x, old in zip(itertools.chain(*lists), versions))
+    with pytest.raises(refimpl.InvalidInput, match="stride of 0"):
+        accel.fused_adagrad([torch.ones(1).expand(3)], [torch.ones(3)], [torch.ones(3)], steps[:1], backend="triton")
+
+
+def tables_written_by_a_kernel():
+    from accel.backends.triton_backend.tables import device_table, written_table
+
+    numbers, cpu = (0, 1, 16, 2**47, 0xFF00_0000_0000_0010, *range(300)), torch.device("cpu")
+    assert torch.equal(written_table(numbers, cpu)[: len(numbers)], device_table(numbers, cpu))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
+def test_in_the_interpreter():
+    done = python(__file__, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    every_walk()
+    every_reading_of_the_transform()
+    lists_of_unlike_tensors()
+    tables_written_by_a_kernel()
