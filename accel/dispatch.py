@@ -138,7 +138,7 @@ def _sender(kernel: Kernel, call: Call, given: Sequence[str]) -> Callable[[Value
         if arguments[name] is not None and (name in operator.operands or isinstance(arguments[name], Tensor))
     }
     options = kernel.convention.options
-    function = functools.partial(kernel.function, **{name: arguments[name] for name in options if name not in places})
+    function = _with_options(kernel.function, {name: arguments[name] for name in options if name not in places})
     live = [(name, places[name]) for name in options if name in places]
     count = len(operator.required)
     if not live and [places.get(name) for name in operator.required] == list(range(count)):
@@ -147,3 +147,13 @@ def _sender(kernel: Kernel, call: Call, given: Sequence[str]) -> Callable[[Value
     # One index too many, so that even a single argument comes as a tuple.
     pick = itemgetter(*(places.get(name, len(given) + i) for i, name in enumerate(operator.required)), 0)
     return lambda values: function(*pick(values + fixed)[:-1], **{name: values[place] for name, place in live})
+
+
+def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """Keywords are slow to pass, so those that a plain function has as its own defaults are left out."""
+    if inspect.isfunction(function) and not hasattr(function, "__signature__"):
+        own = {
+            name: each.default for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
+        }
+        options = {name: x for name, x in options.items() if name not in own or repr(own[name]) != repr(x)}
+    return functools.partial(function, **options) if options else function
