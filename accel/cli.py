@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 
 from accel.errors import BackendUnavailable
-from accel.flags import parse_axes, parse_options, words
+from accel.flags import parse_limit_flags, words
 from accel.reports.json_report import as_json
 from accel.reports.terminal import progress_bar, say, show, show_table
 from accel.reports.text import printable
@@ -21,6 +21,7 @@ from refimpl.errors import InvalidInput
 from refimpl.files import check_writable, write_atomically
 
 PASSED, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+_STATUSES = {"pass": PASSED, "fail": FINDINGS, "nothing judged": BAD_USAGE}
 
 app = typer.Typer(
     help="Check kernels against the truth, with no reference, inputs or tolerance of your own.",
@@ -38,6 +39,14 @@ Timeout = Annotated[float, typer.Option(help="Seconds that one case may take, co
 Isolate = Annotated[bool, typer.Option(help="Run the kernel in a process of its own.")]
 Examples = Annotated[int, typer.Option(help="Random cases for each dtype, besides the constructed ones.")]
 Seed = Annotated[int | None, typer.Option(help="Repeat a run. By default each run has a new seed.")]
+Op = Annotated[list[str] | None, typer.Option(help="The operator; needed unless the kernel is registered.")]
+Dtype = Annotated[list[str] | None, typer.Option(help="A dtype that the kernel takes.")]
+Axis = Annotated[list[str] | None, typer.Option(help="Sizes that it takes: E=64,128 or L=64:8193:64.")]
+Layout = Annotated[list[str] | None, typer.Option(help="A layout that it takes.")]
+Option = Annotated[list[str] | None, typer.Option(help="Values that it takes: approximate=tanh.")]
+Clobber = Annotated[list[str] | None, typer.Option(help="An input that it may overwrite.")]
+NoGrad = Annotated[bool, typer.Option("--no-grad", help="It has no backward.")]
+Json = Annotated[Path | None, typer.Option(help="Also write the report to this file.")]
 
 
 @contextlib.contextmanager
@@ -52,15 +61,15 @@ def _usage_errors() -> Iterator[None]:
 @app.command()
 def validate(
     target: Target = None,
-    op: Annotated[list[str] | None, typer.Option(help="The operator; needed unless the kernel is registered.")] = None,
+    op: Op = None,
     device: Device = None,
-    dtype: Annotated[list[str] | None, typer.Option(help="A dtype that the kernel takes.")] = None,
-    axis: Annotated[list[str] | None, typer.Option(help="Sizes that it takes: E=64,128 or L=64:8193:64.")] = None,
-    layout: Annotated[list[str] | None, typer.Option(help="A layout that it takes.")] = None,
-    option: Annotated[list[str] | None, typer.Option(help="Values that it takes: approximate=tanh.")] = None,
+    dtype: Dtype = None,
+    axis: Axis = None,
+    layout: Layout = None,
+    option: Option = None,
     allow: Allow = None,
-    clobber: Annotated[list[str] | None, typer.Option(help="An input that it may overwrite.")] = None,
-    no_grad: Annotated[bool, typer.Option("--no-grad", help="It has no backward.")] = False,
+    clobber: Clobber = None,
+    no_grad: NoGrad = False,
     suite: Annotated[list[str] | None, typer.Option(help="core, extreme or huge. By default the first two.")] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Findings of the extreme suite are errors.")] = False,
     seed: Seed = None,
@@ -70,19 +79,13 @@ def validate(
     forbid_torch: Annotated[
         bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")
     ] = False,
-    json: Annotated[Path | None, typer.Option(help="Also write the report to this file.")] = None,
+    json: Json = None,
 ) -> None:
     """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
     with _usage_errors():
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
         settings = parse_settings(seed=seed, suites=words(suite), examples=examples, timeout=timeout, **flags)
-        limits = {
-            "dtypes": words(dtype),
-            "axes": parse_axes(axis),
-            "layouts": words(layout),
-            "options": parse_options(option),
-        }
-        limits |= {"allow": words(allow), "clobbers": words(clobber), "grad": False if no_grad else None}  # type: ignore[dict-item]
+        limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
         if json:
             check_writable(json, "the report")
         if isolate:
@@ -99,8 +102,7 @@ def validate(
     if json:
         write_atomically(json, as_json(report))
     show(report, Console())
-    statuses = {"pass": PASSED, "fail": FINDINGS, "nothing judged": BAD_USAGE}
-    raise typer.Exit(INTERRUPTED if report._interrupted else statuses[report._status])
+    raise typer.Exit(INTERRUPTED if report._interrupted else _STATUSES[report._status])
 
 
 @app.command()
@@ -152,6 +154,55 @@ def list_kernels(target: Target = None) -> None:
     for name in BUILT_IN if target is None else ():
         if reason := why_unavailable(name):
             say(console, printable(f"{name} is unavailable: {reason}"))
+
+
+@app.command()
+def bench(
+    target: Target = None,
+    op: Op = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    axis: Annotated[list[str] | None, typer.Option(help="Sizes to time (L=1000,2000), or a range to keep to.")] = None,
+    layout: Layout = None,
+    option: Option = None,
+    allow: Allow = None,
+    clobber: Clobber = None,
+    no_grad: NoGrad = False,
+    only: Annotated[list[str] | None, typer.Option(help="Run the workloads whose names hold this.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(help="Leave out those whose names hold this.")] = None,
+    names: Annotated[bool, typer.Option("--list", help="Print the workloads' names and peers, and stop.")] = False,
+    peer: Annotated[list[str] | None, typer.Option(help="Time only this peer, or none.")] = None,
+    no_compile: Annotated[bool, typer.Option("--no-compile", help="Leave out torch.compile.")] = False,
+    time: Annotated[float, typer.Option(help="Milliseconds for each timing. 0 only judges and compiles.")] = 30,
+    seed: Seed = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    json: Json = None,
+) -> None:
+    """Judge kernels, then time them beside their peers; with no TARGET, the public functions. Or TARGET is `oracle`."""
+    from accel.benchmarks import as_json as stored
+    from accel.benchmarks import tables
+    from accel.benchmarks.driver import Driver
+    from accel.benchmarks.results import Benchmark, Request
+
+    def save() -> None:
+        if json and not names:
+            write_atomically(json, stored.as_json(benchmark))
+
+    with _usage_errors(), progress_bar() as progress:
+        settings = parse_settings(seed=seed, timeout=timeout)
+        if not 0 <= time < float("inf"):
+            raise InvalidInput(f"--time {time:g}; it must be a number of milliseconds from 0 up.")
+        if json:
+            check_writable(json, "the report")
+        limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
+        ops, only, skip, peers = (words(each) or [] for each in (op, only, skip, peer))
+        request = Request(
+            target, ops, device, limits, only, skip, peers, not no_compile, time / 1e3, settings.seed % 2**32
+        )
+        benchmark = Benchmark(request)
+        Driver(benchmark, settings.timeout, progress, save).run(only_plan=names)
+    (tables.show_names if names else tables.show)(benchmark, Console())
+    raise typer.Exit(INTERRUPTED if benchmark.interrupted else _STATUSES[benchmark.status])
 
 
 @app.command()

@@ -6,16 +6,26 @@ from typing import Any
 
 from refimpl.errors import InvalidInput
 
+Flags = list[str] | None
+
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _RANGE = re.compile(r"range\((\d+)(?:,(\d+))?(?:,([1-9]\d*))?\)|(\d+):(\d+)(?::([1-9]\d*))?")
 
 
-def words(flags: list[str] | None) -> list[str] | None:
+def words(flags: Flags) -> list[str] | None:
     """A flag that may be repeated, or given a list with commas."""
     return [word.strip() for flag in flags for word in flag.split(",")] if flags else None
 
 
-def parse_axes(flags: list[str] | None) -> dict[str, Any]:
+def parse_limit_flags(
+    dtype: Flags, axis: Flags, layout: Flags, option: Flags, allow: Flags, clobber: Flags, no_grad: bool
+) -> dict[str, Any]:
+    """The limits, by the words that `accel.validate` has for them."""
+    listed = {"dtypes": words(dtype), "layouts": words(layout), "allow": words(allow), "clobbers": words(clobber)}
+    return {**listed, "axes": parse_axes(axis), "options": parse_options(option), "grad": False if no_grad else None}
+
+
+def parse_axes(flags: Flags) -> dict[str, Any]:
     """Lists of sizes, or ranges as Python writes them.
 
     >>> parse_axes(["E=64,128", "L=64:8193:64"])
@@ -35,7 +45,7 @@ def parse_axes(flags: list[str] | None) -> dict[str, Any]:
     return axes
 
 
-def parse_options(flags: list[str] | None) -> dict[str, list[Any]]:
+def parse_options(flags: Flags) -> dict[str, list[Any]]:
     """Values as Python writes them, except that strings need no quotes.
 
     >>> parse_options(["approximate=tanh", "scale=none,0.5", "window_size=(8,0)"])

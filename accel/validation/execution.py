@@ -58,7 +58,7 @@ class Executor:
         except _Found as found:
             response.problem = found.args[0]
         except (Exception, SystemExit) as error:
-            response.problem = _problem(error)
+            response.problem = describe_error(error)
             response.needs_restart = response.problem.symptom == "out of memory" or not self._device_works()
         finally:
             self._operands.clear()
@@ -176,7 +176,7 @@ def _poisoning(fresh: FreshMemory, case: Case) -> Any:
     return contextlib.nullcontext() if case._tiling else fresh.active()
 
 
-def _problem(error: BaseException) -> Problem:
+def describe_error(error: BaseException) -> Problem:
     message = " ".join(
         str(error).partition("\nSearch for `cuda")[0].split()
     )  # the rest is the same for every CUDA error

@@ -1,0 +1,12 @@
+"""The written workloads, and each operator's peers. `large` ones fill an accelerator; the others suit a CPU."""
+
+from accel.benchmarks.families import activations, attention, losses, multi_head, optimizers, varlen
+from accel.benchmarks.workload import Method, Workload
+
+_FAMILIES = (attention, varlen, activations, losses, multi_head, optimizers)
+
+METHODS: dict[str, Method] = {op: method for family in _FAMILIES for op, method in family.METHODS.items()}
+
+
+def workloads(large: bool) -> list[Workload]:
+    return [each for family in _FAMILIES for each in family.workloads(large)]

@@ -1,0 +1,46 @@
+"""Choosing the slices of a large result to judge, from nothing but the spec."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from accel.benchmarks.judging import Part
+from accel.benchmarks.running import Run
+from refimpl.case import Case
+from refimpl.generation.slicing import Cut, cut_case, cut_results, independent_dimensions
+
+MOST_WORK = 1 << 16  # in a slice
+
+
+def by_spec(run: Run) -> Iterator[Part]:
+    """Slices along the axes that the spec calls independent. With none, the whole result is judged."""
+    return along(run, list(independent_dimensions(Case(run.operator.name, run.values))))
+
+
+def along(run: Run, dimensions: Sequence[tuple[int, int]]) -> Iterator[Part]:
+    """The first slice, the last and one other, given dimensions and their numbers of units."""
+    for cuts in dict.fromkeys(_cuts(dimensions, run.operands.call.work, place) for place in (0, run.rng.random(), 1)):
+        whole = Case(run.operator.name, run.values)
+        results: Any = run.results
+        for cut in cuts:
+            results = cut_results(whole, results, cut)
+        part = run.part(dict(functools.reduce(cut_case, cuts, whole)._values), results)
+        described = run.operator.spec.operands
+        kept = tuple(name for name in part.case._requires_grad if not (cuts and described[name].broadcasts))
+        yield Part(replace(part.case, _requires_grad=kept), part.results)
+
+
+def _cuts(dimensions: Sequence[tuple[int, int]], work: int, place: float) -> tuple[Cut, ...]:
+    cuts = []
+    for dimension, units in dimensions:
+        if work > MOST_WORK:
+            width = max(units * MOST_WORK // work, 1)
+            start = round(place * (units - width))
+            cuts.append(Cut(dimension, units, start, start + width))
+            work = work * width // units
+    return tuple(cuts)
+
+
+def last_and_another(run: Run, count: int) -> list[int]:
+    return [count - 1, int(run.rng.integers(count - 1))] if count > 1 else list(range(count))
