@@ -5,6 +5,7 @@ The interpreter is chosen when Triton is imported, so the checks run in a proces
 
 import itertools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,15 @@ def every_reading_of_the_transform():
         assert torch.equal(k.transpose(1, 2).flatten(2).any(2), torch.arange(48) < lengths[:, None])
 
 
+def indices_of_64_bits():
+    from accel.backends.triton_backend import elementwise, transform
+
+    with mock.patch.object(elementwise, "WIDE_FROM", 0), mock.patch.object(transform, "WIDE_FROM", 0):
+        assert_right("mish", torch.randn(3, 23, 80)[:, :20, :72])
+        assert_right("mish", torch.randn(2, 40, 56).mT)
+        assert_right("transform_bias_rescale_qkv", torch.randn(2, 5, 24), torch.randn(24), 2)
+
+
 def lists_of_unlike_tensors():
     def members():
         return [torch.rand(0), torch.rand(4100), torch.rand(0), torch.rand(2101)[1:], torch.rand(9, 40).mT]
@@ -93,5 +103,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     every_walk()
     every_reading_of_the_transform()
+    indices_of_64_bits()
     lists_of_unlike_tensors()
     tables_written_by_a_kernel()

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from accel.backends.triton_backend.launching import ALIGNED
 
+WIDE_FROM = 2**30  # indices this large get 64 bits, which leaves room for a block past the end
+
 _MARK = (1 << 62) + 1
 _KERNEL_MARK = tl.constexpr(_MARK)
 
@@ -27,7 +29,7 @@ def coalesced(shape: Sequence[int], strides: Sequence[Sequence[int]], lead: int 
     """The fewest axes that visit every operand's elements in step, with the `lead` operand's fastest axis first."""
     real = [Axis(size, tuple(each)) for size, *each in zip(shape, *strides) if size != 1]
     axes: list[Axis] = []
-    for axis in sorted(real[::-1], key=lambda axis: (axis.strides[lead] == 0, axis.strides[lead])):
+    for axis in sorted(real, key=lambda axis: (axis.strides[lead] == 0, axis.strides[lead], axis.strides)):
         if axes and axis.strides == tuple(axes[-1].size * stride for stride in axes[-1].strides):
             axes[-1] = Axis(axes[-1].size * axis.size, axes[-1].strides)
         else:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from accel.backends.triton_backend.addressing import Axis, coalesced, has_vectors, hidden, vector_length
+from accel.backends.triton_backend.addressing import WIDE_FROM, Axis, coalesced, has_vectors, hidden, vector_length
 from accel.backends.triton_backend.elementwise_kernel import INPUTS, OUTPUTS, apply_formula
 from accel.backends.triton_backend.launching import Launch, planned
 from accel.backends.triton_backend.sums import column_sums
@@ -102,10 +102,10 @@ def _plan(task: _Task, first: Tensor, *others: Tensor | None) -> _Plan:
         for i, form in enumerate(walk.forms)
     ]
     reach = (walk.programs * walk.rows, walk.height * walk.vector, walk.width * walk.vector)
-    is_wide = walk.name != "flat" and max(*reach, *map(max, steps)) >= 2**31 - walk.rows - walk.columns
+    is_wide = walk.name != "flat" and max(*reach, *map(max, steps)) >= WIDE_FROM
     geometry = (present, walk.height, walk.width, hidden(sizes or [0]), tuple(map(hidden, steps)))
     constants = (task.formula, walk.forms, walk.name, sums, walk.rows, walk.columns, walk.vector, is_wide)
-    launch = Launch(apply_formula, walk.programs, *geometry, *constants, num_warps=walk.warps)
+    launch = Launch(apply_formula, walk.programs, *geometry, *constants, num_warps=walk.warps, enable_fp_fusion=True)
     return _Plan(launch, walk.programs, is_small)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from accel.backends.triton_backend import declaration
-from accel.backends.triton_backend.addressing import has_vectors, hidden, vector_length
+from accel.backends.triton_backend.addressing import WIDE_FROM, has_vectors, hidden, vector_length
 from accel.backends.triton_backend.gradients import needs_autograd
 from accel.backends.triton_backend.launching import Launch, planned
 from accel.backends.triton_backend.sums import column_sums
@@ -58,7 +58,7 @@ def _reading(shape: Sequence[int], sources: Sequence[tuple[Tensor, Sequence[int]
             along, vector = name, length
     sizes = hidden((batch, tokens // vector if along == "tokens" else tokens, heads, size // vector))
     steps = tuple(hidden(stride // vector for stride in strides) for _, strides in sources)
-    return _Reading(along, vector, sizes, steps, max(batch * tokens, 3 * heads * size) >= 2**30)
+    return _Reading(along, vector, sizes, steps, max(batch * tokens, 3 * heads * size) >= WIDE_FROM)
 
 
 @planned
@@ -80,7 +80,7 @@ def _plan_backward(dq: Tensor, dk: Tensor, dv: Tensor, lengths: Tensor | None) -
     rows, columns, warps = _BACKWARD[reading.along]
     programs = cdiv(batch * tokens, _SUMMED_TOKENS) * cdiv(heads * size, columns)
     numbers = (_scale(size), reading.sizes, reading.strides, _step(lengths))
-    constants = (_SUMMED_TOKENS // rows, rows, columns, reading.along, reading.vector, reading.is_wide)
+    constants = (_SUMMED_TOKENS, rows, columns, reading.along, reading.vector, reading.is_wide)
     return Launch(join_heads, programs, *numbers, *constants, num_warps=warps)
 
 

@@ -78,10 +78,10 @@ def split_heads(
 @triton.jit(do_not_specialize=["DQ", "DK", "DV", "LENGTHS", "length_step"])
 def join_heads(
     DQ: tl.tensor, DK: tl.tensor, DV: tl.tensor, LENGTHS: tl.tensor, DQKV: tl.tensor, PARTIAL: tl.tensor,
-    scale: tl.tensor, sizes: tl.tuple, strides: tl.tuple, length_step: tl.int64, STEPS: tl.constexpr,
+    scale: tl.tensor, sizes: tl.tuple, strides: tl.tuple, length_step: tl.int64, SUMMED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALONG: tl.constexpr, VECTOR: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Covers STEPS blocks of tokens, and stores their sum as a row of PARTIAL.
+    """Covers SUMMED tokens, ROWS at a time, and stores their sum as a row of PARTIAL.
 
     Each gradient's `strides` are those of a token, a feature, a sequence and a head.
     """
@@ -90,8 +90,9 @@ def join_heads(
     h, e = _split(columns, E)
     gradients, zeros = (DQ, DK, DV), tl.zeros((ROWS, COLUMNS), tl.float32)
     sums = (zeros, zeros, zeros)
-    for step in range(STEPS):
-        rows = (block * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
+    start, end = block * SUMMED, tl.minimum((block + 1) * SUMMED, B * T)
+    for first in range(start, end, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
         b, t = _split(rows, T)
         real = _is_real(LENGTHS, length_step, b, t, rows < B * T) & (columns < H * E)
         parts = ()
