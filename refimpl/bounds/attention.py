@@ -13,10 +13,10 @@ from refimpl.bounds.inexact import Inexact, given
 from refimpl.bounds.model import Model
 from refimpl.dtypes import Array
 from refimpl.ops.attention import AttentionGradients, Rules, gather_heads, spread_heads
-from refimpl.ops.attention_blocks import Blocks, Strip
+from refimpl.ops.attention_blocks import Blocks, Scratch, Strip
 
 _COMPILED_FROM = 1 << 20  # scores; fewer take numpy less time than numba needs to load
-_SCORES_AT_ONCE = 1 << 22  # in the blocks of all threads, which limits the memory
+_SCORES_AT_ONCE = 1 << 23  # in the blocks of all threads, which limits the memory
 _MOST_ON_ONE_HEAD = 4  # threads, each of which holds a dK and a dV of its own
 _FEWEST_TOKENS = 16
 _MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at which roundings act independently
@@ -145,7 +145,7 @@ class _Heads:
         self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
         is_plain = not (rules.dropout_p or prescalings(self.model)) and rules.softcap is None
         self._twin_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
-        self._only_twin = self._twin_serves
+        self._only_twin, self._scratch = self._twin_serves, Scratch()
 
     def result(self, x: Inexact) -> Inexact:
         return replace(x, is_truth=self._only_twin)
@@ -182,7 +182,7 @@ class _Heads:
         if self._twin_serves:
             from refimpl.jit.attention_bounds import makers
 
-            yield from makers(q, k, v, blocks, group)
+            yield from makers(q, k, v, blocks, group, self._scratch)
         self._only_twin, keep = False, self.rules.dropout_mask
         yield lambda rows: Rows(q[:, rows], k, v, blocks.bias(group, rows), blocks.part(keep, group, rows), self.rules)
 

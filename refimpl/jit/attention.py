@@ -10,7 +10,7 @@ from refimpl.dtypes import Array
 from refimpl.jit.attention_loops import Bias, block_bias, softmax, softmax_backward
 from refimpl.jit.threads import cores, with_products
 from refimpl.ops.attention import AttentionGradients, Rules, gather_heads, scores, spread_heads
-from refimpl.ops.attention_blocks import Blocks, Strip
+from refimpl.ops.attention_blocks import Blocks, Scratch, Strip
 
 _MOST_ON_ONE_HEAD = 4  # threads in a backward, each of which holds a dK and a dV of its own
 _TAME = 1e50  # no product of numbers below this overflows here
@@ -62,7 +62,7 @@ class _Heads:
         spread = spread_heads(query, key, value, rules)
         self.blocks = Blocks(spread[0].shape[:-2], query.shape[-2], key.shape[-2], rules)
         self.q, self.k, self.v = map(self.flattened, spread)
-        self.rules, self.scale = rules, rules.scale_for(query.shape[-1])
+        self.rules, self.scale, self.scratch = rules, rules.scale_for(query.shape[-1]), Scratch()
         self.band = first, last = rules.band(self.blocks.queries, self.blocks.keys)
         is_cut = rules.attn_mask is None and (first > 1 - self.blocks.queries or last < self.blocks.keys - 1)
         # In the reference a NaN or an infinity spreads from behind the band, so only tame keys can be left out.
@@ -77,12 +77,12 @@ class _Heads:
 
     def probabilities(self, strip: Strip) -> Iterator[_Block]:
         """Each block's are overwritten by the next's."""
-        heads, rules, room = strip.heads, self.rules, np.empty(self.blocks.size)
+        heads, rules = strip.heads, self.rules
         for rows in strip.blocks:
             keys = self._keys_for(rows)
             q, k, bias = self.q[heads, rows], self.k[heads, keys], block_bias(self.blocks, heads, rows)
             if rules.softcap is None:
-                p, scale = _product(q, k.mT, room), self.scale
+                p, scale = self.scratch.product("p", q, k.mT), self.scale
             else:
                 p, scale = np.ascontiguousarray(scores(q, k, rules)), 1.0
             lse = np.empty((*p.shape[:-1], 1))
@@ -108,16 +108,15 @@ class _Backward(_Heads):
     def shares(self, strip: Strip) -> tuple[Array, Array]:
         """Fill in the strip's rows of dQ, and return its shares of dK and dV."""
         dk, dv = np.zeros(self.k[strip.heads].shape), np.zeros(self.v[strip.heads].shape)
-        room, share = np.empty(self.blocks.size), np.empty(max(dk.size, dv.size))
         for block in self.probabilities(strip):
-            ds = self._score_gradient(block, room)
+            ds = self._score_gradient(block)
             np.matmul(ds, self.k[block.keys], self.dq[block.rows])
-            dk[:, block.keys[1]] += _product(ds.mT, self.q[block.rows], share)
-            dv[:, block.keys[1]] += _product(block.dropped(block.p).mT, self.g[block.rows], share)
+            dk[:, block.keys[1]] += self.scratch.product("share", ds.mT, self.q[block.rows])
+            dv[:, block.keys[1]] += self.scratch.product("share", block.dropped(block.p).mT, self.g[block.rows])
         return dk, dv
 
-    def _score_gradient(self, block: _Block, room: Array) -> Array:
-        ds = np.ascontiguousarray(block.dropped(_product(self.g[block.rows], self.v[block.keys].mT, room)))
+    def _score_gradient(self, block: _Block) -> Array:
+        ds = np.ascontiguousarray(block.dropped(self.scratch.product("dp", self.g[block.rows], self.v[block.keys].mT)))
         softmax_backward(block.p, ds, block.p.argmax(-1), self.scale if self.d_mask is None else 1.0)
         if self.d_mask is not None:
             with self._turn:
@@ -126,9 +125,3 @@ class _Backward(_Heads):
         if self.rules.softcap is not None:
             ds /= np.cosh(self.scale * (self.q[block.rows] @ self.k[block.keys].mT) / self.rules.softcap) ** 2
         return ds
-
-
-def _product(a: Array, b: Array, room: Array) -> Array:
-    """a @ b, at the start of `room`. The system would have to clear the pages of a new array for each block."""
-    shape = (*a.shape[:-1], b.shape[-1])
-    return np.matmul(a, b, np.ndarray(shape, room.dtype, room))

@@ -6,8 +6,8 @@ Its values are computed as the reference computes them, so they serve as the tru
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ import numpy as np
 from refimpl.bounds import attention_rows
 from refimpl.bounds.attention_rows import RowSums, Unfit
 from refimpl.bounds.inexact import Inexact, setting
-from refimpl.bounds.model import Model
 from refimpl.bounds.propagation import sum_errors
 from refimpl.dtypes import Array
 from refimpl.jit import attention_bound_loops as loops
@@ -23,47 +22,43 @@ from refimpl.jit.attention_bound_loops import BOUND, ROUNDED_UP, SIZE, VARIANCE,
 from refimpl.jit.attention_loops import block_bias
 from refimpl.jit.inexact import Product, Roundings
 from refimpl.jit.magnitudes import Operand, chained, partial_product, product_errors
-from refimpl.ops.attention_blocks import Blocks
+from refimpl.ops.attention_blocks import Blocks, Scratch
 
 
-def makers(q: Inexact, k: Inexact, v: Inexact, blocks: Blocks, heads: slice) -> Iterator[Callable[[slice], RowSums]]:
-    """Ways to make the blocks of these heads from their rows, fastest first."""
+def makers(
+    q: Inexact, k: Inexact, v: Inexact, blocks: Blocks, heads: slice, scratch: Scratch
+) -> Iterator[Callable[[slice], RowSums]]:
+    """Ways to make the blocks of these heads from their rows, fastest first. A block's results last until the next."""
     for dtype in (np.float32, np.float64) if q.model.working.name == "float32" else (np.float64,):
-        yield functools.partial(CompiledRows, _Shared(q, k, v, blocks, heads, dtype))
+        keys, values = Operand(k.value, dtype), Operand(v.value, dtype)
+        yield functools.partial(CompiledRows, _Shared(q, keys, values, blocks, heads, dtype, scratch))
 
 
+@dataclass
 class _Shared:
-    """What the blocks of some heads have in common, memory included."""
+    """What the blocks of some heads have in common."""
 
-    def __init__(self, q: Inexact, k: Inexact, v: Inexact, blocks: Blocks, heads: slice, dtype: Any) -> None:
-        self.model: Model = q.model
-        self.q, self.blocks, self.heads, self.dtype, self.has_variance = (
-            q.value,
-            blocks,
-            heads,
-            dtype,
-            q.variance is not None,
-        )
-        self.k, self.v = Operand(k.value, dtype), Operand(v.value, dtype)
-        scale = setting(self.model, blocks.rules.scale_for(q.shape[-1]))
+    q: Inexact
+    k: Operand
+    v: Operand
+    blocks: Blocks
+    heads: slice
+    dtype: Any  # of the magnitudes
+    scratch: Scratch
+
+    def __post_init__(self) -> None:
+        scale = setting(self.q.model, self.blocks.rules.scale_for(self.q.shape[-1]))
         self.scale = float(scale.value), float(scale.bound), float(scale.variance)
-        self.roundings = Roundings.of(self.model)
-        self._rooms: dict[str, Array] = {}
-
-    def room(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        """The first block is the largest. The system would have to clear the pages of a new array for each."""
-        if name not in self._rooms or self._rooms[name].size < math.prod(shape):
-            self._rooms[name] = np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self._rooms[name])
+        self.roundings, self.has_variance = Roundings.of(self.q.model), self.q.variance is not None
 
 
 class CompiledRows(RowSums):
     def __init__(self, shared: _Shared, rows: slice) -> None:
-        self.shared, self.model, self.q = shared, shared.model, Operand(shared.q[:, rows], shared.dtype)
+        self.shared, self.model, self.q = shared, shared.q.model, Operand(shared.q.value[:, rows], shared.dtype)
         self.shape = (*self.q.value.shape[:2], shared.blocks.keys)
         self.bias = block_bias(shared.blocks, shared.heads, rows)
         self.p, sizes, errors = self._against_keys("p", self.q, shared.k)
-        self.planes = shared.room("planes of p", (3, *self.shape), shared.dtype)
+        self.planes = shared.scratch.array("planes of p", (3, *self.shape), shared.dtype)
         facts = loops.RowFacts(*np.empty((5, *self.shape[:2])))
         self._held(
             loops.probabilities(self.p, sizes, self.bias, self._softmax(errors), shared.roundings, self.planes, facts)
@@ -76,8 +71,8 @@ class CompiledRows(RowSums):
 
     def _against_keys(self, name: str, a: Operand, b: Operand) -> tuple[Array, Array, Product]:
         """a bᵀ, its terms' magnitudes, and the errors that follow from those."""
-        value = np.matmul(a.value, b.value.mT, self.shared.room(name, self.shape, np.float64))
-        sizes = chained(a.size, b.size.mT, self.shared.room("sizes", self.shape, self.shared.dtype))
+        value = self.shared.scratch.product(name, a.value, b.value.mT)
+        sizes = chained("sizes", a.size, b.size.mT, self.shared.scratch)
         return value, sizes, product_errors(self.model, a.value.shape[-1], a.value.shape[-1], a.unit * b.unit)
 
     def _softmax(self, scores: Product) -> loops.Softmax:
@@ -89,8 +84,9 @@ class CompiledRows(RowSums):
         if lost and self.shared.dtype == np.float32:
             raise Unfit
 
-    def _product(self, a: Array, planes: list[Array], b: Operand, terms: int) -> Inexact:
-        return partial_product(self.model, a, planes[: 2 + self.shared.has_variance], b, terms)
+    def _product(self, name: str, a: Array, planes: list[Array], b: Operand, terms: int) -> Inexact:
+        shared = self.shared
+        return partial_product(name, self.model, a, planes[: 2 + shared.has_variance], b, terms, shared.scratch)
 
     @property
     def lse(self) -> Inexact:
@@ -99,7 +95,7 @@ class CompiledRows(RowSums):
         return lse
 
     def output(self) -> Inexact:
-        out = self._product(self.p, list(self.planes), self.shared.v, self.shape[-1])
+        out = self._product("out", self.p, list(self.planes), self.shared.v, self.shape[-1])
         return self._renormalised(out, self._visible[..., None])
 
     def gradients(self, g: Inexact, queries: int) -> tuple[Inexact, Inexact, Inexact, Inexact]:
@@ -110,18 +106,20 @@ class CompiledRows(RowSums):
         by_keys = Inexact(self.model, sums.pivot + sums.rest, sums.bound, sums.variance)
         delta = self._delta(g, sum_errors(by_keys, sums.size + sums.bound, self.shape[-1])[..., None])
         planes, dm = self._score_gradient(backward, sums, delta)
-        dq = self._product(backward.dp, list(planes), shared.k, self.shape[-1])
+        dq = self._product("dq", backward.dp, list(planes), shared.k, self.shape[-1])
         if dq.variance is not None:
             dq.variance += ROUNDED_UP * delta.variance * (shared.scale[0] * (self.p @ shared.k.value)) ** 2
-        dk = self._product(backward.dp.mT, [planes[i].mT for i in (SIZE, BOUND, VARIANCE_BY_KEY)], self.q, queries)
-        dv = self._product(self.p.mT, [self.planes[i].mT for i in (SIZE, BOUND, VARIANCE)], upstream, queries)
+        dk = self._product(
+            "dk", backward.dp.mT, [planes[i].mT for i in (SIZE, BOUND, VARIANCE_BY_KEY)], self.q, queries
+        )
+        dv = self._product("dv", self.p.mT, [self.planes[i].mT for i in (SIZE, BOUND, VARIANCE)], upstream, queries)
         return dq, dk, dv, dm
 
     def _score_gradient(self, backward: loops.Backward, sums: loops.DeltaSums, delta: Inexact) -> tuple[Array, Inexact]:
         """Its planes, and the mask's gradient."""
         shared, has_mask = self.shared, self.shared.blocks.rules.additive_mask is not None
-        planes = shared.room("planes of ds", (4, *self.shape), shared.dtype)
-        dm = shared.room("dm", (2, *self.shape[:2], self.shape[2] * has_mask), np.float64)
+        planes = shared.scratch.array("planes of ds", (4, *self.shape), shared.dtype)
+        dm = shared.scratch.array("dm", (2, *self.shape[:2], self.shape[2] * has_mask))
         sums.bound[:], sums.variance[:] = delta.bound[..., 0], 0.0 if delta.variance is None else delta.variance[..., 0]
         self._held(loops.score_gradient(backward, self.bias, sums, shared.scale, shared.roundings, planes, dm))
         if not np.isfinite(dm[1].max(initial=0.0)):

@@ -26,7 +26,7 @@ def block_bias(blocks: Blocks, heads: slice, rows: slice) -> Bias:
         starts = np.arange(shape[0] * shape[1]).reshape(shape) * blocks.keys
         return Bias(frozen(blocks.bias(heads, rows)).reshape(-1), starts)
     diagonals = blocks.rules.diagonals(blocks.queries, blocks.keys, rows)
-    return Bias(frozen(diagonals), np.tile(np.arange(shape[1])[::-1], (shape[0], 1)).copy())
+    return Bias(frozen(diagonals), np.full(shape, np.arange(shape[1])[::-1]))
 
 
 @inlined

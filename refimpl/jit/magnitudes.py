@@ -20,6 +20,7 @@ from refimpl.dtypes import FORMATS, Array
 from refimpl.jit.inexact import Product, from_product
 from refimpl.jit.instructions import multiply_add
 from refimpl.jit.loops import compiled
+from refimpl.ops.attention_blocks import Scratch
 
 _CHAIN = 1024
 
@@ -43,10 +44,10 @@ def slack(terms: int) -> float:
     return 1 + (min(terms, _CHAIN) + 8) * FORMATS["float32"].unit
 
 
-def chained(a: Array, b: Array, out: Array | None = None) -> Array:
-    """a @ b, with no sum of more than a chain's terms in their own dtype. A shorter one is put in `out`."""
+def chained(name: str, a: Array, b: Array, scratch: Scratch) -> Array:
+    """a @ b, with no sum of more than a chain's terms in their own dtype."""
     if a.shape[-1] <= _CHAIN:
-        return np.matmul(a, b, out)
+        return scratch.product(name, a, b)
     total = np.zeros((*a.shape[:-1], b.shape[-1]))
     for start in range(0, a.shape[-1], _CHAIN):
         total += a[..., start : start + _CHAIN] @ b[..., start : start + _CHAIN, :]
@@ -59,13 +60,16 @@ def product_errors(model: Model, present: int, terms: int, unit: float) -> Produ
     return Product(worst * unit, present * product_underflow(model), (typical * unit) ** 2 * terms / present / 3)
 
 
-def partial_product(model: Model, a: Array, planes: list[Array], b: Operand, terms: int) -> Inexact:
+def partial_product(
+    name: str, model: Model, a: Array, planes: list[Array], b: Operand, terms: int, scratch: Scratch
+) -> Inexact:
     """The twin of `partial_product`. `planes` are a's magnitude, its bound, and its variance if that is tracked."""
     present, has_variance = a.shape[-1], len(planes) > 2
-    sizes, bounds = (chained(plane, b.size).reshape(-1) for plane in planes[:2])
-    variances = chained(planes[2], b.square).reshape(-1) if has_variance else sizes
-    value, worst = a @ b.value, model.sum_error(terms, matrix=True)[0]
-    errors, own = np.empty((2, *value.shape)), product_errors(model, present, terms, b.unit)
+    sizes = chained("summed sizes", planes[0], b.size, scratch).reshape(-1)
+    bounds = chained("summed bounds", planes[1], b.size, scratch).reshape(-1)
+    variances = chained("summed variances", planes[2], b.square, scratch).reshape(-1) if has_variance else sizes
+    value, worst = scratch.product(name, a, b.value), model.sum_error(terms, matrix=True)[0]
+    errors, own = scratch.array(f"errors of {name}", (2, *value.shape)), product_errors(model, present, terms, b.unit)
     factors = (1 + worst) * b.unit * slack(present), b.unit**2 * slack(present)
     if _combine(sizes, bounds, variances, own, factors, errors.reshape(2, -1)):
         raise Unfit

@@ -1,6 +1,7 @@
 """Attention cut into blocks of whole rows, so that memory stays linear in the lengths."""
 
 import math
+import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from refimpl.dtypes import Array
 from refimpl.ops.attention import Rules
 
 _BLOCK = 1 << 15  # scores in a block of short rows: a few such arrays fit in a core's cache
-_ROWS = 128  # long rows come this many at once, or adding each block's share to dK and dV would outweigh the rest
-_LARGEST_BLOCK, _FEWEST_ROWS = 1 << 21, 32  # and very long ones in fewer
+_ROWS = 256  # long rows come this many at once, or adding each block's share to dK and dV would outweigh the rest
+_LARGEST_BLOCK, _FEWEST_ROWS = 1 << 20, 32  # and very long ones in fewer
+_LINE = 64  # bytes in a line of the cache
 
 
 class Strip(NamedTuple):
@@ -55,6 +57,20 @@ class Blocks:
         shares = block.sum((1,) * (height == 1) + (2,) * (width == 1), keepdims=True)
         for owner, share in zip(owners[heads], shares):
             total.reshape(-1, height, width)[owner, slice(None) if height == 1 else rows] += share
+
+
+class Scratch(threading.local):
+    """Each thread's working arrays, by name. For new ones, the system would have to clear pages for every block."""
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
+        """It holds whatever was there before, and lasts until this thread asks for that name again."""
+        size, rooms = math.prod(shape) * np.dtype(dtype).itemsize, vars(self)
+        if name not in rooms or rooms[name].size < size + _LINE:
+            rooms[name] = np.empty(size + _LINE, np.uint8)
+        return np.ndarray(shape, dtype, rooms[name], -rooms[name].ctypes.data % _LINE)
+
+    def product(self, name: str, a: Array, b: Array) -> Array:
+        return np.matmul(a, b, self.array(name, (*a.shape[:-1], b.shape[-1]), a.dtype))
 
 
 def _cut(length: int, step: int) -> list[slice]:

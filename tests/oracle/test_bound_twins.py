@@ -66,7 +66,7 @@ def test_on_generated_cases(op, data):
     assert_same_errors(op, case.args, options_of(case), allow)
 
 
-L, S = 150, 1100  # two blocks of rows, and two chains of keys
+L, S = 270, 1100  # two blocks of rows, and two chains of keys
 BIAS = normal((L, S), seed=1)[0]
 # Each has a dtype, the sizes of (g, q, k, v), options, and the way in which the backward must be computed.
 VARIANTS = {
@@ -97,5 +97,5 @@ def test_across_several_blocks_and_beyond_float32_s_range(variant):
 
 def test_threads_that_share_a_head_add_up_their_shares(monkeypatch):
     monkeypatch.setattr("refimpl.jit.threads.cores", lambda: 3)
-    operands = normal((400, 8), (400, 8), (300, 8), (300, 8), dtype="bfloat16")
+    operands = normal((520, 8), (520, 8), (300, 8), (300, 8), dtype="bfloat16")
     assert assert_same_errors("sdpa_backward", operands, {"is_causal": True}) == {"float32"}
