@@ -3,8 +3,10 @@
 They are torch's own classes in all but `step`, so arguments, schedulers and state dicts are the same.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ from accel.functions import fused_adagrad, fused_adam, fused_adamw
 from refimpl.errors import InvalidInput
 
 __all__ = ["Adagrad", "Adam", "AdamW"]
+
+# A model has hundreds of tensors, and on a GPU the host's time is the step's. `map` over these runs no Python for each.
+_GRAD, _DEVICE, _DTYPE, _LAYOUT = map(attrgetter, ("grad", "device", "dtype", "layout"))
 
 
 class _Fused(torch.optim.Optimizer):
@@ -31,27 +36,37 @@ class _Fused(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            batches = [(group, params) for group in self.param_groups for params in _batches(group)]
-            for group, params in batches:
-                self._step_batch(group, params)
+            batches = [(group, *batch) for group in self.param_groups for batch in _batches(group)]
+            for group, params, grads in batches:
+                self._step_batch(group, params, grads)
         return loss
 
-    def _step_batch(self, group: dict[str, Any], params: list[Any]) -> None:
-        device, names = params[0].device, self._state_names(group)
-        states = [self._state_of(param, group, names) for param in params]
+    def _step_batch(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
+        device = params[0].device
+        steps, *states = self._state_lists(group, params)
         scaler = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         scaler = {
             name: None if x is None else x.to(device, torch.float32, non_blocking=device.type != "cpu")
             for name, x in scaler.items()
         }
-        lists = [params, [param.grad for param in params], *([state[name] for state in states] for name in names)]
-        lists = [[torch.view_as_real(x) if x.is_complex() else x for x in members] for members in lists]
-        steps = [state["step"] for state in states]
+        lists = [params, grads, *states]
+        if params[0].is_complex():
+            lists = [[torch.view_as_real(x) if x.is_complex() else x for x in members] for members in lists]
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
         torch._foreach_add_(steps, 1)
         self._update(group, lists, steps, **options, **scaler)
         if scaler["found_inf"] is not None:
             torch._foreach_sub_(steps, [(scaler["found_inf"].reshape(()) == 1).float()] * len(steps))
+
+    def _state_lists(self, group: dict[str, Any], params: list[Tensor]) -> list[list[Tensor]]:
+        """The steps, then each kind of state. They are looked up every time, since a caller may replace any."""
+        names, states = self._state_names(group), list(map(self.state.__getitem__, params))
+        with contextlib.suppress(KeyError, AttributeError):  # some state is missing, or a step is a number
+            steps, *lists = (list(map(itemgetter(name), states)) for name in ("step", *names))
+            if _all_are(_DTYPE, steps, torch.float32) and _all_are(_DEVICE, steps, params[0].device):
+                return [steps, *lists]
+        states = [self._state_of(param, group, names) for param in params]
+        return [[state[name] for state in states] for name in ("step", *names)]
 
     def _state_of(self, param: Tensor, group: dict[str, Any], names: list[str]) -> dict[str, Any]:
         state: dict[str, Any] = self.state[param]
@@ -76,19 +91,26 @@ class _Fused(torch.optim.Optimizer):
         return saved
 
 
-def _batches(group: dict[str, Any]) -> list[list[Tensor]]:
-    """A group's parameters that have gradients, by device and dtype."""
+def _batches(group: dict[str, Any]) -> list[tuple[list[Tensor], list[Tensor]]]:
+    """A group's parameters that have gradients, and those gradients, by device and dtype."""
     if group.get("differentiable"):
         raise InvalidInput("differentiable=True needs torch.optim's own class: a fused step has no gradient.")
+    params, grads = list(group["params"]), list(map(_GRAD, group["params"]))
+    if type(None) in set(map(type, grads)):
+        params, grads = [p for p, g in zip(params, grads) if g is not None], [g for g in grads if g is not None]
+    if not _all_are(_LAYOUT, grads, torch.strided):
+        raise InvalidInput("a gradient is sparse; fused steps need dense ones. Use torch.optim for that parameter.")
+    kinds = (_DEVICE, params), (_DTYPE, params), (_DTYPE, grads)
+    if params and all(_all_are(read, tensors, read(tensors[0])) for read, tensors in kinds):
+        return [(params, grads)]
     batches = defaultdict(list)
-    for param in group["params"]:
-        if param.grad is not None:
-            if param.grad.layout != torch.strided:
-                raise InvalidInput(
-                    "a gradient is sparse; fused steps need dense ones. Use torch.optim for that parameter."
-                )
-            batches[param.device, param.dtype, param.grad.dtype].append(param)
-    return list(batches.values())
+    for param, grad in zip(params, grads):
+        batches[param.device, param.dtype, grad.dtype].append(param)
+    return [(members, list(map(_GRAD, members))) for members in batches.values()]
+
+
+def _all_are(read: Callable[[Any], Any], tensors: list[Tensor], wanted: Any) -> bool:
+    return list(map(read, tensors)).count(wanted) == len(tensors)
 
 
 class _FusedAdam(_Fused):

@@ -126,3 +126,23 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
     with pytest.raises(refimpl.InvalidInput, match="sparse"):
         accel.optim.Adagrad([{"params": [dense]}, {"params": [sparse]}]).step()
     assert dense.eq(1).all()
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_large_small_and_strided_tensors_share_one_step(amsgrad):
+    def stepped(kind):
+        torch.manual_seed(0)
+        tensors = [torch.randn(5), torch.randn(600_001), torch.randn(600, 500).T, torch.randn(()), torch.ones(1)]
+        return advance(kind([torch.nn.Parameter(each) for each in tensors], lr=0.1, amsgrad=amsgrad), range(2))
+
+    torch.testing.assert_close(stepped(accel.optim.Adam), stepped(torch.optim.Adam))
+
+
+def test_state_that_is_replaced_between_steps_is_used():
+    def stepped(kind):
+        optimizer = kind(parameters())
+        first = advance(optimizer, range(2))[0]
+        optimizer.state[first] |= {"exp_avg": torch.ones_like(first), "step": torch.tensor(9.0, dtype=torch.float64)}
+        return advance(optimizer, [2])
+
+    torch.testing.assert_close(stepped(accel.optim.Adam), stepped(torch.optim.Adam))

@@ -1,8 +1,10 @@
 """Optimizer steps on CPU tensors, each in one pass over memory."""
 
-import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,15 @@ import torch
 from torch import Tensor
 
 from accel.backends.optimizer_kernels import register_steps
+from refimpl.dtypes import Array, name_of
 from refimpl.ops.optimizers import Settings, bias_correction
 
-_CHUNK = 1 << 18
+_CHUNK = 1 << 18  # elements in a thread's task; with fewer in all, the calling thread works alone
+_GRADIENTS = 1  # their place among the lists
 
 
 def _adam(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
-    from accel.backends.numba_backend.optimizer_loops import adam  # numba takes a second to import
+    from accel.backends.numba_backend.optimizer_loops import adam, amsgrad  # numba takes a second to import
 
     lr, beta1, beta2, decay, eps = map(float, (s.lr, s.beta1, s.beta2, s.weight_decay, s.eps))
 
@@ -25,7 +29,7 @@ def _adam(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
             corrections = [lr / bias_correction(beta1, t), 1 / np.sqrt(bias_correction(beta2, t))]
         return [1 - lr * decay * s.decoupled, beta1, 1 - beta1, beta2, 1 - beta2, *corrections, eps]
 
-    _run(adam, scalars, s, steps, lists if s.amsgrad else (*lists, lists[-1]), s.amsgrad)
+    _run(amsgrad if s.amsgrad else adam, scalars, s, steps, lists)
 
 
 def _adagrad(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
@@ -38,39 +42,42 @@ def _adagrad(s: Settings, steps: list[Tensor], *lists: list[Tensor]) -> None:
     _run(adagrad, scalars, s, steps, lists)
 
 
-def _run(
-    loop: Any, scalars: Callable[[float], list[float]], s: Settings, steps: list[Tensor], lists: Any, *flags: bool
-) -> None:
-    from refimpl.jit.loops import on_all_cores
-
+def _run(loop: Any, scalars: Callable[[float], list[float]], s: Settings, steps: list[Tensor], lists: Any) -> None:
     if s.skips:
         return
     scaled = s.grad_scale is not None
     shared = [1.0 if s.grad_scale is None else s.grad_scale.item(), -1.0 if s.maximize else 1.0]
     shared.append(0.0 if s.decoupled else float(s.weight_decay))
+    dtype = torch.promote_types(lists[0][0].dtype, torch.float32)
+    numbers = functools.cache(lambda t: np.array([*shared, *scalars(t)], name_of(dtype)))
+    in_place = []
     for step, *tensors in zip(steps, *lists):
-        with _flat(tensors, unchanged=() if scaled else (1,)) as arrays:
-            numbers = np.array([*shared, *scalars(step.item())], arrays[0].dtype)
-
-            def piece(start: int, arrays: list[Any] = arrays, numbers: Any = numbers) -> None:
-                loop(*(each[start : start + _CHUNK] for each in arrays), numbers, scaled, *flags)
-
-            on_all_cores(piece, range(0, arrays[0].size, _CHUNK))
-
-
-@contextlib.contextmanager
-def _flat(tensors: list[Tensor], unchanged: tuple[int, ...]) -> Iterator[list[Any]]:
-    """The tensors as flat arrays of float32 or float64. Any that had to be copied is copied back afterwards."""
-    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
-    staged = {id(x): x.detach().to(dtype).contiguous() for x in tensors}
-    yield [staged[id(x)].view(-1).numpy() for x in tensors]
-    for i, tensor in enumerate(tensors):
-        if i in unchanged:
+        staged = [x if x.dtype == dtype and x.is_contiguous() else x.to(dtype).contiguous() for x in tensors]
+        task = (numbers(step.item()), scaled, [x.numpy().ravel() for x in staged])
+        if all(map(operator.is_, staged, tensors)):
+            in_place.append(task)
             continue
-        if staged[id(tensor)].data_ptr() == tensor.data_ptr():
-            torch.autograd.graph.increment_version(tensor)
-        else:
-            tensor.copy_(staged[id(tensor)])
+        _on_all_cores(loop, [task])  # at once, so that only one position's copies exist at a time
+        for i, (tensor, copy) in enumerate(zip(tensors, staged)):
+            if copy is not tensor and (scaled or i != _GRADIENTS):
+                tensor.copy_(copy)
+    _on_all_cores(loop, in_place)
+    changed = (x for i, members in enumerate(lists) if scaled or i != _GRADIENTS for x in members)
+    torch.autograd.graph.increment_version(changed)
+
+
+def _on_all_cores(loop: Any, tasks: list[tuple[Array, bool, list[Array]]]) -> None:
+    """Large tensors are cut and small ones are gathered, into bundles of about one size."""
+    from refimpl.jit.threads import on_all_cores
+
+    bundles: dict[int, list[Any]] = defaultdict(list)
+    done = 0
+    for numbers, scaled, arrays in tasks:
+        for start in range(0, arrays[0].size, _CHUNK):
+            piece = arrays if arrays[0].size <= _CHUNK else [each[start : start + _CHUNK] for each in arrays]
+            bundles[done // _CHUNK].append((numbers, scaled, *piece))
+            done += piece[0].size
+    on_all_cores(lambda bundle: [loop(*arguments) for arguments in bundle], bundles.values())
 
 
 register_steps(_adam, _adagrad, backend="numba", devices=["cpu"], priority=10)
