@@ -11,7 +11,7 @@ from accel.errors import BackendUnavailable
 def load() -> None:
     if not _is_interpreted() and present_devices()[0] not in ("cuda", "xpu"):
         raise BackendUnavailable("there is no GPU. Set TRITON_INTERPRET=1 to run its kernels in Triton's interpreter.")
-    for family in ("activations", "attention"):
+    for family in ("activations", "losses", "optimizers", "transform", "attention", "varlen", "multi_head"):
         importlib.import_module(f"{__name__}.{family}")
 
 

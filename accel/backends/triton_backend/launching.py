@@ -25,7 +25,8 @@ class Launch:
     """
 
     def __init__(self, kernel: Any, programs: int, *fixed: Any, **settings: Any) -> None:
-        self._kernel, self._programs, self._fixed, self._settings = kernel, programs, fixed, settings
+        self._kernel, self._programs, self._fixed = kernel, programs, fixed
+        self._settings = {"enable_fp_fusion": True, **settings}  # its default differs between releases
         self._compiled: Any = None
 
     def __call__(self, first: Tensor, *rest: Any) -> None:
@@ -72,4 +73,4 @@ def _on_device_of(tensor: Tensor) -> Any:
     return contextlib.nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
 
 
-on_device_of = _on_device_of
+

@@ -1,0 +1,161 @@
+"""Attention's forward and backward: choosing the kernels, and making room for their results."""
+
+import functools
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from accel.backends.triton_backend.flash import portable
+from accel.backends.triton_backend.flash.operands import (
+    Pattern,
+    Sequences,
+    is_additive,
+    is_readable,
+    readable,
+    result_like,
+    sums_for,
+)
+from accel.backends.triton_backend.launching import ALIGNED, planned
+
+DENSE = Sequences()
+_GLUON_RELEASE = "3.6."  # Gluon is experimental and changes with each release. Its kernels have run under this one.
+
+
+@functools.cache
+def hopper_kernels(device: torch.device) -> Any:
+    """The module that plans them, if they run on this device."""
+    is_hopper = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
+    return importlib.import_module(f"{__package__}.hopper") if is_hopper and triton.__version__.startswith(_GLUON_RELEASE) else None
+
+
+def _hopper(kernel: str, operands: tuple[Tensor, ...], mask: Tensor | None, sequences: Sequences) -> Any:
+    q, k, v, *rest = operands
+    hopper = hopper_kernels(q.device) if mask is None and sequences.starts_q is None else None
+    return hopper if hopper and hopper.takes(kernel, q, v, k, *rest) else None
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences = DENSE
+) -> tuple[Tensor, Tensor]:
+    """The output, through autograd, and the rows' sums. Only the mask has to be readable already."""
+    plan = _plan_forward(q, k, v, mask, pattern, *sequences)
+    if plan is None:
+        out, sums = attend(readable(q), readable(k), readable(v), mask, pattern, sequences)
+        return out if out.shape[3] == v.shape[3] else out[..., : v.shape[3]].contiguous(), sums
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
+        return _Attention.apply(q, k, v, mask, (plan, pattern, sequences))  # type: ignore[no-any-return]
+    return plan(q, k, v, mask, sequences)
+
+
+def log_sums(sums: Tensor, queries: int) -> Tensor:
+    """(B, H, L) natural logarithms."""
+    last = sums[-1, ..., :queries] * math.log(2)
+    return last if len(sums) == 1 else last + sums[0, ..., :queries]
+
+
+def weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:
+    """The probabilities, (B, H, L, S), or their mean over the heads, (B, 1, L, S)."""
+    q, k, keys = readable(q.detach()), readable(k.detach()), k.shape[2]
+    out = q.new_empty(q.shape[0], 1 if average else q.shape[1], q.shape[2], keys + -keys % ALIGNED)
+    _plan_weights(q, k, out, sums, mask, scale)(q, k, out, sums, mask)
+    return out[..., :keys].contiguous()
+
+
+_plan_weights = planned(portable.plan_weights)
+
+
+class _Forward(NamedTuple):
+    run: Callable[..., None]
+    out: Tensor  # without memory
+    sums: Tensor
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        out, sums = torch.empty_like(self.out, device=q.device), torch.empty_like(self.sums, device=q.device)
+        self.run(q, k, v, out, sums, mask, *portable.indices(sequences), sequences.table)
+        return out, sums
+
+
+@planned
+def _plan_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, *indices: Any) -> _Forward | None:
+    """None if an operand has to be copied first."""
+    if not all(x.shape[3] and is_readable(x) for x in (q, k, v)):
+        return None
+    out, sums, sequences = result_like(q, v.shape[3]), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
+    if not portable.has_few_rows(q, k, pattern) and (hopper := _hopper("forward", (q, k, v), mask, sequences)):
+        return _Forward(hopper.plan_forward(q, k, v, out, sums, pattern), out, sums)
+    return _Forward(portable.plan_forward(q, k, v, out, sums, mask, pattern, sequences), out, sums)
+
+
+class _Backward(NamedTuple):
+    row_products: Callable[..., None]
+    query_gradient: Callable[..., None]
+    key_gradients: Callable[..., None]
+    results: tuple[Tensor, ...]  # without memory: dQ, dK, dV and, if it is wanted, the whole mask's gradient
+
+
+@planned
+def _plan_backward(
+    g: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None, wants_mask: bool, pattern: Pattern, *indices: Any
+) -> _Backward | None:
+    if not is_readable(g):
+        return None
+    operands, sums, sequences = (q, k, v, g), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
+    dq, dk, dv = (result_like(x, x.shape[3]) for x in (q, k, v))
+    d_mask = sums.new_empty(*q.shape[:3], mask.shape[3]) if mask is not None and wants_mask else None
+    if hopper := _hopper("query_gradient", operands, mask, sequences):
+        by_queries = hopper.plan_query_gradient(operands, sums, dq, pattern)
+    else:
+        by_queries = portable.plan_query_gradient(operands, sums, dq, d_mask, mask, pattern, sequences)
+    if hopper := _hopper("key_gradients", operands, mask, sequences):
+        by_keys = hopper.plan_key_gradients(operands, sums, dk, dv, pattern)
+    else:
+        by_keys = portable.plan_key_gradients(operands, sums, dk, dv, mask, pattern, sequences)
+    results = (dq, dk, dv) if d_mask is None else (dq, dk, dv, d_mask)
+    return _Backward(portable.plan_row_products(g, out, sums), by_queries, by_keys, results)
+
+
+def backward(
+    g: Tensor, saved: tuple[Any, ...], pattern: Pattern, sequences: Sequences, needs: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v and the mask, or None for some that it `needs` not."""
+    q, k, v, mask, out, sums = saved
+    plan = _plan_backward(g, q, k, v, out, mask, needs[3], pattern, *sequences)
+    if plan is None:
+        return backward(readable(g), saved, pattern, sequences, needs)
+    deltas, dq, dk, dv, d_mask = sums.new_empty(sums.shape[1:]), None, None, None, None
+    plan.row_products(g, out, deltas)
+    given, rest = (q, k, v, g, sums, deltas), (mask, *portable.indices(sequences))
+    if needs[0] or needs[3]:
+        dq = torch.empty_like(plan.results[0], device=q.device)
+        whole = torch.zeros_like(plan.results[3], device=q.device) if needs[3] else deltas
+        plan.query_gradient(*given, dq, whole, *rest)
+        d_mask = whole.sum_to_size(mask.shape) if needs[3] else None
+    if needs[1] or needs[2]:
+        new: Any = torch.empty_like if sequences.used is None and q.shape[1] else torch.zeros_like  # for unused slots
+        dk, dv = new(plan.results[1], device=q.device), new(plan.results[2], device=q.device)
+        plan.key_gradients(*given, dk, dv, *rest)
+    return dq, dk, dv, d_mask
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: tuple[Any, ...]) -> Any:
+        plan, ctx.pattern, sequences = settings
+        out, sums = plan(q, k, v, mask, sequences)
+        ctx.save_for_backward(q, k, v, mask, out, sums, *sequences)
+        ctx.mark_non_differentiable(sums)
+        ctx.set_materialize_grads(False)
+        return out, sums
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if g is None:
+            return (None,) * 5
+        saved = ctx.saved_tensors
+        return *backward(g, saved[:6], ctx.pattern, Sequences(*saved[6:]), ctx.needs_input_grad), None

@@ -1,0 +1,147 @@
+"""Planning the portable kernels' launches. Tilings are fixed, so that a first call does not search for them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from accel.backends.triton_backend.flash import portable_backward, portable_forward
+from accel.backends.triton_backend.flash.operands import (
+    Pattern,
+    Sequences,
+    head_size,
+    is_additive,
+    layout,
+    sums_for,
+    sums_layout,
+)
+from accel.backends.triton_backend.launching import Launch, multiprocessors
+
+FEW_ROWS = 32  # up to so many queries for each key head, the work is reading the keys
+_SHORTEST_SHARE = 256  # of keys, for one program
+_READERS = 2  # programs for each multiprocessor, when keys are shared out
+
+
+class Tiling(NamedTuple):
+    own: int  # positions whose results a program computes
+    step: int  # positions of the other axis in a tile
+    warps: int
+    stages: int
+
+
+# For 16-bit operands, by head size; found by search on an H200.
+TILINGS = {
+    "forward": {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
+    "decoding": {128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)},
+    "query_gradient": {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 8, 2)},
+    "key_gradients": {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(64, 32, 8, 2)},
+}
+# Exact float32 products run outside the tensor cores, from registers.
+_WIDE_TILINGS = {64: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}
+_WEIGHTS_TILING = Tiling(64, 128, 4, 2)
+
+
+def _tiling(kernel: str, q: Tensor, size: int) -> Tiling:
+    by_size = _WIDE_TILINGS if q.element_size() == 4 else TILINGS[kernel]
+    return next(tiling for largest, tiling in by_size.items() if size <= largest)
+
+
+def _launch(kernel: Any, programs: int, tiling: Tiling, *fixed: Any) -> Launch:
+    blocks = (tiling.step, tiling.own) if kernel is portable_backward.key_gradients else (tiling.own, tiling.step)
+    settings = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": False}
+    return Launch(kernel, programs, *fixed, *blocks, **settings)
+
+
+def _sizes(q: Tensor, k: Tensor, pattern: Pattern, sequences: Sequences) -> tuple[Any, ...]:
+    group = q.shape[1] // max(k.shape[1], 1)
+    return q.shape[1], group, *pattern[:4], int(sequences.used is not None), pattern.scale, pattern.cap
+
+
+def _batch(q: Tensor, sequences: Sequences) -> int:
+    return q.shape[0] if sequences.starts_q is None else len(sequences.starts_q) - 1
+
+
+def indices(sequences: Sequences) -> tuple[Tensor | None, ...]:
+    """The kernels' first three indices. Those that are not read are filled in, since None would be another variant."""
+    starts_q, starts_k, used, _ = sequences
+    return starts_q, starts_q if starts_k is None else starts_k, starts_q if used is None else used
+
+
+def has_few_rows(q: Tensor, k: Tensor, pattern: Pattern) -> bool:
+    return q.shape[1] * pattern.queries <= FEW_ROWS * k.shape[1]
+
+
+def plan_forward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences
+) -> Callable[..., None]:
+    """The result takes q, k, v, out, sums, the mask, `indices` and the page table."""
+    size, is_decoding = head_size(q, v), has_few_rows(q, k, pattern) and pattern.keys >= 2 * _SHORTEST_SHARE
+    tiling, sizes = _tiling("decoding" if is_decoding else "forward", q, size), _sizes(q, k, pattern, sequences)
+    pack = max(sizes[1], 1) if is_decoding else 1
+    programs = _batch(q, sequences) * q.shape[1] // pack * -(-pattern.queries * pack // tiling.own)
+    most = min(_READERS * multiprocessors(q) // max(programs, 1), portable_forward.MOST_SPLITS.value)
+    splits = max(min(most, pattern.keys // _SHORTEST_SHARE), 1) if is_decoding else 1
+    pages = k.shape[2], 0 if sequences.table is None else sequences.table.shape[1]
+
+    def into(out: Tensor, sums: Tensor) -> Launch:
+        layouts = *map(layout, (q, k, v, out)), sums_layout(sums), layout(mask)
+        fixed = layouts, *sizes, pack, splits, *pages, is_decoding, size, is_additive(mask)
+        return _launch(portable_forward.forward, programs * splits, tiling, *fixed)
+
+    if not is_decoding:
+        return into(out, sums)
+    parts = out.new_empty(q.shape[0], q.shape[1] * splits, *out.shape[2:], dtype=torch.float32)
+    part_sums = sums_for(parts, 2)
+    layouts = layout(parts), sums_layout(part_sums), layout(out), sums_layout(sums)
+    fixed = layouts, *q.shape[1:3], splits, size, is_additive(mask)
+    return _in_parts(into(parts, part_sums), Launch(portable_forward.combine, q.shape[:3].numel(), *fixed), parts, part_sums)
+
+
+def _in_parts(attend: Launch, combine: Launch, *templates: Tensor) -> Callable[..., None]:
+    def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, *rest: Tensor | None) -> None:
+        parts = [sums.new_empty(each.shape) for each in templates]
+        attend(q, k, v, *parts, *rest)
+        combine(*parts, out, sums)
+
+    return run
+
+
+def plan_weights(q: Tensor, k: Tensor, out: Tensor, sums: Tensor, mask: Tensor | None, scale: float) -> Launch:
+    size = head_size(q, k)
+    tiling = _WEIGHTS_TILING if q.element_size() == 2 and size <= 128 else _tiling("forward", q, size)
+    programs = out.shape[:2].numel() * -(-q.shape[2] // tiling.own) * -(-k.shape[2] // tiling.step)
+    layouts = *map(layout, (q, k, out)), sums_layout(sums), layout(mask)
+    fixed = layouts, *q.shape[1:3], k.shape[2], scale, q.shape[1] // out.shape[1], size
+    return _launch(portable_forward.weights, programs, tiling, *fixed)
+
+
+def plan_row_products(g: Tensor, out: Tensor, sums: Tensor) -> Launch:
+    size = head_size(g, g)
+    rows = min(8192 // size, 128)
+    fixed = (layout(g), layout(out), sums_layout(sums)), *g.shape[1:3], size, rows
+    return Launch(portable_backward.row_products, g.shape[:2].numel() * -(-g.shape[2] // rows), *fixed)
+
+
+def plan_query_gradient(
+    operands: tuple[Tensor, ...], sums: Tensor, dq: Tensor, d_mask: Tensor | None, mask: Tensor | None, pattern: Pattern, sequences: Sequences
+) -> Launch:
+    """`operands` are q, k, v and g. The result takes those, sums, deltas, dq, d_mask, the mask and `indices`."""
+    q, k, v, _ = operands
+    tiling = _tiling("query_gradient", q, size := head_size(q, v))
+    programs = _batch(q, sequences) * q.shape[1] * -(-pattern.queries // tiling.own)
+    layouts = *map(layout, operands), sums_layout(sums), *map(layout, (dq, d_mask, mask))
+    fixed = layouts, *_sizes(q, k, pattern, sequences), int(d_mask is not None), size, is_additive(mask)
+    return _launch(portable_backward.query_gradient, programs, tiling, *fixed)
+
+
+def plan_key_gradients(
+    operands: tuple[Tensor, ...], sums: Tensor, dk: Tensor, dv: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences
+) -> Launch:
+    """As `plan_query_gradient`, with dk and dv for dq and d_mask."""
+    q, k, v, _ = operands
+    tiling = _tiling("key_gradients", q, size := head_size(q, v))
+    programs = _batch(q, sequences) * k.shape[1] * -(-pattern.keys // tiling.own) if q.shape[1] else 0
+    layouts = *map(layout, operands), sums_layout(sums), *map(layout, (dk, dv, mask))
+    fixed = layouts, *_sizes(q, k, pattern, sequences), size, is_additive(mask)
+    return _launch(portable_backward.key_gradients, programs, tiling, *fixed)
