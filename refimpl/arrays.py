@@ -26,8 +26,13 @@ def as_numpy(value: Any, name: str = "the array") -> Array:
 def _from_torch(tensor: Any) -> Array:
     tensor = tensor.detach().cpu().resolve_neg()
     if name_of(tensor.dtype) == "bfloat16":
-        return np.asarray(tensor.float().numpy()).astype("bfloat16")
+        return _bits(tensor).view("bfloat16")
     return np.asarray(tensor.numpy())
+
+
+def _bits(tensor: Any) -> Array:
+    """The memory of a 16-bit tensor, as float16: torch will not hand bfloat16 to numpy."""
+    return np.asarray(tensor.view(tensor.new_empty(0).half().dtype).numpy())
 
 
 def widen(value: Any) -> Float64Array:
@@ -98,4 +103,4 @@ def _memory(value: Any) -> Any:
     if value.device.type != "cpu":
         return np.empty(0)
     tensor = value.detach()
-    return (tensor.view(tensor.new_empty(0).half().dtype) if tensor.element_size() == 2 else tensor).numpy()
+    return _bits(tensor) if tensor.element_size() == 2 else tensor.numpy()

@@ -73,8 +73,9 @@ class Expectation:
     def values(self) -> dict[str, Array]:
         return flatten(self.operator, self.result)
 
-    def truths(self, result_dtype: str, allow: frozenset[str]) -> dict[str, Truth]:
-        model = Model.of(self.call.facts["dtype"], result_dtype, allow)
+    def truths(self, result_dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
+        """Without `spread`, the variances may be left out."""
+        model = replace(Model.of(self.call.facts["dtype"], result_dtype, allow), spread=spread)
         if model not in self._truths:
             with np.errstate(all="ignore"):
                 self._truths[model] = self._derive(model)

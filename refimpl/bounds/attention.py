@@ -23,7 +23,7 @@ _MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at whic
 
 
 def scaled_dot_product_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
-    spread = _roundings_are_independent(query, key, value)
+    spread = model.spread and _roundings_are_independent(query, key, value)
     q, k, v = (given(model, x, track_variance=spread) for x in (query, key, value))
     rules = Rules(**options)
     out, lse = attend(q, k, v, rules)
@@ -34,7 +34,7 @@ def scaled_dot_product_attention_backward(
     model: Model, grad_output: Array, query: Array, key: Array, value: Array, **options: Any
 ) -> Any:
     operands = (grad_output, query, key, value)
-    spread = _roundings_are_independent(*operands)
+    spread = model.spread and _roundings_are_independent(*operands)
     g, q, k, v = (given(model, x, track_variance=spread) for x in operands)
     return attend_backward(g, q, k, v, Rules(**options))
 

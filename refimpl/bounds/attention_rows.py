@@ -80,6 +80,7 @@ class Rows(RowSums):
         self.model, self.q, self.k, self.v, self.rules, self.keep = q.model, q, k, v, rules, keep
         self.scale = setting(self.model, rules.scale_for(q.shape[-1]))
         self.visible = bias > -np.inf
+        self._hides = not self.visible.all()
         self.cap_slope: Any = None
         self._softmax(self._scores(), np.where(self.visible, bias, 0.0))
 
@@ -146,7 +147,9 @@ class Rows(RowSums):
         return are_flat(self.model, np.sqrt((p * deviation * deviation).sum(-1)), p.max(-1))
 
     def _stored(self, x: Inexact) -> Inexact:
-        return np.where(self.visible, x.stored(), 0.0) if self.model.is_narrow else x  # type: ignore[call-overload]
+        if not self.model.is_narrow:
+            return x
+        return np.where(self.visible, x.stored(), 0.0) if self._hides else x.stored()  # type: ignore[call-overload]
 
     def _dropped(self, x: Inexact) -> Inexact:
         if not self.rules.dropout_p:

@@ -42,13 +42,15 @@ class Inexact:
     def mT(self) -> "Inexact":
         return self.swapaxes(-1, -2)
 
+    def in_full(self, part: Any) -> Any:
+        """The bound or the variance, with the value's shape."""
+        return part if getattr(part, "shape", None) == self.value.shape else np.broadcast_to(part, self.shape)
+
     def moved(self, move: Callable[[Array], Array]) -> "Inexact":
         """The same numbers in other places."""
 
         def carry(part: Any) -> Any:
-            if part is None or is_zero(part):
-                return part
-            return move(part if np.shape(part) == self.shape else np.broadcast_to(part, self.shape))
+            return part if part is None or is_zero(part) else move(self.in_full(part))
 
         return Inexact(self.model, move(self.value), carry(self.bound), carry(self.variance), self.is_setting)
 
@@ -66,7 +68,11 @@ class Inexact:
 
     def plus_error(self, error: Any, variance: Any = None) -> "Inexact":
         """With a further error of at most this size. Unless its variance is given, it is taken as uniform."""
-        total = None if self.variance is None else self.variance + (error * error / 3 if variance is None else variance)
+        total = (
+            None
+            if self.variance is None
+            else self.variance + (error * error * (1 / 3) if variance is None else variance)
+        )
         return Inexact(self.model, self.value, error if self.is_exact else self.bound + error, total, self.is_setting)
 
     def rounded(self, units: Any = 1.0, absolute: Any = 0.0) -> "Inexact":
@@ -83,7 +89,7 @@ class Inexact:
             return self
         storage, size = self.model.storage, np.abs(self.value) + self.bound
         result = self.plus_error(np.maximum(storage.unit * size, storage.underflow))
-        if np.max(size, initial=0.0) > storage.largest:
+        if np.maximum.reduce(size, None, initial=0.0) > storage.largest:
             result.bound = np.where(size > storage.largest, np.inf, result.bound)
         return result
 

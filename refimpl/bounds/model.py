@@ -43,6 +43,7 @@ class Model:
     working: Format  # the type of the arithmetic
     storage: Format  # the type of whatever is written to memory, or fed to a matrix unit, on the way
     allow: frozenset[str] = frozenset()
+    spread: bool = True  # whether variances are wanted. The bounds are the same without them, and cheaper
 
     @classmethod
     def of(cls, inputs: str | None, result: str, allow: frozenset[str]) -> "Model":

@@ -30,21 +30,16 @@ def _linear(value: Array, *parts: tuple[Inexact, Any]) -> Inexact:
             continue
         slope = slope() if callable(slope) else slope
         unscaled = isinstance(slope, int)
-        error = x.bound if unscaled else _times(slope, x.bound)
+        error = x.bound if unscaled else _unbounded(slope * x.bound)
         bound = error if is_zero(bound) else bound + error
         if variance is not None:
             variance = variance + (x.variance if unscaled else slope * slope * x.variance)
     return Inexact(parts[0][0].model, np.asarray(value), bound, variance, all(x.is_setting for x, _ in parts))
 
 
-def _times(slope: Any, error: Any) -> Any:
-    product = slope * error
-    return _unbounded(product) if math.isnan(np.add.reduce(product, None)) else product
-
-
 def _unbounded(bound: Any) -> Any:
     """An error without a bound, times zero, still has none: the kernel may have met ∞ · 0."""
-    return np.where(np.isnan(bound), np.inf, bound)
+    return np.where(np.isnan(bound), np.inf, bound) if math.isnan(np.add.reduce(bound, None)) else bound
 
 
 def _least(x: Inexact) -> Any:
@@ -169,7 +164,7 @@ def concatenate(parts: Sequence[Inexact], axis: int = 0) -> Inexact:
     def join(name: str) -> Any:
         if any(getattr(part, name) is None for part in parts):
             return None
-        return np.concatenate([np.broadcast_to(getattr(part, name), part.shape) for part in parts], axis)
+        return np.concatenate([part.in_full(getattr(part, name)) for part in parts], axis)
 
     return Inexact(parts[0].model, join("value"), join("bound"), join("variance"))
 
@@ -202,11 +197,11 @@ def partial_product(a: Inexact, b: Inexact, terms: int) -> Inexact:
     if a.variance is not None and b.variance is not None:
         variance = (typical * size) ** 2 * (terms / max(a.shape[-1], 1) / 3)
     if not a.is_exact:
-        bound += (1 + worst) * (np.broadcast_to(a.bound, a.shape) @ (size_b + b.bound))
-        variance = variance if variance is None else variance + np.broadcast_to(a.variance, a.shape) @ size_b**2
+        bound += (1 + worst) * (a.in_full(a.bound) @ (size_b if b.is_exact else size_b + b.bound))
+        variance = variance if variance is None else variance + a.in_full(a.variance) @ size_b**2
     if not b.is_exact:
-        bound += (1 + worst) * (size_a @ np.broadcast_to(b.bound, b.shape))
-        variance = variance if variance is None else variance + size_a**2 @ np.broadcast_to(b.variance, b.shape)
+        bound += (1 + worst) * (size_a @ b.in_full(b.bound))
+        variance = variance if variance is None else variance + size_a**2 @ b.in_full(b.variance)
     return Inexact(a.model, a.value @ b.value, _unbounded(bound) + a.shape[-1] * product_underflow(a.model), variance)
 
 

@@ -64,16 +64,30 @@ def partial_product(
     name: str, model: Model, a: Array, planes: list[Array], b: Operand, terms: int, scratch: Scratch
 ) -> Inexact:
     """The twin of `partial_product`. `planes` are a's magnitude, its bound, and its variance if that is tracked."""
-    present, has_variance = a.shape[-1], len(planes) > 2
-    sizes = chained("summed sizes", planes[0], b.size, scratch).reshape(-1)
-    bounds = chained("summed bounds", planes[1], b.size, scratch).reshape(-1)
-    variances = chained("summed variances", planes[2], b.square, scratch).reshape(-1) if has_variance else sizes
-    value, worst = scratch.product(name, a, b.value), model.sum_error(terms, matrix=True)[0]
+    present, has_variance, worst = a.shape[-1], len(planes) > 2, model.sum_error(terms, matrix=True)[0]
+    if has_variance:
+        sizes = chained("summed sizes", planes[0], b.size, scratch).reshape(-1)
+        bounds = chained("summed bounds", planes[1], b.size, scratch).reshape(-1)
+        variances = chained("summed variances", planes[2], b.square, scratch).reshape(-1)
+    else:  # only the variance needs the sum of magnitudes on its own
+        bounds = chained("summed bounds", _merged(planes, worst / (1 + worst), scratch), b.size, scratch).reshape(-1)
+        sizes = variances = np.zeros_like(bounds)
+    value = scratch.product(name, a, b.value)
     errors, own = scratch.array(f"errors of {name}", (2, *value.shape)), product_errors(model, present, terms, b.unit)
     factors = (1 + worst) * b.unit * slack(present), b.unit**2 * slack(present)
     if _combine(sizes, bounds, variances, own, factors, errors.reshape(2, -1)):
         raise Unfit
     return Inexact(model, value, errors[0], errors[1] if has_variance else None)
+
+
+def _merged(planes: list[Array], share: float, scratch: Scratch) -> Array:
+    """share · magnitude + bound, laid out as they are."""
+    size, bound = planes
+    if not size.flags.c_contiguous:
+        return _merged([size.mT, bound.mT], share, scratch).mT
+    merged: Array = np.multiply(size, share, scratch.array("merged", size.shape, size.dtype))
+    merged += bound
+    return merged
 
 
 @compiled

@@ -65,9 +65,10 @@ class Scratch(threading.local):
     def array(self, name: str, shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
         """It holds whatever was there before, and lasts until this thread asks for that name again."""
         size, rooms = math.prod(shape) * np.dtype(dtype).itemsize, vars(self)
-        if name not in rooms or rooms[name].size < size + _LINE:
-            rooms[name] = np.empty(size + _LINE, np.uint8)
-        return np.ndarray(shape, dtype, rooms[name], -rooms[name].ctypes.data % _LINE)
+        if name not in rooms or rooms[name].size < size:
+            room = np.empty(size + _LINE, np.uint8)
+            rooms[name] = room[-room.ctypes.data % _LINE :]
+        return np.ndarray(shape, dtype, rooms[name])
 
     def product(self, name: str, a: Array, b: Array) -> Array:
         return np.matmul(a, b, self.array(name, (*a.shape[:-1], b.shape[-1]), a.dtype))

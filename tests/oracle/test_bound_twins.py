@@ -41,8 +41,11 @@ def assert_same_errors(op, args, options, allow=()):
     for scores in (np.inf, 0):
         with compiled_from(scores) as ways:
             found.append(Expectation(call).truths(call.facts["dtype"], frozenset(allow)))
+    with compiled_from(0):
+        bare = Expectation(call).truths(call.facts["dtype"], frozenset(allow), spread=False)
     for slot, readable in found[0].items():
         twin = found[1][slot]
+        assert_just_above(bare[slot].error, readable.error, slot)
         assert_close(twin.value, readable.value, 1e-12, largest(readable.value))
         assert_just_above(twin.error, readable.error, slot)
         assert (twin.variance is None) == (readable.variance is None)
