@@ -73,11 +73,16 @@ def _on_all_cores(loop: Any, tasks: list[tuple[Array, bool, list[Array]]]) -> No
     bundles: dict[int, list[Any]] = defaultdict(list)
     done = 0
     for numbers, scaled, arrays in tasks:
-        for start in range(0, arrays[0].size, _CHUNK):
-            piece = arrays if arrays[0].size <= _CHUNK else [each[start : start + _CHUNK] for each in arrays]
-            bundles[done // _CHUNK].append((numbers, scaled, *piece))
-            done += piece[0].size
-    on_all_cores(lambda bundle: [loop(*arguments) for arguments in bundle], bundles.values())
+        size = arrays[0].size
+        for start in range(0, size, _CHUNK):
+            bundles[done // _CHUNK].append((numbers, scaled, arrays, start))
+            done += min(size - start, _CHUNK)
+
+    def run(bundle: list[Any]) -> None:
+        for numbers, scaled, arrays, start in bundle:
+            loop(numbers, scaled, *[each[start : start + _CHUNK] for each in arrays])
+
+    on_all_cores(run, bundles.values())
 
 
 register_steps(_adam, _adagrad, backend="numba", devices=["cpu"], priority=10)
