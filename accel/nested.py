@@ -6,52 +6,109 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.backends.multi_head_layer import linear, project
 from accel.dispatch import dispatch
+from accel.packing import Packed, packed
+from accel.registry import BUILT_IN, registered
 from refimpl.errors import InvalidInput
-from refimpl.operators import find_operator
+from refimpl.operators import Operator, find_operator
 
 _TOKENS = ("query", "key", "value")
+_WEIGHTS = ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias")
 
 
 def attention_by_sequence(arguments: dict[str, Any], backend: str | None) -> Any:
-    """(B, H, ragged, E) operands: attention within each sequence."""
+    """(B, H, ragged, E) operands: attention within each sequence. Self-attention is one packed call."""
     operator = find_operator("sdpa")
     _require_nested(operator.name, arguments, _TOKENS, 4, "attn_mask")
-    query = arguments["query"]
+    q, k, v = (_packed(operator.name, name, arguments[name].transpose(1, 2), "third") for name in _TOKENS)
+    left, right = arguments["window_size"]
+    if (
+        _is_built_in(operator, backend)
+        and (arguments["dropout_p"], arguments["softcap"], arguments["return_lse"]) == (0, None, False)
+        and k.values.shape == v.values.shape
+        and (q.values.shape == k.values.shape or arguments["enable_gqa"])
+        and all(map(q.has_lengths_of, (k, v)))
+    ):
+        options = {name: arguments[name] for name in ("scale", "enable_gqa")}
+        options["window_size"] = left, 0 if arguments["is_causal"] else right
+        return q.nested(_attend_packed((q.values, k.values, v.values), q, backend, **options)).transpose(1, 2)
     results = [
         dispatch(operator, arguments | dict(zip(_TOKENS, sequence)), backend)
         for sequence in zip(*(arguments[name].unbind() for name in _TOKENS))
     ]
-    if arguments["return_lse"]:
-        return tuple(_nested_like(query, parts, ragged=1) for parts in zip(*results))
-    return _nested_like(query, results, ragged=1)
+    outputs = zip(*results) if arguments["return_lse"] else [results]
+    joined = [_joined(q, parts) for parts in outputs]
+    return tuple(joined) if arguments["return_lse"] else joined[0]
+
+
+def _joined(like: Packed, sequences: Sequence[Tensor]) -> Tensor:
+    """(H, length, …) results as one nested tensor."""
+    return like.nested(torch.cat([each.transpose(0, 1) for each in sequences])).transpose(1, 2)
 
 
 def layer_on_padded(arguments: dict[str, Any], backend: str | None) -> tuple[Tensor, Tensor | None]:
-    """(B, ragged, D) tokens. The output is nested; the weights are dense, with zeros in the padding."""
+    """(B, ragged, D) tokens. The output is nested; the weights are dense, with zeros in the padding.
+
+    Without weights the built-in backends need no padding.
+    """
     operator = find_operator("multi_head_attention")
     _require_nested(operator.name, arguments, _TOKENS, 3, "mask", "lengths")
-    padded = {name: _padded(arguments[name]) for name in _TOKENS}
-    lengths = padded["query"][1]
-    if any(each != lengths for _, each in padded.values()):
-        seen = ", ".join(f"{name} has lengths {each}" for name, (_, each) in padded.items())
+    names = _TOKENS[:1] if arguments["query"] is arguments["key"] is arguments["value"] else _TOKENS
+    first, *others = tokens = [_packed(operator.name, name, arguments[name], "second") for name in names]
+    if not all(map(first.has_lengths_of, others)):
+        seen = ", ".join(f"{name} has lengths {each.starts.diff().tolist()}" for name, each in zip(names, tokens))
         raise InvalidInput(f"{operator.name}: {seen}; they must be equal.")
-    dense = {name: tokens for name, (tokens, _) in padded.items()}
-    counts = torch.tensor(lengths, device=dense["query"].device)
+    if arguments["need_weights"] is False and _is_built_in(operator, backend) and _is_plain(tokens, arguments):
+        weight, bias, *output = (arguments[name] for name in _WEIGHTS)
+        heads = _attend_packed(project([x.values for x in tokens], weight, bias, arguments["num_head"]), first, backend)
+        return first.nested(linear(heads.flatten(1), *output)), None
+    places, counts = first.places(), first.starts.diff()
+    dense = dict(zip(_TOKENS, [each.padded(places) for each in tokens] * 3))
     out, weights = dispatch(operator, arguments | dense | {"lengths": counts}, backend)
     if weights is not None:
-        real = torch.arange(out.shape[1], device=out.device) < counts[:, None]
-        both = real[:, :, None] & real[:, None, :]
-        weights = weights.masked_fill(~(both if weights.ndim == 3 else both[:, None]), 0)
-    return _nested_like(arguments["query"], [rows[:length] for rows, length in zip(out, lengths)], ragged=0), weights
+        padding = torch.arange(first.longest, device=out.device) >= counts[:, None]
+        either = padding[:, :, None] | padding[:, None, :]
+        weights = weights.masked_fill(either if weights.ndim == 3 else either[:, None], 0)
+    return first.nested(out.flatten(0, 1).index_select(0, places)), weights
+
+
+def _is_plain(tokens: Sequence[Packed], arguments: dict[str, Any]) -> bool:
+    """Whether the call is valid, and needs no cast. The padded one says what is wrong with any other."""
+    x, size, heads = tokens[0].values, arguments["embed_dim"], arguments["num_head"]
+    if type(size) is not int or type(heads) is not int or min(size, heads) < 1 or size % heads:
+        return False
+    tensors = [*(each.values for each in tokens), *(arguments[name] for name in _WEIGHTS)]
+    shapes = [*[(len(x), size)] * len(tokens), (3 * size, size), (3 * size,), (size, size), (size,)]
+    return (
+        x.is_floating_point()
+        and not (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type))
+        and all(
+            isinstance(each, Tensor) and (each.shape, each.dtype, each.device) == (shape, x.dtype, x.device)
+            for each, shape in zip(tensors, shapes)
+        )
+    )
 
 
 def transform_on_padded(arguments: dict[str, Any], backend: str | None) -> Any:
     """(B, ragged, 3·D) tokens. As in PyTorch the results are dense, and their padding means nothing."""
     operator = find_operator("transform_bias_rescale_qkv")
     _require_nested(operator.name, arguments, ("qkv",), 3, "lengths")
-    qkv, lengths = _padded(arguments["qkv"])
-    return dispatch(operator, arguments | {"qkv": qkv, "lengths": torch.tensor(lengths, device=qkv.device)}, backend)
+    qkv = _packed(operator.name, "qkv", arguments["qkv"], "second")
+    return dispatch(operator, arguments | {"qkv": qkv.padded(qkv.places()), "lengths": qkv.starts.diff()}, backend)
+
+
+def _attend_packed(operands: Sequence[Tensor], like: Packed, backend: str | None, **options: Any) -> Any:
+    operator = find_operator("varlen_attention")
+    arguments = operator.bind((*operands, like.starts, like.starts, like.longest, like.longest), options)
+    return dispatch(operator, arguments, backend)
+
+
+def _is_built_in(operator: Operator, backend: str | None) -> bool:
+    """Whether a built-in backend gets the call, and so may make it from its other kernels."""
+    if backend is not None:
+        return backend in BUILT_IN
+    return all(each.backend in BUILT_IN or each.priority is None for each in registered() if each.operator is operator)
 
 
 def _require_nested(op: str, arguments: dict[str, Any], names: Sequence[str], ndim: int, *absent: str) -> None:
@@ -70,17 +127,7 @@ def _require_nested(op: str, arguments: dict[str, Any], names: Sequence[str], nd
             raise InvalidInput(f"{op}: {name} must be None when {names[0]} is nested.")
 
 
-def _padded(nested: Tensor) -> tuple[Tensor, list[int]]:
-    sequences = list(nested.unbind())
-    return torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True), [len(each) for each in sequences]
-
-
-def _nested_like(like: Any, sequences: Sequence[Tensor], ragged: int) -> Tensor:
-    """Sequences whose lengths lie along `ragged`. Sharing `like`'s offsets lets the two be added."""
-    if like.layout != torch.jagged:
-        return torch.nested.as_nested_tensor(list(sequences))
-    values = torch.cat([each.transpose(0, ragged) for each in sequences])
-    offsets = like.offsets()
-    if like.lengths() is not None:  # a view with holes
-        offsets = torch.nn.functional.pad(like.lengths().cumsum(0), (1, 0))
-    return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, ragged + 1)
+def _packed(op: str, name: str, nested: Tensor, axis: str) -> Packed:
+    if (result := packed(nested)) is None:
+        raise InvalidInput(f"{op}: {name} must hold at least one sequence, and be ragged along its {axis} axis alone.")
+    return result

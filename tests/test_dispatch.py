@@ -123,15 +123,32 @@ def test_nested_attention_is_attention_within_each_sequence(layout):
         refimpl.assert_correct(gradients, "sdpa_backward", torch.ones_like(result), *operands, is_causal=True)
 
 
-def test_nested_multi_head_attention_matches_each_sequence_alone():
-    sequences = [torch.randn(n, 8) for n in (3, 5, 1)]
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_self_attention_is_one_packed_call(layout):
+    sequences = [torch.randn(n, 2, 8) for n in (3, 0, 5)]
+    x = torch.nested.as_nested_tensor(sequences, layout=layout).transpose(1, 2)
+    for result, tokens in zip(accel.sdpa(x, x, x, is_causal=True, window_size=(2, 7)).unbind(), sequences):
+        refimpl.assert_correct(result, "sdpa", *[tokens.transpose(0, 1)] * 3, is_causal=True, window_size=(2, 7))
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_nested_multi_head_attention_matches_each_sequence_alone(layout, need_weights):
+    sequences = [torch.randn(n, 8, requires_grad=True) for n in (3, 5, 1)]
     layer = (8, 2, torch.randn(24, 8) / 3, torch.randn(24), torch.randn(8, 8) / 3, torch.randn(8))
-    x = torch.nested.as_nested_tensor(sequences, layout=torch.jagged)
-    out, weights = accel.multi_head_attention(x, x, x, *layer)
-    for tokens, result, square in zip(sequences, out.unbind(), weights):
+    x = torch.nested.as_nested_tensor(sequences, layout=layout)
+    out, weights = accel.multi_head_attention(x, x, x, *layer, need_weights=need_weights)
+    assert (weights is not None) == need_weights
+    for i, (tokens, result) in enumerate(zip(sequences, out.unbind())):
         n, alone = len(tokens), [tokens[None]] * 3
-        refimpl.assert_correct((result[None], square[None, :n, :n]), "multi_head_attention", *alone, *layer)
-        assert square.count_nonzero() == n * n
+        square = weights[i, None, :n, :n] if need_weights else None
+        refimpl.assert_correct((result[None], square), "multi_head_attention", *alone, *layer)
+        assert not need_weights or weights[i].count_nonzero() == n * n
+        (gradient,) = torch.autograd.grad(result.sum(), tokens, retain_graph=True)
+        expected = refimpl.expect("multi_head_attention_backward", torch.ones(1, n, 8), *alone, *layer)
+        assert (abs(gradient.numpy() - sum(expected.value[:3])) <= sum(expected.bound[:3])).all()
 
 
 @pytest.mark.parametrize("above", [True, False])

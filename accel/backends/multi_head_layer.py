@@ -34,7 +34,9 @@ def register_layer(attend: Attend, **declaration: Any) -> Callable[..., Any]:
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         tokens = [query] if query is key is value else [query, key, value]
-        q, k, v = (x.transpose(1, 2) for x in project([unpadded(x, lengths) for x in tokens], qkv_weight, qkv_bias, num_head))
+        q, k, v = (
+            x.transpose(1, 2) for x in project([unpadded(x, lengths) for x in tokens], qkv_weight, qkv_bias, num_head)
+        )
         visible = None if mask is None else (mask[:, None, None, :] if mask_type == 1 else mask).logical_not()
         if lengths is not None:
             visible = _real(lengths, query.shape[1])[:, None, None, :]

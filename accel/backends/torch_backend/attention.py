@@ -1,6 +1,7 @@
 """Attention: torch's fused kernels where they are right, and the formula written out elsewhere."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -37,22 +38,34 @@ def attention(
     first, last = rules.band(queries, keys)
     is_banded = first > 1 - queries or last < keys - 1
     is_top_left = first <= 1 - queries and last == 0
-    if _fused_is_right(query, key, value, rules):
+    if _fused_is_right(query, key, value, attn_mask, rules):
         if attn_mask is None and (is_top_left or not is_banded):
             return _fused(query, key, value, None, is_banded, rules)
-        # Their backward is wrong on rows that a float mask hides with a large finite number.
-        if attn_mask is None or attn_mask.dtype == torch.bool:
-            return _fused(query, key, value, _visible(query, keys, attn_mask, rules), False, rules)
+        if attn_mask is not None and not is_banded and attn_mask.ndim > 1 and attn_mask.shape[-1] == keys:
+            return _fused(query, key, value, attn_mask.contiguous(), False, rules)
+        return _fused(query, key, value, _visible(query, keys, attn_mask, rules), False, rules)
     visible = _visible(query, keys, None, rules) if is_banded else None
     p, lse = probabilities(query, key, attn_mask, visible, rules)
     out = (F.dropout(p, dropout_p) @ _grouped(wide(value), query, rules)).to(query.dtype)
     return (out, lse.expand(out.shape[:-1]).contiguous()) if return_lse else out
 
 
-def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> bool:
-    """Fused kernels mishandle a scale that is not positive, and know nothing of the extensions."""
+def is_fused(arguments: Mapping[str, Any]) -> bool:
+    """Whether a call goes to one of torch's fused kernels without a mask that has to be built first."""
+    query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+    rules = Rules(**{name: x for name, x in arguments.items() if name not in ("query", "key", "value", "attn_mask")})
+    is_plain = tuple(rules.window_size) == (-1, -1) and not (rules.is_causal and rules.causal_align != "top_left")
+    return is_plain and _fused_is_right(query, key, value, mask, rules)
+
+
+def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rules: Rules) -> bool:
+    """Fused kernels mishandle a scale that is not positive, and know nothing of the extensions.
+
+    Their backward is wrong on rows that a float mask hides with a large finite number.
+    """
     return (
-        rules.softcap is None
+        (mask is None or mask.dtype == torch.bool)
+        and rules.softcap is None
         and not rules.return_lse
         and rules.dropout_p < 1
         and rules.scale_for(query.shape[-1]) > 0

@@ -16,7 +16,9 @@ def transform(qkv: Tensor, qkv_bias: Tensor, num_heads: int, *, lengths: Tensor 
     return tuple(x.to(qkv.dtype).contiguous() for x in (q * head_scale(q), k, v))
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, wanted: str | None) -> tuple[Tensor, Tensor | None]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, wanted: str | None
+) -> tuple[Tensor, Tensor | None]:
     if wanted is None:
         return attention(q, k, v, visible), None
     p, _ = probabilities(q, k, visible, None, Rules())

@@ -16,7 +16,8 @@ from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, at_most, reciprocal
 from accel.backends.triton_backend.elementwise import mapped
 from accel.backends.triton_backend.gradients import needs_autograd
-from accel.registry import register
+from accel.backends.triton_backend.rivals import activation_is_small
+from accel.registry import gives_way, register
 from refimpl.ops.activations import TANH_CUBIC, TANH_SCALE
 
 _FLAT = tl.constexpr(20.0)  # past this every gate is 0 or 1 in float32, and up to it no intermediate overflows
@@ -140,16 +141,19 @@ def _activation(input: Tensor, kind: str, slope: float = 0.0) -> Any:
     return (_Activation.apply if needs_autograd(input) else activation_forward)(input, kind, slope)
 
 
+@gives_way(activation_is_small)
 @register("gelu", **declaration())
 def gelu(input: Tensor, approximate: str = "none") -> Any:
     return _activation(input, "tanh_gelu" if approximate == "tanh" else "gelu")
 
 
+@gives_way(activation_is_small)
 @register("mish", **declaration())
 def mish(input: Tensor) -> Any:
     return _activation(input, "mish")
 
 
+@gives_way(activation_is_small)
 @register("leaky_relu", **declaration())
 def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Any:
     return _activation(input, "leaky_relu", float(negative_slope))

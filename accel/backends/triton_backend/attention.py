@@ -10,7 +10,8 @@ from torch import Tensor
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.flash import passes
 from accel.backends.triton_backend.flash.operands import Pattern, readable_mask
-from accel.registry import register
+from accel.backends.triton_backend.rivals import fused_attention_is_faster
+from accel.registry import gives_way, register
 from refimpl.ops.attention import Rules
 
 HEAD_SIZES = range(257)
@@ -21,6 +22,7 @@ def positions_fit_in_32_bits(L: int, S: int) -> bool:
     return max(L, S) <= MOST_POSITIONS
 
 
+@gives_way(fused_attention_is_faster)
 @register("sdpa", axes={"E": HEAD_SIZES, "Ev": HEAD_SIZES}, where=positions_fit_in_32_bits, **declaration())
 def attention(
     query: Tensor,

@@ -105,7 +105,7 @@ def _plan(task: _Task, first: Tensor, *others: Tensor | None) -> _Plan:
     is_wide = walk.name != "flat" and max(*reach, *map(max, steps)) >= WIDE_FROM
     geometry = (present, walk.height, walk.width, hidden(sizes or [0]), tuple(map(hidden, steps)))
     constants = (task.formula, walk.forms, walk.name, sums, walk.rows, walk.columns, walk.vector, is_wide)
-    launch = Launch(apply_formula, walk.programs, *geometry, *constants, num_warps=walk.warps, enable_fp_fusion=True)
+    launch = Launch(apply_formula, walk.programs, *geometry, *constants, num_warps=walk.warps)
     return _Plan(launch, walk.programs, is_small)
 
 

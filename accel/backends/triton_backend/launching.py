@@ -30,12 +30,15 @@ class Launch:
         self._compiled: Any = None
 
     def __call__(self, first: Tensor, *rest: Any) -> None:
-        if self._compiled and first.get_device() == torch.accelerator.current_device_index():
-            self._compiled(first, *rest, *self._fixed)
+        if self._compiled and (device := first.get_device()) == torch._C._cuda_getDevice():
+            run, function, metadata = self._compiled
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(self._programs, 1, 1, stream, function, metadata, None, None, None, first, *rest, *self._fixed)
         elif self._programs:
             with _on_device_of(first):
                 compiled = self._kernel[(self._programs,)](first, *rest, *self._fixed, **self._settings)
-                self._compiled = compiled[self._programs, 1, 1] if first.is_cuda else None
+            # As torch.compile launches its kernels: without the hooks for profilers, which cost as much again.
+            self._compiled = (compiled.run, compiled.function, compiled.packed_metadata) if first.is_cuda else None
 
 
 def planned(planner: Planner) -> Planner:
@@ -68,9 +71,11 @@ def multiprocessors(tensor: Tensor) -> int:
     return int(getattr(properties, "multi_processor_count", None) or properties.gpu_subslice_count)
 
 
+def capability(tensor: Tensor) -> int:
+    """An NVIDIA GPU's major version, 9 for Hopper. 0 for any other device."""
+    return torch.cuda.get_device_capability(tensor.device)[0] if tensor.is_cuda and torch.version.cuda else 0
+
+
 def _on_device_of(tensor: Tensor) -> Any:
     """Triton launches on the current device, whichever holds the tensors."""
     return contextlib.nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
-
-
-

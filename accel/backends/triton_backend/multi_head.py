@@ -9,7 +9,9 @@ from accel.backends.triton_backend.flash import passes
 from accel.backends.triton_backend.flash.operands import readable_mask
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, wanted: str | None) -> tuple[Tensor, Tensor | None]:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, wanted: str | None
+) -> tuple[Tensor, Tensor | None]:
     _, _, tokens, size = q.shape
     seen = pattern(tokens, tokens, size)
     mask = None if visible is None else readable_mask(visible if visible.ndim == 4 else visible[None, None], tokens)

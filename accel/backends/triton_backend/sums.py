@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.triton_backend.launching import Launch, planned
+from accel.backends.triton_backend.launching import Launch, capability, planned
 
 # Rows, columns and warps. Blocks are tall, so that a usual sum waits for memory only once.
 _ONE_COLUMN = (16384, 1, 16)
@@ -17,8 +17,11 @@ _MANY_COLUMNS = (256, 16, 8)
 
 @triton.jit(do_not_specialize=["height", "width"])
 def _add_rows(
-    PARTIAL: tl.tensor, OUT: tl.tensor, height: tl.int64, width: tl.int64, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    PARTIAL: tl.tensor, OUT: tl.tensor, height: tl.int64, width: tl.int64,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
     if COLUMNS == 1:
         width = 1
     rows, columns = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -42,4 +45,7 @@ def column_sums(partial: Tensor, dtype: torch.dtype) -> Tensor:
 def _plan(partial: Tensor, dtype: torch.dtype) -> Launch:
     width = math.prod(partial.shape[1:])
     rows, columns, warps = _ONE_COLUMN if width == 1 else _MANY_COLUMNS
-    return Launch(_add_rows, triton.cdiv(width, columns), len(partial), width, rows, columns, num_warps=warps)
+    # From Hopper on, a kernel can be launched while the one before it ends, and wait there for that one's results.
+    early = {"launch_pdl": True} if capability(partial) >= 9 else {}
+    fixed = len(partial), width, rows, columns, bool(early)
+    return Launch(_add_rows, triton.cdiv(width, columns), *fixed, num_warps=warps, **early)

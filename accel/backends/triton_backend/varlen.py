@@ -9,6 +9,7 @@ from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.attention import HEAD_SIZES, MOST_POSITIONS, pattern
 from accel.backends.triton_backend.flash import passes
 from accel.backends.triton_backend.flash.operands import Sequences
+from accel.backends.triton_backend.gradients import needs_autograd
 from accel.registry import register
 
 
@@ -33,7 +34,7 @@ def varlen_attention(
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
 ) -> Any:
-    if block_table is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
+    if block_table is not None and needs_autograd(query, key, value):
         cu_seq_k = torch.arange(len(block_table) + 1, device=key.device) * (block_table.shape[1] * key.shape[1])
         key, value, block_table = _unpaged(key, block_table), _unpaged(value, block_table), None
     indices = (None if x is None else x.int().contiguous() for x in (cu_seq_q, cu_seq_k, seqused_k, block_table))

@@ -16,31 +16,31 @@ from accel.backends.triton_backend.launching import ALIGNED, Launch, multiproces
 # By head size; found by search on an H200.
 TILINGS = {
     "forward": {
-        16: Tiling(2, 128, 4, 2, True),
-        32: Tiling(2, 128, 4, 2, True),
-        64: Tiling(2, 128, 4, 2, True),
-        128: Tiling(2, 128, 2, 1, True),
+        16: Tiling(4, 1, 64, 4, 2),
+        32: Tiling(4, 1, 64, 4, 2),
+        64: Tiling(2, 1, 128, 2, 2, in_registers=True),
+        128: Tiling(1, 2, 128, 2, 2, turns=True),
     },
     "query_gradient": {
-        16: Tiling(2, 128, 4, 2, True),
-        32: Tiling(2, 128, 4, 2, True),
-        64: Tiling(2, 128, 4, 2, True),
-        128: Tiling(2, 64, 4, 1, True),
+        16: Tiling(2, 2, 64, 4, 2),
+        32: Tiling(2, 2, 64, 4, 2),
+        64: Tiling(3, 1, 64, 2, 1),
+        128: Tiling(1, 2, 64, 4, 1, turns=True, in_registers=True),
     },
     "key_gradients": {
-        16: Tiling(2, 128, 4, 2, True),
-        32: Tiling(2, 128, 4, 2, True),
-        64: Tiling(2, 64, 4, 2, True),
-        128: Tiling(2, 64, 3, 1, False),
+        16: Tiling(3, 1, 64, 4, 2),
+        32: Tiling(3, 1, 64, 4, 2),
+        64: Tiling(2, 1, 64, 4, 2),
+        128: Tiling(1, 2, 64, 2, 2),
     },
 }
 
 
-def takes(kernel: str, q: Tensor, v: Tensor, *others: Tensor) -> bool:
+def takes(q: Tensor, v: Tensor, *others: Tensor) -> bool:
     """The copy engine needs tensors that are neither empty nor broadcast."""
     return (
         q.element_size() == 2
-        and head_size(q, v) in TILINGS[kernel]
+        and head_size(q, v) in TILINGS["forward"]
         and all(size == 1 or (size and step) for x in (q, v, *others) for size, step in zip(x.shape, x.stride()))
     )
 
@@ -52,7 +52,9 @@ def plan_forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, pat
     return lambda q, k, v, out, sums, *_: launch(sums, *bind(q, k, v, out))
 
 
-def plan_query_gradient(operands: tuple[Tensor, ...], sums: Tensor, dq: Tensor, pattern: Pattern) -> Callable[..., None]:
+def plan_query_gradient(
+    operands: tuple[Tensor, ...], sums: Tensor, dq: Tensor, pattern: Pattern
+) -> Callable[..., None]:
     q, k, v, g = operands
     tiling = TILINGS["query_gradient"][size := head_size(q, v)]
     launch = _launch(hopper_backward.query_gradient, tiling, q, k, sums, pattern)

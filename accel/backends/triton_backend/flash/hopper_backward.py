@@ -12,18 +12,19 @@ from triton.experimental.gluon.language import tensor as T
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from accel.backends.triton_backend.flash import hopper_pipeline as pipe
+from accel.backends.triton_backend.flash import hopper_signals as signals
 from accel.backends.triton_backend.flash.tiles import LOG2E
 
 
 @gluon.jit
 def _start_both(rings: T, a: T, b: T, use: T, TILING: constexpr, GROUP: constexpr) -> T:
-    """Start the scores and their upstream gradient, and wait for the scores."""
+    """Start the scores and their upstream gradient."""
     pipe.await_tile(rings[1], use)
     pipe.await_tile(rings[2], use)
-    pipe.await_turn(TILING, GROUP)
+    signals.await_turn(TILING, GROUP)
     s, dp = pipe.start_scores(a, rings[1], use), pipe.start_scores(b, rings[2], use)
-    pipe.pass_turn(TILING, GROUP)
-    return warpgroup_mma_wait(1, [s]), dp
+    signals.pass_turn(TILING, GROUP)
+    return s, dp
 
 
 @gluon.jit
@@ -46,7 +47,7 @@ def _sum_over_keys(rings: T, staging: T, results: T, work: pipe.Work, TILING: co
         dq = pipe.zeros(staging.shape[4])
         for j in range(end - 1, begin - 1, -1):
             s, dp = _start_both(rings, q, g, use, TILING, GROUP)
-            p = _probabilities(s, lse[:, None], scale, (work, own, j * TILING.step))
+            p = _probabilities(warpgroup_mma_wait(1, [s]), lse[:, None], scale, (work, own, j * TILING.step))
             dp = warpgroup_mma_wait(0, [dp])
             ds = pipe.as_operand(p * (dp - delta[:, None]), rings[1])
             dq = warpgroup_mma(ds, pipe.tile(rings[1], use), dq, is_async=True)
@@ -59,10 +60,11 @@ def _sum_over_keys(rings: T, staging: T, results: T, work: pipe.Work, TILING: co
 
 
 @gluon.jit
-def _row_numbers(buffers: T, ring: T, use: T, like: T) -> T:
+def _row_numbers(buffers: T, ring: T, use: T) -> T:
     """A number for each streamed query."""
-    line = buffers.index(pipe.slot(ring, use))._reinterpret(gl.float32, [like.shape[1]], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return line.load(gl.SliceLayout(0, like.type.layout))[None, :]
+    STEP: constexpr = buffers.shape[2]
+    line = buffers.index(pipe.slot(ring, use))._reinterpret(gl.float32, [STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return line.load(gl.SliceLayout(0, pipe.product_layout(STEP)))[None, :]
 
 
 @gluon.jit
@@ -79,11 +81,12 @@ def _sum_over_queries(rings: T, staging: T, results: T, work: pipe.Work, TILING:
         j, first, last = end - 1, use, use + (end - begin) * work.group - 1
         for _ in range(first, last + 1):
             s, dp = _start_both(rings, k, v, use, TILING, GROUP)
-            p = _probabilities(s, _row_numbers(lses, rings[1], use, s), scale, (work, own, j * TILING.step))
+            lse = _row_numbers(lses, rings[1], use)  # early: the products keep shared memory busy
+            p = _probabilities(warpgroup_mma_wait(1, [s]), lse, scale, (work, own, j * TILING.step))
             rounded = pipe.as_operand(p, rings[2])
             dv = warpgroup_mma(rounded, pipe.tile(rings[2], use), dv, is_async=True)
-            dp = warpgroup_mma_wait(1, [dp])
-            ds = pipe.as_operand(p * (dp - _row_numbers(deltas, rings[2], use, s)), rings[1])
+            delta, dp = _row_numbers(deltas, rings[2], use), warpgroup_mma_wait(1, [dp])
+            ds = pipe.as_operand(p * (dp - delta), rings[1])
             dk = warpgroup_mma(ds, pipe.tile(rings[1], use), dk, is_async=True)
             pipe.release(rings[0], n, use == (first if TILING.in_registers else last))
             dk, dv, rounded, ds = warpgroup_mma_wait(0, [dk, dv, rounded, ds])

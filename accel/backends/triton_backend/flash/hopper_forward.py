@@ -1,8 +1,11 @@
 """Attention's forward for Hopper, after FlashAttention-3 (Shah et al. 2024).
 
 Each step starts two products, this tile's Q Kᵀ and the last tile's P V, and computes the softmax while the second runs.
-That holds across blocks too: a block's first step finishes the block before it. The warpgroups take turns to start their
-products, so that one's softmax falls beside another's.
+That holds across blocks too: a block's first step finishes the block before it.
+
+Only a block's first tile looks for the rows' largest scores. What is taken off before exp need not be the largest, so
+long as exp does not overflow, and the later tiles keep it until one's sum grows too large. That tile is then done again.
+This halves the instructions for each score.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -13,74 +16,55 @@ from triton.experimental.gluon.language import tensor as T
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from accel.backends.triton_backend.flash import hopper_pipeline as pipe
+from accel.backends.triton_backend.flash import hopper_signals as signals
 from accel.backends.triton_backend.flash.tiles import LOG2E
 
+_LARGEST_SUM = gl.constexpr(4096.0)  # of one row of a tile: far below float16's 65504
+
 
 @gluon.jit
-def _softmax(s: T, top: T, total: T) -> T:
+def _start(rings: T, q: T, p: T, acc: T, use: T, TILING: constexpr, GROUP: constexpr) -> T:
+    """Start both products, and wait for the first."""
+    rounded = pipe.as_operand(p, rings[2])
+    pipe.await_tile(rings[1], use)
+    signals.await_turn(TILING, GROUP)
+    s = pipe.start_scores(q, rings[1], use)
+    acc = warpgroup_mma(rounded, pipe.tile(rings[2], use - 1), acc, is_async=True)
+    signals.pass_turn(TILING, GROUP)
+    return warpgroup_mma_wait(1, [s]), (acc, rounded)
+
+
+@gluon.jit
+def _await_sum(rings: T, running: T, use: T) -> T:
+    """Wait for the second product. Before the very first tile there is no V, and its result is thrown away."""
+    pipe.await_tile(rings[2], use)  # here, its loop stops the assembler from moving the next wait ahead of the softmax
+    acc, _ = warpgroup_mma_wait(0, running)
+    pipe.release(rings[2], use - 1, use > 0)
+    return acc
+
+
+@gluon.jit
+def _softmax(s: T, scale: T, position: T, top: T) -> T:
+    """exp2 of the scores less the rows' largest so far, those, and the factor by which earlier sums fade."""
+    s = pipe.hide(s * scale, *position, -float("inf"))
     new_top = gl.maximum(top, gl.max(s, 1))
     shift = gl.where(new_top == -float("inf"), 0.0, new_top)  # no key so far: −inf − −inf would be NaN
-    p, fade = gl.exp2(s - shift[:, None]), gl.exp2(top - shift)
-    return p, new_top, gl.fma(total, fade, gl.sum(p, 1)), fade
+    return gl.exp2(s - shift[:, None]), new_top, gl.exp2(top - shift)
 
 
 @gluon.jit
-def _step(rings: T, q: T, sums: T, use: T, position: T, scale: T, TILING: constexpr, GROUP: constexpr, FIRST: constexpr) -> T:
-    """Returns the sums after this tile, with its P still to be added, and the factor by which `acc` has yet to fade."""
-    _, keys, values = rings
+def _later_step(rings: T, q: T, sums: T, use: T, position: T, scale: T, TILING: constexpr, GROUP: constexpr) -> T:
     p, acc, top, total = sums
-    rounded = pipe.as_operand(p, values)
-    pipe.await_tile(keys, use)
-    pipe.await_turn(TILING, GROUP)
-    s = pipe.start_scores(q, keys, use)
-    acc = warpgroup_mma(rounded, pipe.tile(values, use - 1), acc, is_async=True)  # at first, only to be thrown away
-    pipe.pass_turn(TILING, GROUP)
-    s = warpgroup_mma_wait(1, [s])
-    pipe.release(keys, use)
-    p, top, total, fade = _softmax(pipe.hide(s * scale, *position, -float("inf")), top, total)
-    pipe.await_tile(values, use)  # here, its loop stops the assembler from moving the next wait ahead of the softmax
-    acc, rounded = warpgroup_mma_wait(0, [acc, rounded])
-    pipe.release(values, use - 1, use > 0 if FIRST else True)
-    return p, acc, top, total, fade
-
-
-@gluon.constexpr_function
-def _vote_code(part: int, group: int) -> str:
-    flag = f"too_large_{group}"
-    return [
-        f".reg .pred {flag}; mov.b32 $0, 0;",
-        f"setp.gtu.f32 {flag}, $2, 0f45800000; setp.gtu.or.f32 {flag}, $3, 0f45800000, {flag}; mov.b32 $0, 0; mov.b32 $1, 0;",
-        f"{{ .reg .pred any; bar.red.or.pred any, {12 + group}, 128, {flag}; selp.b32 $0, 1, 0, any; }}",
-    ][part]
-
-
-@gluon.jit
-def _lazy_step(rings: T, q: T, sums: T, use: T, position: T, scale: T, TILING: constexpr, GROUP: constexpr) -> T:
-    _, keys, values = rings
-    p, acc, top, total = sums
-    rounded = pipe.as_operand(p, values)
-    pipe.await_tile(keys, use)
-    pipe.await_turn(TILING, GROUP)
-    s = pipe.start_scores(q, keys, use)
-    acc = warpgroup_mma(rounded, pipe.tile(values, use - 1), acc, is_async=True)
-    pipe.pass_turn(TILING, GROUP)
-    p = gl.exp2(gl.fma(warpgroup_mma_wait(1, [s]), scale, -top[:, None]))
+    s, running = _start(rings, q, p, acc, use, TILING, GROUP)
+    p = gl.exp2(gl.fma(s, scale, -top[:, None]))  # infinite in a row that has seen no key yet
     added = gl.sum(p, 1)
-    pipe.await_tile(values, use)
-    acc, rounded = warpgroup_mma_wait(0, [acc, rounded])
-    pipe.release(values, use - 1)
-    if TILING.lazy == 1:
-        over = gl.max(gl.where(added <= 4096.0, 0, 1), 0)
-    else:
-        gl.inline_asm_elementwise(_vote_code(1, GROUP), "=r,=r,r,r", [added], gl.int32, False, 2)
-        over = gl.inline_asm_elementwise(_vote_code(2, GROUP), "=r", [], gl.int32, False, 1)
-    if (over > 0) | pipe.is_edge(*position, TILING.step):
-        again = warpgroup_mma_wait(0, [pipe.start_scores(q, keys, use)])
-        p, top, total, fade = _softmax(pipe.hide(again * scale, *position, -float("inf")), top, total)
-        acc *= _across(fade, acc)
+    acc = _await_sum(rings, running, use)
+    if signals.any_above(added, _LARGEST_SUM, GROUP) | pipe.is_edge(*position, TILING.step):
+        p, top, fade = _softmax(warpgroup_mma_wait(0, [pipe.start_scores(q, rings[1], use)]), scale, position, top)
+        acc, total = acc * _across(fade, acc), gl.fma(total, fade, gl.sum(p, 1))
     else:
         total += added
-    pipe.release(keys, use)
+    pipe.release(rings[1], use)
     return p, acc, top, total
 
 
@@ -100,38 +84,34 @@ def _finish(results: T, staging: T, work: pipe.Work, acc: T, top: T, total: T, b
 @gluon.jit
 def _attend(rings: T, staging: T, results: T, work: pipe.Work, TILING: constexpr, GROUP: constexpr) -> None:
     D: constexpr = staging.shape[4]
-    scale, use = results[2], 0
-    if TILING.lazy == 2:
-        gl.inline_asm_elementwise(_vote_code(0, GROUP), "=r", [], gl.int32, False, 1)
+    scale, use, place = results[2], 0, (0, 0, 0)
     p, acc = pipe.zeros(TILING.step), pipe.zeros(D)
-    nothing = gl.zeros([pipe.ROWS], gl.float32, gl.SliceLayout(1, pipe.product_layout(TILING.step)))
-    top, total, place = nothing, nothing, (0, 0, 0)
+    nothing = gl.zeros([pipe.ROWS], gl.float32, gl.SliceLayout(1, p.type.layout))
+    top, total = nothing, nothing
     for n in range(pipe.block_count(work)):
         b, h, start, begin, end = pipe.locate(work, n, TILING)
         own = start + GROUP * pipe.ROWS
         pipe.await_tile(rings[0], n)
         q = pipe.owned(rings[0], n, GROUP, TILING)
-        sums, position = (p, acc, nothing - float("inf"), nothing), (work, own, (end - 1) * TILING.step)
-        p, acc, new_top, new_total, _ = _step(rings, q, sums, use, position, scale, TILING, GROUP, True)
+        s, running = _start(rings, q, p, acc, use, TILING, GROUP)
+        pipe.release(rings[1], use)
+        p, first_top, _ = _softmax(s, scale, (work, own, (end - 1) * TILING.step), nothing - float("inf"))
+        first_total = gl.sum(p, 1)
+        acc = _await_sum(rings, running, use)
         if TILING.in_registers:
             pipe.release(rings[0], n)
         if n > 0:
             _finish(results, staging.index(GROUP), work, acc, top, total, *place)
-        acc, top, total, place = pipe.zeros(D), new_top, new_total, (b, h, own)
+        acc, top, total, place = pipe.zeros(D), first_top, first_total, (b, h, own)
         use += 1
         for j in range(end - 2, begin - 1, -1):
             sums, position = (p, acc, top, total), (work, own, j * TILING.step)
-            if TILING.lazy:
-                p, acc, top, total = _lazy_step(rings, q, sums, use, position, scale, TILING, GROUP)
-            else:
-                p, acc, top, total, fade = _step(rings, q, sums, use, position, scale, TILING, GROUP, False)
-                acc *= _across(fade, acc)
+            p, acc, top, total = _later_step(rings, q, sums, use, position, scale, TILING, GROUP)
             use += 1
         if not TILING.in_registers:
             pipe.release(rings[0], n)
     acc = warpgroup_mma(pipe.as_operand(p, rings[2]), pipe.tile(rings[2], use - 1), acc, is_async=True)
-    acc = warpgroup_mma_wait(0, [acc])
-    _finish(results, staging.index(GROUP), work, acc, top, total, *place)
+    _finish(results, staging.index(GROUP), work, warpgroup_mma_wait(0, [acc]), top, total, *place)
 
 
 @gluon.jit(do_not_specialize=pipe.SIZES)

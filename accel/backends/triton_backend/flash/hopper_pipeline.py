@@ -1,7 +1,7 @@
 """What the Hopper kernels share: the order of work, and the warp that feeds them.
 
 A program stays on its multiprocessor and takes one block after another. Each of its warpgroups *owns* 64 positions of
-the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past. One further warp has the copy
+the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past, last first. One further warp has the copy
 engine load both into rings in shared memory. The engine fills what lies past an edge with zeros, and clips stores.
 
 A ring is (buffers, ready, free). Its n-th use takes slot n % stages, in the barriers' phase n // stages.
@@ -17,20 +17,36 @@ from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language import tensor as T
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
+from accel.backends.triton_backend.flash import hopper_signals as signals
+
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
-SIZES = ["row_stride", "heads", "group", "length", "other", "low", "high", "blocks", "paired", "by_blocks", "by_heads"]  # never specialised on
+_FEW_REGISTERS = gl.constexpr(24)  # for the loading warp: the least that the hardware gives
+SIZES = [
+    "row_stride",
+    "heads",
+    "group",
+    "length",
+    "other",
+    "low",
+    "high",
+    "blocks",
+    "paired",
+    "by_blocks",
+    "by_heads",
+]  # never specialised on
 
 
 @dataclass(frozen=True)
 class Tiling:
-    groups: int  # warpgroups that compute
+    programs: int  # on each multiprocessor
+    groups: int  # warpgroups that compute: 1 or 2
     step: int  # positions in a streamed tile
     stages: int  # slots for streamed tiles
     own_stages: int  # slots for owned ones
-    in_registers: bool  # whether the owned tiles are held there, which halves the traffic in shared memory
-    programs: int = 1  # on each multiprocessor
-    turns: bool = True
-    lazy: int = 0
+    turns: bool = False
+    # Whether the owned tiles are held there, which spares shared memory. Never with a step as long as the head size:
+    # the assembler may then reuse those registers for the next product's operand while the loop still needs them.
+    in_registers: bool = False
 
     @property
     def launch_registers(self) -> int:
@@ -39,7 +55,7 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        return (self.launch_registers * (self.groups + 1) - 24) // self.groups // 8 * 8
+        return (self.launch_registers * (self.groups + 1) - _FEW_REGISTERS.value) // self.groups // 8 * 8
 
 
 class Work(NamedTuple):
@@ -117,24 +133,6 @@ def await_tile(ring: T, use: T) -> None:
 def release(ring: T, use: T, when: T = True) -> None:
     gl.thread_barrier()  # one thread speaks for all four warps
     mbarrier.arrive(ring[2].index(slot(ring, use)), pred=when)
-
-
-@gluon.constexpr_function
-def _barrier_code(action: str, group: int) -> str:
-    """For two warpgroups. Triton numbers its own barriers from 0, one for each partition, and leaves 8 and up alone."""
-    return f"bar.{action} {8 + group}, 256; mov.b32 $0, 0;"
-
-
-@gluon.jit
-def await_turn(TILING: constexpr, GROUP: constexpr) -> None:
-    if TILING.turns:
-        gl.inline_asm_elementwise(_barrier_code("sync", GROUP), "=r", [], gl.int32, False, 1)
-
-
-@gluon.jit
-def pass_turn(TILING: constexpr, GROUP: constexpr) -> None:
-    if TILING.turns:
-        gl.inline_asm_elementwise(_barrier_code("arrive", (GROUP + 1) % TILING.groups), "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -224,8 +222,9 @@ def as_operand(x: T, ring: T) -> T:
 
 
 @gluon.jit
-def _feed(sources: T, rings: T, work: Work, TILING: constexpr) -> None:
+def _feed(loads: T, TILING: constexpr) -> None:
     """The loading warp. When keys are owned, every query head of their group streams past, with its rows' numbers."""
+    sources, rings, work = loads
     own, streamed, rows, row_buffers = sources
     BY_KEYS: constexpr = len(rows) > 0
     COUNT: constexpr = len(own) * TILING.groups
@@ -243,7 +242,9 @@ def _feed(sources: T, rings: T, work: Work, TILING: constexpr) -> None:
                 for i in gl.static_range(2):
                     at = slot(rings[1 + i], use)
                     ready = _claim(rings[1 + i], use, streamed[i].block_type.nbytes + BY_KEYS * 4 * TILING.step)
-                    tma.async_copy_global_to_shared(streamed[i], [b, head, position, 0], ready, rings[1 + i][0].index(at))
+                    tma.async_copy_global_to_shared(
+                        streamed[i], [b, head, position, 0], ready, rings[1 + i][0].index(at)
+                    )
                     if BY_KEYS:
                         line = b * work.heads * work.group + head
                         tma.async_copy_global_to_shared(rows[i], [line, position], ready, row_buffers[i].index(at))
@@ -272,34 +273,19 @@ def fork(compute: constexpr, results: T, sources: T, work: Work, TILING: constex
     staging = buffers(own[0], TILING.groups)
     fence_async_shared()
     state = rings, staging, results, work
+    loads = sources, rings, work
     if TILING.groups == 1:
-        gl.warp_specialize([(_group, (compute, state, TILING, 0)), (_feed, (sources, rings, work, TILING))], [1], [24])
-    elif TILING.groups == 2:
-        gl.warp_specialize(
-            [
-                (_group, (compute, state, TILING, 0)),
-                (_group, (compute, state, TILING, 1)),
-                (_feed, (sources, rings, work, TILING)),
-            ],
-            [4, 1],
-            [TILING.registers, 24],
-        )
+        gl.warp_specialize([(_group, (compute, state, TILING, 0)), (_feed, (loads, TILING))], [1], [_FEW_REGISTERS])
     else:
         gl.warp_specialize(
-            [
-                (_group, (compute, state, TILING, 0)),
-                (_group, (compute, state, TILING, 1)),
-                (_group, (compute, state, TILING, 2)),
-                (_feed, (sources, rings, work, TILING)),
-            ],
-            [4, 4, 1],
-            [TILING.registers, TILING.registers, 24],
+            [(_group, (compute, state, TILING, 0)), (_group, (compute, state, TILING, 1)), (_feed, (loads, TILING))],
+            [4, 1],
+            [TILING.registers, _FEW_REGISTERS],
         )
 
 
 @gluon.jit
 def _group(compute: constexpr, state: T, TILING: constexpr, GROUP: constexpr) -> None:
-    if GROUP + 1 == TILING.groups:
-        pass_turn(TILING, GROUP)
+    signals.begin(TILING, GROUP)
     compute(*state, TILING, GROUP)
     tma.store_wait(0)

@@ -1,6 +1,5 @@
 """Attention's forward and backward: choosing the kernels, and making room for their results."""
 
-import functools
 import importlib
 import math
 from collections.abc import Callable
@@ -20,23 +19,23 @@ from accel.backends.triton_backend.flash.operands import (
     result_like,
     sums_for,
 )
-from accel.backends.triton_backend.launching import ALIGNED, planned
+from accel.backends.triton_backend.gradients import needs_autograd
+from accel.backends.triton_backend.launching import ALIGNED, capability, planned
 
 DENSE = Sequences()
 _GLUON_RELEASE = "3.6."  # Gluon is experimental and changes with each release. Its kernels have run under this one.
 
 
-@functools.cache
-def hopper_kernels(device: torch.device) -> Any:
-    """The module that plans them, if they run on this device."""
-    is_hopper = device.type == "cuda" and torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
-    return importlib.import_module(f"{__package__}.hopper") if is_hopper and triton.__version__.startswith(_GLUON_RELEASE) else None
+def hopper_kernels(like: Tensor) -> Any:
+    """The module that plans them, if they run on the tensor's device."""
+    runs = capability(like) == 9 and triton.__version__.startswith(_GLUON_RELEASE)
+    return importlib.import_module(f"{__package__}.hopper") if runs else None
 
 
-def _hopper(kernel: str, operands: tuple[Tensor, ...], mask: Tensor | None, sequences: Sequences) -> Any:
+def _hopper(operands: tuple[Tensor, ...], mask: Tensor | None, sequences: Sequences) -> Any:
     q, k, v, *rest = operands
-    hopper = hopper_kernels(q.device) if mask is None and sequences.starts_q is None else None
-    return hopper if hopper and hopper.takes(kernel, q, v, k, *rest) else None
+    hopper = hopper_kernels(q) if mask is None and sequences.starts_q is None else None
+    return hopper if hopper and hopper.takes(q, v, k, *rest) else None
 
 
 def attend(
@@ -47,7 +46,7 @@ def attend(
     if plan is None:
         out, sums = attend(readable(q), readable(k), readable(v), mask, pattern, sequences)
         return out if out.shape[3] == v.shape[3] else out[..., : v.shape[3]].contiguous(), sums
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
+    if needs_autograd(q, k, v, q if mask is None else mask):
         return _Attention.apply(q, k, v, mask, (plan, pattern, sequences))  # type: ignore[no-any-return]
     return plan(q, k, v, mask, sequences)
 
@@ -74,19 +73,23 @@ class _Forward(NamedTuple):
     out: Tensor  # without memory
     sums: Tensor
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sequences: Sequences) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sequences: Sequences
+    ) -> tuple[Tensor, Tensor]:
         out, sums = torch.empty_like(self.out, device=q.device), torch.empty_like(self.sums, device=q.device)
         self.run(q, k, v, out, sums, mask, *portable.indices(sequences), sequences.table)
         return out, sums
 
 
 @planned
-def _plan_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, *indices: Any) -> _Forward | None:
+def _plan_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, *indices: Any
+) -> _Forward | None:
     """None if an operand has to be copied first."""
     if not all(x.shape[3] and is_readable(x) for x in (q, k, v)):
         return None
     out, sums, sequences = result_like(q, v.shape[3]), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
-    if not portable.has_few_rows(q, k, pattern) and (hopper := _hopper("forward", (q, k, v), mask, sequences)):
+    if not portable.is_decoding(q, k, pattern) and (hopper := _hopper((q, k, v), mask, sequences)):
         return _Forward(hopper.plan_forward(q, k, v, out, sums, pattern), out, sums)
     return _Forward(portable.plan_forward(q, k, v, out, sums, mask, pattern, sequences), out, sums)
 
@@ -100,18 +103,27 @@ class _Backward(NamedTuple):
 
 @planned
 def _plan_backward(
-    g: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, mask: Tensor | None, wants_mask: bool, pattern: Pattern, *indices: Any
+    g: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    mask: Tensor | None,
+    wants_mask: bool,
+    pattern: Pattern,
+    *indices: Any,
 ) -> _Backward | None:
     if not is_readable(g):
         return None
     operands, sums, sequences = (q, k, v, g), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
     dq, dk, dv = (result_like(x, x.shape[3]) for x in (q, k, v))
     d_mask = sums.new_empty(*q.shape[:3], mask.shape[3]) if mask is not None and wants_mask else None
-    if hopper := _hopper("query_gradient", operands, mask, sequences):
+    hopper = _hopper(operands, mask, sequences)
+    if hopper and not portable.is_decoding(q, k, pattern):
         by_queries = hopper.plan_query_gradient(operands, sums, dq, pattern)
     else:
         by_queries = portable.plan_query_gradient(operands, sums, dq, d_mask, mask, pattern, sequences)
-    if hopper := _hopper("key_gradients", operands, mask, sequences):
+    if hopper:
         by_keys = hopper.plan_key_gradients(operands, sums, dk, dv, pattern)
     else:
         by_keys = portable.plan_key_gradients(operands, sums, dk, dv, mask, pattern, sequences)

@@ -18,7 +18,7 @@ from accel.backends.triton_backend.flash.operands import (
 )
 from accel.backends.triton_backend.launching import Launch, multiprocessors
 
-FEW_ROWS = 32  # up to so many queries for each key head, the work is reading the keys
+_FEW_ROWS = 32  # queries for each key head
 _SHORTEST_SHARE = 256  # of keys, for one program
 _READERS = 2  # programs for each multiprocessor, when keys are shared out
 
@@ -32,10 +32,10 @@ class Tiling(NamedTuple):
 
 # For 16-bit operands, by head size; found by search on an H200.
 TILINGS = {
-    "forward": {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 4, 2)},
+    "forward": {128: Tiling(64, 64, 4, 3), 256: Tiling(64, 32, 4, 2)},
     "decoding": {128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)},
     "query_gradient": {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 64, 8, 3), 256: Tiling(64, 32, 8, 2)},
-    "key_gradients": {64: Tiling(64, 64, 4, 3), 128: Tiling(128, 32, 8, 3), 256: Tiling(64, 32, 8, 2)},
+    "key_gradients": {64: Tiling(64, 64, 4, 3), 128: Tiling(64, 32, 4, 3), 256: Tiling(64, 32, 8, 2)},
 }
 # Exact float32 products run outside the tensor cores, from registers.
 _WIDE_TILINGS = {64: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}
@@ -68,34 +68,49 @@ def indices(sequences: Sequences) -> tuple[Tensor | None, ...]:
     return starts_q, starts_q if starts_k is None else starts_k, starts_q if used is None else used
 
 
-def has_few_rows(q: Tensor, k: Tensor, pattern: Pattern) -> bool:
-    return q.shape[1] * pattern.queries <= FEW_ROWS * k.shape[1]
+def is_decoding(q: Tensor, k: Tensor, pattern: Pattern) -> bool:
+    """Whether the work is reading the keys, which programs then share out."""
+    return q.shape[1] * pattern.queries <= _FEW_ROWS * k.shape[1] and pattern.keys >= 2 * _SHORTEST_SHARE
+
+
+def _parts(result: Tensor, programs: int, like: Tensor, pattern: Pattern) -> tuple[int, Tensor]:
+    """Into how many shares the keys are split, and the form of a float32 result for each."""
+    most = min(_READERS * multiprocessors(like) // max(programs, 1), portable_forward.MOST_SPLITS.value)
+    splits, (batch, heads, *rest) = max(min(most, pattern.keys // _SHORTEST_SHARE), 1), result.shape
+    return splits, result.new_empty(batch, heads * splits, *rest, dtype=torch.float32)
 
 
 def plan_forward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    sums: Tensor,
+    mask: Tensor | None,
+    pattern: Pattern,
+    sequences: Sequences,
 ) -> Callable[..., None]:
     """The result takes q, k, v, out, sums, the mask, `indices` and the page table."""
-    size, is_decoding = head_size(q, v), has_few_rows(q, k, pattern) and pattern.keys >= 2 * _SHORTEST_SHARE
-    tiling, sizes = _tiling("decoding" if is_decoding else "forward", q, size), _sizes(q, k, pattern, sequences)
-    pack = max(sizes[1], 1) if is_decoding else 1
+    size, is_split = head_size(q, v), is_decoding(q, k, pattern)
+    tiling, sizes = _tiling("decoding" if is_split else "forward", q, size), _sizes(q, k, pattern, sequences)
+    pack = max(sizes[1], 1) if is_split else 1
     programs = _batch(q, sequences) * q.shape[1] // pack * -(-pattern.queries * pack // tiling.own)
-    most = min(_READERS * multiprocessors(q) // max(programs, 1), portable_forward.MOST_SPLITS.value)
-    splits = max(min(most, pattern.keys // _SHORTEST_SHARE), 1) if is_decoding else 1
+    splits, parts = _parts(out, programs, q, pattern) if is_split else (1, out)
     pages = k.shape[2], 0 if sequences.table is None else sequences.table.shape[1]
 
     def into(out: Tensor, sums: Tensor) -> Launch:
         layouts = *map(layout, (q, k, v, out)), sums_layout(sums), layout(mask)
-        fixed = layouts, *sizes, pack, splits, *pages, is_decoding, size, is_additive(mask)
+        fixed = layouts, *sizes, pack, splits, *pages, is_split, size, is_additive(mask)
         return _launch(portable_forward.forward, programs * splits, tiling, *fixed)
 
-    if not is_decoding:
+    if not is_split:
         return into(out, sums)
-    parts = out.new_empty(q.shape[0], q.shape[1] * splits, *out.shape[2:], dtype=torch.float32)
     part_sums = sums_for(parts, 2)
     layouts = layout(parts), sums_layout(part_sums), layout(out), sums_layout(sums)
     fixed = layouts, *q.shape[1:3], splits, size, is_additive(mask)
-    return _in_parts(into(parts, part_sums), Launch(portable_forward.combine, q.shape[:3].numel(), *fixed), parts, part_sums)
+    return _in_parts(
+        into(parts, part_sums), Launch(portable_forward.combine, q.shape[:3].numel(), *fixed), parts, part_sums
+    )
 
 
 def _in_parts(attend: Launch, combine: Launch, *templates: Tensor) -> Callable[..., None]:
@@ -124,19 +139,40 @@ def plan_row_products(g: Tensor, out: Tensor, sums: Tensor) -> Launch:
 
 
 def plan_query_gradient(
-    operands: tuple[Tensor, ...], sums: Tensor, dq: Tensor, d_mask: Tensor | None, mask: Tensor | None, pattern: Pattern, sequences: Sequences
-) -> Launch:
+    operands: tuple[Tensor, ...],
+    sums: Tensor,
+    dq: Tensor,
+    d_mask: Tensor | None,
+    mask: Tensor | None,
+    pattern: Pattern,
+    sequences: Sequences,
+) -> Callable[..., None]:
     """`operands` are q, k, v and g. The result takes those, sums, deltas, dq, d_mask, the mask and `indices`."""
     q, k, v, _ = operands
-    tiling = _tiling("query_gradient", q, size := head_size(q, v))
+    size, is_split = head_size(q, v), is_decoding(q, k, pattern)
+    tiling = _tiling("decoding" if is_split else "query_gradient", q, size)
     programs = _batch(q, sequences) * q.shape[1] * -(-pattern.queries // tiling.own)
-    layouts = *map(layout, operands), sums_layout(sums), *map(layout, (dq, d_mask, mask))
-    fixed = layouts, *_sizes(q, k, pattern, sequences), int(d_mask is not None), size, is_additive(mask)
-    return _launch(portable_backward.query_gradient, programs, tiling, *fixed)
+    splits, parts = _parts(dq, programs, q, pattern) if is_split else (1, dq)
+    layouts = *map(layout, operands), sums_layout(sums), *map(layout, (parts, d_mask, mask))
+    fixed = layouts, *_sizes(q, k, pattern, sequences), int(d_mask is not None), splits, size, is_additive(mask)
+    launch = _launch(portable_backward.query_gradient, programs * splits, tiling, *fixed)
+
+    def in_parts(*arguments: Any) -> None:
+        whole, each = arguments[6], torch.empty_like(parts, device=arguments[6].device)
+        launch(*arguments[:6], each, *arguments[7:])
+        whole.copy_(each.unflatten(1, (whole.shape[1], splits)).sum(2))
+
+    return in_parts if is_split else launch
 
 
 def plan_key_gradients(
-    operands: tuple[Tensor, ...], sums: Tensor, dk: Tensor, dv: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences
+    operands: tuple[Tensor, ...],
+    sums: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    mask: Tensor | None,
+    pattern: Pattern,
+    sequences: Sequences,
 ) -> Launch:
     """As `plan_query_gradient`, with dk and dv for dq and d_mask."""
     q, k, v, _ = operands

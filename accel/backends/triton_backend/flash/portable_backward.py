@@ -24,14 +24,13 @@ def row_products(G: T, OUT: T, DELTA: T, layouts: T, heads: T, L: T, D: constexp
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=INDICES)
 def query_gradient(
     Q: T, K: T, V: T, G: T, LSE: T, DELTA: T, DQ: T, DMASK: T, MASK: T, STARTS_Q: T, STARTS_K: T, USED: T, layouts: T,
-    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T, wanted: T,
+    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T, wanted: T, splits: T,
     D: constexpr, NATURAL: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
-    """dQ and, if it is `wanted`, an additive mask's gradient."""
+    """dQ and, if it is `wanted`, an additive mask's gradient. Keys are shared out as in the forward."""
     q_layout, k_layout, v_layout, g_layout, lse_layout, dq_layout, dmask_layout, mask_layout = layouts
-    blocks = tl.cdiv(L, BLOCK_M)
-    b, h = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
-    start = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_M
+    split, program, blocks = tl.program_id(0) % splits, tl.program_id(0) // splits, tl.cdiv(L, BLOCK_M)
+    b, h, start = program // blocks // heads, program // blocks % heads, (blocks - 1 - program % blocks) * BLOCK_M
     own = tiles.sequence(b, STARTS_Q, STARTS_K, USED, counted, L, S, first, last)
     i, columns = start + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)
     rows, inside = own.q_offset + i, i < own.L
@@ -43,7 +42,8 @@ def query_gradient(
     values = place(V, v_layout, b, h // group, own.k_offset + columns)
     seen = tiles.band(i, start, start + BLOCK_M - 1, own.L, own.first, own.last, own.S, BLOCK_N)
     dq = tl.zeros([BLOCK_M, D], tl.float32)
-    for at in range(seen.begin, seen.end, BLOCK_N):
+    begin, end = tiles.share(seen, split, splits, BLOCK_N)
+    for at in range(begin, end, BLOCK_N):
         j = (at + columns)[None, :]
         k, v = load_tile(keys, k_layout, at, own.S, D), load_tile(values, v_layout, at, own.S, D)
         mask = tiles.load_mask(MASK, mask_layout, b, h, i[:, None], j, own)
@@ -57,7 +57,7 @@ def query_gradient(
                 tl.store(place(DMASK, dmask_layout, b, h, i)[:, None] + j, ds, inside[:, None] & (j < own.S))
             ds *= slope
         dq = tiles.add_product(dq, ds, k)
-    store_rows(place(DQ, dq_layout, b, h, rows), dq_layout, inside, dq * scale)
+    store_rows(place(DQ, dq_layout, b, h * splits + split, rows), dq_layout, inside, dq * scale)
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=INDICES)
@@ -83,7 +83,10 @@ def key_gradients(
     dk, dv = tl.zeros([BLOCK_N, D], tl.float32), tl.zeros([BLOCK_N, D], tl.float32)
     for member in range(group):
         h = h_kv * group + member
-        queries, upstream = place(Q, q_layout, b, h, own.q_offset + columns), place(G, g_layout, b, h, own.q_offset + columns)
+        queries, upstream = (
+            place(Q, q_layout, b, h, own.q_offset + columns),
+            place(G, g_layout, b, h, own.q_offset + columns),
+        )
         sums, deltas = place(LSE, lse_layout, b, h, own.q_offset), place(DELTA, lse_layout, b, h, own.q_offset)
         for at in range(seen.begin, seen.end, BLOCK_M):
             i = at + columns

@@ -33,13 +33,16 @@ def forward(
     h, rows, h_kv = first_head + lanes % pack, lanes // pack, first_head // group
     own = tiles.sequence(b, STARTS_Q, STARTS_K, USED, counted, L, S, first, last)
     q = load_rows(place(Q, q_layout, b, h, own.q_offset + rows), q_layout, rows < own.L, D)
-    keys, values = place(K, k_layout, b, h_kv, own.k_offset + columns), place(V, v_layout, b, h_kv, own.k_offset + columns)
+    keys, values = (
+        place(K, k_layout, b, h_kv, own.k_offset + columns),
+        place(V, v_layout, b, h_kv, own.k_offset + columns),
+    )
     most = tl.minimum((start + BLOCK_M - 1) // pack, own.L - 1)
     seen = tiles.band(rows, start // pack, most, own.L, own.first, own.last, own.S, BLOCK_N)
-    share = tl.cdiv(tl.maximum(seen.end - seen.begin, 0), splits * BLOCK_N) * BLOCK_N
+    begin, end = tiles.share(seen, split, splits, BLOCK_N)
     acc, total = tl.zeros([BLOCK_M, D], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     top = total - float("inf")
-    for at in range(seen.begin + split * share, tl.minimum(seen.begin + (split + 1) * share, seen.end), BLOCK_N):
+    for at in range(begin, end, BLOCK_N):
         j = at + columns
         if TABLE is None:
             k, v = load_tile(keys, k_layout, at, own.S, D), load_tile(values, v_layout, at, own.S, D)
@@ -51,7 +54,10 @@ def forward(
         s, _ = tiles.scores(tiles.product(q, k), scale, cap, mask, NATURAL)
         s = tiles.hide(s, mask, seen, at, float("-inf"), NATURAL)
         new_top = tl.maximum(top, tl.max(s, 1))
-        p, fade = tiles.exp(s - tiles.finite(new_top)[:, None], NATURAL), tiles.exp(top - tiles.finite(new_top), NATURAL)
+        p, fade = (
+            tiles.exp(s - tiles.finite(new_top)[:, None], NATURAL),
+            tiles.exp(top - tiles.finite(new_top), NATURAL),
+        )
         acc, total, top = tiles.add_product(acc * fade[:, None], p, v), tl.fma(total, fade, tl.sum(p, 1)), new_top
     h, rows, inside = h * splits + split, own.q_offset + rows, rows < own.L
     acc *= (1 / tl.where(total == 0, 1.0, total))[:, None]
@@ -70,7 +76,11 @@ def combine(
     at = place(PART_SUMS, part_sums_layout, b, parts, row)
     tops = tl.load(at, inside, float("-inf"))
     top, rests = tl.max(tops), tl.load(at + tiles.elements(at, part_sums_layout[3]), inside, 0.0)
-    weights = tiles.probabilities(tops, tiles.finite(top), -rests, NATURAL) if NATURAL else tl.exp2(tops - tiles.finite(top) + rests)
+    weights = (
+        tiles.probabilities(tops, tiles.finite(top), -rests, NATURAL)
+        if NATURAL
+        else tl.exp2(tops - tiles.finite(top) + rests)
+    )
     total = tl.sum(weights)
     out = tl.sum(weights[:, None] * load_rows(place(PARTS, part_layout, b, parts, row), part_layout, inside, D), 0)
     columns = tl.arange(0, D)

@@ -102,6 +102,13 @@ def band(positions: T, least: T, most: T, own_length: T, low: T, high: T, length
 
 
 @triton.jit
+def share(seen: Band, split: T, splits: T, STEP: constexpr) -> T:
+    """Where one of `splits` equal shares of the seen tiles begins and ends."""
+    length = tl.cdiv(tl.maximum(seen.end - seen.begin, 0), splits * STEP) * STEP
+    return seen.begin + split * length, tl.minimum(seen.begin + (split + 1) * length, seen.end)
+
+
+@triton.jit
 def product(a: T, b: T) -> T:
     return tl.dot(a, tl.trans(b), input_precision="ieee")
 
@@ -134,14 +141,18 @@ def _capped(s: T, cap: T) -> T:
     x = s / cap
     e, h = tl.exp(-2 * tl.abs(x)), x * x
     series = s * (1 + h * (-1 / 3 + h * (2 / 15 + h * (-17 / 315 + h * (62 / 2835)))))
-    share = 1 / (1 + e)
-    return tl.where(h < 0.0625, series, tl.where(s < 0, -cap, cap) * ((1 - e) * share)), 4 * e * share * share
+    part = 1 / (1 + e)
+    return tl.where(h < 0.0625, series, tl.where(s < 0, -cap, cap) * ((1 - e) * part)), 4 * e * part * part
 
 
 @triton.jit
 def load_mask(MASK: T, layout: T, b: T, h: T, i: T, j: T, own: Sequence) -> T:
     """At queries i and keys j, which broadcast to a tile. Its rows are padded to a multiple of 16. A scalar if none."""
-    return own.L if MASK is None else tl.load(place(MASK, layout, b, h, i) + j, (i < own.L) & (j < (own.S + 15) // 16 * 16), 0)
+    return (
+        own.L
+        if MASK is None
+        else tl.load(place(MASK, layout, b, h, i) + j, (i < own.L) & (j < (own.S + 15) // 16 * 16), 0)
+    )
 
 
 @triton.jit
