@@ -47,10 +47,16 @@ def _layer(B: int, T: int, H: int, E: int, kind: str, need_weights: bool, inputs
     made: Arguments = dict.fromkeys(_TOKENS, inputs.normal(B, T, D))
     made |= {"embed_dim": D, "num_head": H, "need_weights": need_weights}
     for name, rows in (("qkv", 3 * D), ("proj", D)):
-        made |= {f"{name}_weight": inputs.normal(rows, D, std=D**-0.5), f"{name}_bias": inputs.normal(rows, std=0.5)}
+        made |= {f"{name}_weight": _weight(rows, D, inputs), f"{name}_bias": inputs.normal(rows, std=0.5)}
     padding = {"mask": torch.arange(T, device=inputs.device) >= lengths[:, None], "mask_type": 1}
     kinds: dict[str, Arguments] = {"dense": {}, "padded": padding, "nested": {"lengths": lengths}}
     return made | kinds[kind]
+
+
+def _weight(rows: int, D: int, inputs: Inputs) -> Tensor:
+    """Small random numbers, and a 1 in each row. Were all of a size, zeros would be inside the layer's 16-bit bound."""
+    ones = torch.randperm(rows)[:, None] % D
+    return inputs.normal(rows, D, std=0.5 / D).scatter_(1, ones.to(inputs.device), 1.0)
 
 
 def _nested(arguments: Arguments) -> Arguments:

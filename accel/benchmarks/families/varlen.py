@@ -89,9 +89,8 @@ def _padded(
     places, causal = real.flatten().nonzero().flatten(), _is_causal(window_size)
 
     def pad(x: Tensor) -> Any:
-        return (
-            x.new_zeros(real.numel(), *x.shape[1:]).index_copy_(0, places, x).unflatten(0, real.shape).transpose(1, 2)
-        )
+        padded = x.new_zeros(real.numel(), *x.shape[1:]).index_copy_(0, places, x)
+        return padded.unflatten(0, real.shape).transpose(1, 2)
 
     def attend() -> Any:
         out = F.scaled_dot_product_attention(
