@@ -79,12 +79,15 @@ def validate(
     forbid_torch: Annotated[
         bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")
     ] = False,
+    jobs: Annotated[int | None, typer.Option(help="Processes that share the work, a kernel and dtype each.")] = None,
     json: Json = None,
 ) -> None:
     """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
     with _usage_errors():
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
-        settings = parse_settings(seed=seed, suites=words(suite), examples=examples, timeout=timeout, **flags)
+        settings = parse_settings(
+            seed=seed, suites=words(suite), examples=examples, timeout=timeout, jobs=jobs, **flags
+        )
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
         if json:
             check_writable(json, "the report")

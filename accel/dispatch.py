@@ -151,9 +151,8 @@ def _sender(kernel: Kernel, call: Call, given: Sequence[str]) -> Callable[[Value
 
 def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     """Keywords are slow to pass, so those that a plain function has as its own defaults are left out."""
-    if inspect.isfunction(function) and not hasattr(function, "__signature__"):
-        own = {
-            name: each.default for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
-        }
+    if inspect.isfunction(function):
+        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        own = dict(zip(reversed(names), reversed(function.__defaults__ or ()))) | (function.__kwdefaults__ or {})
         options = {name: x for name, x in options.items() if name not in own or repr(own[name]) != repr(x)}
     return functools.partial(function, **options) if options else function

@@ -19,6 +19,9 @@ from refimpl.operators import UPSTREAM, Operator
 from refimpl.predicates import constraints
 from refimpl.spec import Operand, Option, Spec
 
+_MOST_REMEMBERED = 4096
+_READ: dict[Any, Reading] = {}  # a validated call is read for its forward, its backward and its slices
+
 
 @dataclass(frozen=True)
 class Call:
@@ -216,28 +219,43 @@ def _readings(
     for name, members in tensors.items():
         if spec.operands[name].count and len(members) != count:
             raise InvalidInput(f"{name} has {len(members)} tensors; it must have {count}, as {spec.first} does.")
-    counted = spec.operands[spec.first].count
+    # Shapes are read without regard to the options that are floats, which may be tensors.
+    setting = (
+        operator.forward,
+        count,
+        *(arguments[name] for name, each in spec.options.items() if each.type != "float"),
+    )
     readings = {}
     for position in range(count):
         shapes = {
             name: tuple(each[position if spec.operands[name].count else 0].shape) for name, each in tensors.items()
         }
-        if (seen := tuple(shapes.values())) in readings:
-            continue
-        reading = Reading(dict(shapes))
-        if counted:
-            reading.state(counted, count, spec.first)
-        for name, option in spec.options.items():
-            if option.axis:
-                reading.state(option.axis, arguments[name], name)
+        key = (setting, *shapes.items())
         try:
-            if measure := operator.function("measure"):
-                measure(reading, arguments)
-            solve(spec, reading, shapes)
+            readings[key] = _READ.get(key) or _remembered(key, _reading(operator, arguments, shapes, count))
         except InvalidInput as error:
-            raise InvalidInput(f"at position {position} of the lists, {error}" if counted else str(error)) from None
-        readings[seen] = reading
+            where = f"at position {position} of the lists, " if spec.operands[spec.first].count else ""
+            raise InvalidInput(f"{where}{error}") from None
     return tuple(readings.values()) or (Reading({}, dict.fromkeys(spec.axes, 0)),)
+
+
+def _reading(operator: Operator, arguments: Mapping[str, Any], shapes: Mapping[str, Dims], count: int) -> Reading:
+    spec, reading = operator.spec, Reading(dict(shapes))
+    if counted := spec.operands[spec.first].count:
+        reading.state(counted, count, spec.first)
+    for name, option in spec.options.items():
+        if option.axis:
+            reading.state(option.axis, arguments[name], name)
+    if measure := operator.function("measure"):
+        measure(reading, arguments)
+    solve(spec, reading, shapes)
+    return reading
+
+
+def _remembered(key: Any, reading: Reading) -> Reading:
+    if len(_READ) >= _MOST_REMEMBERED:
+        _READ.clear()
+    return _READ.setdefault(key, reading)
 
 
 def _check_upstream(operator: Operator, upstream: Any, facts: Mapping[str, Any], leading: Dims) -> None:

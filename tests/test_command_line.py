@@ -37,6 +37,8 @@ def test_a_finding_replays_until_the_kernel_is_fixed():
     ("arguments", "message"),
     [
         (["torch", "--op", "softmin"], "unknown operator 'softmin'"),
+        (["torch", "--jobs", "0"], "jobs=0"),
+        (["torch", "--jobs", "2", "--no-isolate"], "needs processes of its own"),
         (["torch", "--device", "gpu"], "unknown device 'gpu'"),
         (["torch", "--device", "cuda:99"], "device 'cuda:99' is not available"),
         (["torch", "--dtype", "float12"], "unknown dtype 'float12'"),
@@ -89,31 +91,30 @@ def is_running(pid):
     return "Z" not in subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_leaves_no_process_and_if_it_can_a_report(how):
+@pytest.mark.parametrize(("how", "jobs"), [(signal.SIGINT, "1"), (signal.SIGINT, "2"), (signal.SIGKILL, "2")])
+def test_an_interrupted_run_leaves_no_process_and_if_it_can_a_report(how, jobs):
     Path("stuck.py").write_text(
         "import os, pathlib, time, torch\n"
         "def mish(x):\n"
         "    if x.numel() > 5000:\n"
-        "        pathlib.Path('partial').write_text(f'{os.getpid()} {os.getppid()}')\n"
-        "        os.rename('partial', 'pids')\n"
+        "        pathlib.Path(f'{os.getpid()} {os.getppid()}.pids').touch()\n"
         "        time.sleep(100)\n"
         "    return x * 1\n"
     )
     command = [sys.executable, "-m", "accel", "validate", "stuck.py:mish", "--op", "mish", "--json", "report.json"]
     process = subprocess.Popen(
-        command,
+        [*command, "--jobs", jobs],
         env=environment(),
         stdout=subprocess.DEVNULL,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not Path("pids").exists() and process.poll() is None:
+    while len(stuck := list(Path().glob("*.pids"))) < int(jobs) and process.poll() is None:
         time.sleep(0.05)
     process.send_signal(how)
     assert process.wait(30) == (130 if how == signal.SIGINT else -how)
     deadline = time.monotonic() + 20
     while (
-        alive := [pid for pid in map(int, Path("pids").read_text().split()) if is_running(pid)]
+        alive := [pid for each in stuck for pid in map(int, each.stem.split()) if is_running(pid)]
     ) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert alive == []

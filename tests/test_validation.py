@@ -274,3 +274,15 @@ def test_classes_and_torch_s_odd_modules_reach_the_worker(kernel):
 def test_limits_that_nothing_meets_are_named():
     with pytest.raises(refimpl.InvalidInput, match=r"no call of mish .* where\(dtype\)"):
         validate(F.mish, where=lambda dtype: dtype == torch.float32)
+
+
+def test_jobs_find_what_one_process_finds():
+    def kernel(x):
+        return os.abort() if x.shape == (12, 1023) else strided(x)
+
+    def found(jobs):
+        report = validate(kernel, dtypes=["float32", "float16"], where=lambda N: N < 2000, suites=["core"], jobs=jobs)
+        return [str(each) for each in report.findings], report._cells
+
+    alone = found(1)
+    assert (len(alone[0]), found(2)) == (2, alone)

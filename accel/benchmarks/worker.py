@@ -13,6 +13,7 @@ from typing import Any
 
 from accel.benchmarks.results import Request
 from accel.errors import BackendUnavailable
+from accel.validation.jobs import cores
 from refimpl.errors import InvalidInput
 
 
@@ -34,8 +35,7 @@ def _context() -> Any:
 @contextlib.contextmanager
 def judges() -> Iterator[Executor]:
     """A process for each core but one, started when there is work for it."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ProcessPoolExecutor(max(cores - 1, 1), _context(), _follow_parent)
+    pool = ProcessPoolExecutor(max(cores() - 1, 1), _context(), _follow_parent)
     try:
         yield pool
     finally:

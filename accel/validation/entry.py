@@ -31,6 +31,7 @@ def validate(
     timeout: float | None = None,
     isolate: bool = True,
     forbid_torch: bool = False,
+    jobs: int | None = None,
 ) -> Report:
     """Find out whether a kernel computes `op`, and if it does not, why.
 
@@ -47,6 +48,7 @@ def validate(
         timeout=timeout,
         isolate=isolate,
         forbid_torch=forbid_torch,
+        jobs=jobs,
     )
     kernels = select(kernel, [] if op is None else [op], device, limits | {"grad": grad, "clobbers": clobbers})
     with progress_bar(enabled=isolate) as progress:

@@ -43,6 +43,7 @@ class Executor:
     def __init__(self, function: Callable[..., Any], setup: Setup) -> None:
         self.function, self.setup, self.device = function, setup, torch.device(setup.device)
         self._operands: dict[tuple[Any, ...], Guarded] = {}
+        self._fresh = FreshMemory()
         if self.device.index is not None and self.device.type != "cpu":
             torch.get_device_module(self.device).set_device(self.device)
 
@@ -62,6 +63,7 @@ class Executor:
             response.needs_restart = response.problem.symptom == "out of memory" or not self._device_works()
         finally:
             self._operands.clear()
+            self._fresh.guards.clear()
         return response
 
     def _device_works(self) -> bool:
@@ -72,7 +74,8 @@ class Executor:
         return True
 
     def _call(self, case: Case, poison: Poison, saved: Mapping[str, Array]) -> list[dict[str, Array]]:
-        operator, fresh = case._operator, FreshMemory(poison.fresh)
+        operator, fresh = case._operator, self._fresh
+        fresh.poison, fresh.guards = poison.fresh, []
         operands = self._load(case, poison.guards)
         values = map_slots(case._values, lambda slot, _: operands[slot].tensor)
         for name in case._requires_grad:

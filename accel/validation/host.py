@@ -6,6 +6,7 @@ context. When the parent goes away, by any means, the host sees its socket close
 
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ from accel.validation.execution import Executor
 def host(control: socket.socket) -> None:
     """Answer `start` (with a socket and a log) by a new worker's pid, and a pid by that worker's exit code."""
     workers: set[int] = set()
+    gc.freeze()  # or each worker's collections would walk, and so copy, all of torch's objects
     try:
         while True:
             message, descriptors, _, _ = socket.recv_fds(control, 64, 2)

@@ -99,9 +99,10 @@ class FreshMemory:
         (Tensor, "new_empty_strided"),
     )
 
-    def __init__(self, poison: float) -> None:
-        self.poison = poison
+    def __init__(self) -> None:
+        self.poison = math.nan
         self.guards: list[tuple[Tensor, Tensor, torch.Size]] = []
+        self._poisoning = functools.cache(self._wrapped)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -116,7 +117,7 @@ class FreshMemory:
             for holder, name, original in own:
                 setattr(holder, name, original) if original else delattr(holder, name)
 
-    def _poisoning(self, allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def _wrapped(self, allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(allocate)
         def poisoned(*args: Any, **kwargs: Any) -> Tensor:
             tensor = allocate(*args, **kwargs)

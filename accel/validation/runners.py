@@ -16,7 +16,7 @@ class InProcess:
     is_fresh = True
 
     def __init__(self, executor: Executor) -> None:
-        self.executor, self._response = executor, Response()
+        self.executor, self.setup, self._response = executor, executor.setup, Response()
 
     def send(self, request: Request) -> None:
         with torch.inference_mode(False), torch.autocast(self.executor.device.type, enabled=False):

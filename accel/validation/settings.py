@@ -23,6 +23,7 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
     isolate: bool = True
     forbid_torch: bool = False
+    jobs: int | None = None  # None leaves it to the run
     folder: Path = Path(".accel/failures")
     environment: Mapping[str, str] = field(default_factory=dict)  # further variables for the worker
 
@@ -36,6 +37,7 @@ def parse_settings(
     timeout: float | None = None,
     isolate: bool = True,
     forbid_torch: bool = False,
+    jobs: int | None = None,
 ) -> Settings:
     """A seed that is not given is drawn afresh, so that no kernel can be fitted to the cases."""
     names = DEFAULT_SUITES if suites is None else (suites,) if isinstance(suites, str) else tuple(suites)
@@ -53,4 +55,9 @@ def parse_settings(
         raise InvalidInput(f"examples={examples!r}; it must be a whole number from 0 to {MOST_EXAMPLES:,}.")
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise InvalidInput(f"timeout={timeout!r}; it must be a positive number of seconds.")
-    return Settings(int(seed), names, bool(strict), int(examples), min(timeout, 1e6), bool(isolate), bool(forbid_torch))
+    if jobs is not None and (not hasattr(jobs, "__index__") or jobs < 1):
+        raise InvalidInput(f"jobs={jobs!r}; it must be a whole number from 1 up.")
+    if (jobs or 1) > 1 and not isolate:
+        raise InvalidInput(f"jobs={jobs} needs processes of its own, which isolate=False rules out.")
+    switches = bool(isolate), bool(forbid_torch)
+    return Settings(int(seed), names, bool(strict), int(examples), min(timeout, 1e6), *switches, jobs)

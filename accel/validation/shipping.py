@@ -1,7 +1,6 @@
 """Getting a kernel into the worker, from a module, an unguarded script or a notebook."""
 
-import importlib.abc
-import importlib.machinery
+import importlib
 import io
 import linecache
 import os
@@ -16,19 +15,8 @@ import cloudpickle
 import torch
 
 from accel.registry import BUILT_IN, Kernel
-from accel.validation.loading import loading_kernel, script_spec
+from accel.validation.parcel import Parcel
 from refimpl.errors import InvalidInput
-
-
-@dataclass(frozen=True)
-class Parcel:
-    pickled: bytes
-    files: dict[str, str]  # where the kernel's modules lie, for those that `sys.path` does not lead to
-
-    def open(self) -> Callable[..., Any]:
-        sys.meta_path.insert(0, _Finder(self.files))
-        with loading_kernel():
-            return pickle.loads(self.pickled)  # type: ignore[no-any-return]
 
 
 def entry_point(kernel: Kernel) -> Callable[..., Any]:
@@ -48,15 +36,19 @@ class _ThroughDispatch:
 
 
 def pack(kernel: Kernel) -> Parcel:
-    stream = io.BytesIO()
-    pickler = _Pickler(stream)
     try:
-        pickler.dump(entry_point(kernel))
+        return wrap(entry_point(kernel))
     except Exception as error:
         if kernel.target is None or kernel.function.__module__ == "__main__":
             advice = "Move it to a module that this one imports, or pass isolate=False to run it in this process."
             raise InvalidInput(f"{kernel.name} cannot be sent to the worker process ({error}). {advice}") from None
         return Parcel(pickle.dumps(_ByTarget(kernel.target)), {})
+
+
+def wrap(content: Any) -> Parcel:
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    pickler.dump(content)
     return Parcel(stream.getvalue(), pickler.files)
 
 
@@ -122,26 +114,3 @@ def _rebuild_triton(function: Any, options: dict[str, Any], filename: str, lines
 
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
     return triton.jit(function, **options)
-
-
-class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, files: dict[str, str]) -> None:
-        self.files = files
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name in self.files:
-            return script_spec(name, self.files[name])
-        if any(each.startswith(f"{name}.") for each in self.files) and not importlib.machinery.PathFinder.find_spec(
-            name, path
-        ):
-            return (
-                None if self._is_installed(name, path) else importlib.machinery.ModuleSpec(name, None, is_package=True)
-            )
-        return None
-
-    def _is_installed(self, name: str, path: Any) -> bool:
-        return any(
-            finder.find_spec(name, path)
-            for finder in sys.meta_path
-            if finder is not self and hasattr(finder, "find_spec")
-        )

@@ -4,11 +4,10 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from accel.registry import Kernel
 from accel.validation.answer_key import NO_GRADIENT, AnswerKey, parts_to_judge, saved_outputs
 from accel.validation.messages import BOTH_POISONS, Poison, Problem, Request, Response
 from accel.validation.worker import Runner
@@ -18,6 +17,7 @@ from refimpl.dtypes import FORMATS, Array
 from refimpl.generation.building import build, next_step
 from refimpl.generation.probing import Probe, Untestable, Wrong
 from refimpl.generation.space import Recipe, Space
+from refimpl.limits import Limits
 from refimpl.verdict import Judgement, Verdict
 
 _SHORTEST_TIMEOUT = 1.0
@@ -54,12 +54,29 @@ class Outcome:
         return self.symptom, self.tag
 
 
+class Pace(NamedTuple):
+    """What is known of a kernel's speed."""
+
+    slowest: float = 0.0  # of the calls that finished
+    has_hung: bool = False
+
+    def joined(self, other: "Pace") -> "Pace":
+        return Pace(max(self.slowest, other.slowest), self.has_hung or other.has_hung)
+
+
+class Limited(Protocol):
+    """A kernel or, in a process that has not loaded it, a space of its cases."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+
 class Examiner:
-    def __init__(self, kernel: Kernel, runner: Runner, timeout: float) -> None:
-        self.kernel, self.runner, self.timeout, self.allow = kernel, runner, timeout, kernel.limits.allow
+    def __init__(self, kernel: Limited, runner: Runner, timeout: float) -> None:
+        self.runner, self.allow, self.timeout = runner, kernel.limits.allow, timeout
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
-        self._slowest, self._has_hung = 0.0, False
+        self.pace = Pace()
 
     def restart(self) -> None:
         if not self.runner.is_fresh:
@@ -98,7 +115,7 @@ class Examiner:
             return Outcome("fail", case, "wrong", str(error))
         except _ProbeFailed as failed:
             return self._failed(case, failed.args[0])
-        saved = {} if case._invalid else saved_outputs(case, self.kernel.convention.saved)
+        saved = {} if case._invalid else saved_outputs(case, self.runner.setup.convention.saved)
         self._send(Request(case, poisons[: 1 if _is_huge(case) or case._invalid else None], saved))
         whole: Any = [(case, lambda results: results)]
         parts = [] if case._invalid else whole if learned else list(parts_to_judge(case))
@@ -120,14 +137,12 @@ class Examiner:
         self._started = time.monotonic()
 
     def _receive(self) -> Response:
-        patience = (
-            max(_SHORTEST_TIMEOUT, _SLOWDOWN * self._slowest) if self._has_hung and self._slowest else self.timeout
-        )
+        patience = max(_SHORTEST_TIMEOUT, _SLOWDOWN * self.pace.slowest) if all(self.pace) else self.timeout
         response = self.runner.receive(min(self.timeout, patience))
         if response.problem and response.problem.symptom == "timeout":
-            self._has_hung = True
+            self.pace = self.pace.joined(Pace(has_hung=True))
         else:
-            self._slowest = max(self._slowest, time.monotonic() - self._started)
+            self.pace = self.pace.joined(Pace(time.monotonic() - self._started))
         return response
 
     def _failed(self, case: Case, problem: Problem) -> Outcome:

@@ -12,13 +12,11 @@ import threading
 import time
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from typing import IO, TYPE_CHECKING, Protocol
+from typing import IO, Protocol
 
 from accel.validation.messages import Problem, Request, Response, Setup
+from accel.validation.parcel import Parcel
 from refimpl.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from accel.validation.shipping import Parcel
 
 _LOAD_TIMEOUT = 600.0
 # Idle OpenMP threads would spin on the cores that the oracle needs meanwhile.
@@ -29,6 +27,7 @@ class Runner(Protocol):
     """Runs requests, in this process or another. `send` returns at once, so that the oracle can work meanwhile."""
 
     is_fresh: bool
+    setup: Setup
 
     def send(self, request: Request) -> None: ...
     def receive(self, timeout: float) -> Response: ...
@@ -41,13 +40,10 @@ class _Host:
         self.workers = 0
         self.control, theirs = socket.socketpair()
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        code = (
-            f"import socket, sys; sys.path[:] = {_path()!r}; "
-            f"from accel.validation.host import host; host(socket.socket(fileno={theirs.fileno()}))"
-        )
+        code = f"import socket; from accel.validation.host import host; host(socket.socket(fileno={theirs.fileno()}))"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", code],
+                python_command(code),
                 env=_DEFAULT_ENVIRONMENT | self.environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -105,6 +101,11 @@ def _path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
+def python_command(code: str) -> list[str]:
+    """A command that runs the code with this process's modules in reach."""
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {_path()!r}; {code}"]
+
+
 def _tail(log: IO[bytes]) -> str:
     """The last thing that a process said, leaving out faulthandler's stack."""
     size = os.fstat(log.fileno()).st_size
@@ -114,7 +115,7 @@ def _tail(log: IO[bytes]) -> str:
 
 
 class Worker:
-    def __init__(self, name: str, parcel: "Parcel", setup: Setup, environment: Mapping[str, str]) -> None:
+    def __init__(self, name: str, parcel: Parcel, setup: Setup, environment: Mapping[str, str]) -> None:
         self.name, self.parcel, self.setup, self.environment = name, parcel, setup, dict(environment)
         self.is_fresh = True
         self._connection: Connection | None = None

@@ -1,0 +1,44 @@
+"""Something pickled for another process, with the way to the modules that it needs."""
+
+import importlib.abc
+import importlib.machinery
+import pickle
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from accel.validation.loading import loading_kernel, script_spec
+
+
+@dataclass(frozen=True)
+class Parcel:
+    pickled: bytes
+    files: dict[str, str]  # where the kernel's modules lie, for those that `sys.path` does not lead to
+
+    def open(self) -> Any:
+        sys.meta_path.insert(0, _Finder(self.files))
+        with loading_kernel():
+            return pickle.loads(self.pickled)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, files: dict[str, str]) -> None:
+        self.files = files
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name in self.files:
+            return script_spec(name, self.files[name])
+        if any(each.startswith(f"{name}.") for each in self.files) and not importlib.machinery.PathFinder.find_spec(
+            name, path
+        ):
+            return (
+                None if self._is_installed(name, path) else importlib.machinery.ModuleSpec(name, None, is_package=True)
+            )
+        return None
+
+    def _is_installed(self, name: str, path: Any) -> bool:
+        return any(
+            finder.find_spec(name, path)
+            for finder in sys.meta_path
+            if finder is not self and hasattr(finder, "find_spec")
+        )

@@ -1,0 +1,80 @@
+"""A unit of work: one kernel's planned cases in one dtype on one device, run in a fresh worker.
+
+A unit depends on no other and writes nothing, so it can run anywhere, or again, and give the same records.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from accel.validation.trial import Examiner, Outcome, Pace
+from accel.validation.worker import Worker
+from refimpl.case import Case
+from refimpl.generation.plan import SUITES, Planned
+from refimpl.generation.space import Space
+
+_MOST_LOST = 45.0  # seconds that may go to hangs and restarts, beyond one time-out, before the rest are dropped
+
+
+class Record(NamedTuple):
+    """What came of one planned case."""
+
+    position: int
+    outcome: Outcome | None  # None if the recipe makes no case
+    earlier: int  # how many cases the same worker had run before it
+    is_first_pass: bool
+    pace: Pace
+
+    def light(self) -> "Record":
+        """Without the arrays that no report needs."""
+        if (outcome := self.outcome) is None:
+            return self
+        case = outcome.case if outcome.status == "fail" or outcome.unsteady else Case(outcome.case.op, {})
+        return self._replace(outcome=replace(outcome, case=case, key=None, results={}))
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    space: Space
+    cases: Sequence[Planned]
+
+    @classmethod
+    def of(cls, space: Space, cases: Sequence[Planned]) -> "Unit":
+        """Invalid calls go last: a kernel that accepts one may spoil its own memory."""
+        return cls(
+            space, sorted(cases, key=lambda each: (each.recipe["invalid"] is not None, SUITES.index(each.suite)))
+        )
+
+    def run(self, examiner: Examiner, *, isolate: bool = True) -> Iterator[Record]:
+        """A record for each case, in order."""
+        examiner.restart()
+        lost = -examiner.timeout
+        for position, planned in enumerate(self.cases):
+            if lost > _MOST_LOST:
+                why = "cases dropped after repeated crashes or hangs"
+                outcome: Outcome | None = Outcome("untested", Case(self.space.operator.name, {}), text=why)
+            else:
+                started, was_fresh = time.monotonic(), examiner.runner.is_fresh
+                outcome = examiner.run(self.space, planned.recipe)
+                if outcome and isolate and (was_fresh or examiner.runner.is_fresh):
+                    lost += time.monotonic() - started
+            is_first_pass = examiner.passing.get(self.space) is planned.recipe
+            yield Record(position, outcome, max(len(examiner.history) - 1, 0), is_first_pass, examiner.pace)
+
+
+@dataclass(frozen=True, eq=False)
+class Assignment:
+    """A unit, with all that another process needs to run it."""
+
+    unit: Unit
+    worker: Worker  # not yet started
+    timeout: float
+
+    def run(self) -> Iterator[Record]:
+        try:
+            yield from (
+                record.light() for record in self.unit.run(Examiner(self.unit.space, self.worker, self.timeout))
+            )
+        finally:
+            self.worker.stop()
