@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.multi_head_layer import linear, project
-from accel.dispatch import dispatch
+from accel.dispatch import dispatch, dispatcher
 from accel.packing import Packed, packed
 from accel.registry import BUILT_IN, registered
 from refimpl.errors import InvalidInput
@@ -15,6 +15,7 @@ from refimpl.operators import Operator, find_operator
 
 _TOKENS = ("query", "key", "value")
 _WEIGHTS = ("qkv_weight", "qkv_bias", "proj_weight", "proj_bias")
+_VARLEN = dispatcher("varlen_attention")
 
 
 def attention_by_sequence(arguments: dict[str, Any], backend: str | None) -> Any:
@@ -99,9 +100,7 @@ def transform_on_padded(arguments: dict[str, Any], backend: str | None) -> Any:
 
 
 def _attend_packed(operands: Sequence[Tensor], like: Packed, backend: str | None, **options: Any) -> Any:
-    operator = find_operator("varlen_attention")
-    arguments = operator.bind((*operands, like.starts, like.starts, like.longest, like.longest), options)
-    return dispatch(operator, arguments, backend)
+    return _VARLEN(*operands, like.starts, like.starts, like.longest, like.longest, backend=backend, **options)
 
 
 def _is_built_in(operator: Operator, backend: str | None) -> bool:

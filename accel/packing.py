@@ -1,9 +1,10 @@
 """Nested tensors as their sequences end to end, and back, without waiting for the device."""
 
+import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -14,6 +15,7 @@ class Packed(NamedTuple):
     starts: Tensor  # B + 1 boundaries, on the values' device
     longest: int
     sizes: Tensor | None  # in the strided layout, each sequence's shape, on the CPU
+    geometry: tuple[Tensor, ...] = ()  # and its strides and offset
 
     def has_lengths_of(self, other: "Packed") -> bool:
         if self.sizes is not None and other.sizes is not None:
@@ -24,11 +26,11 @@ class Packed(NamedTuple):
         """Other values, in the same sequences. Sharing the boundaries lets the two be added."""
         if self.sizes is None:
             return torch.nested.nested_tensor_from_jagged(values, self.starts, max_seqlen=self.longest)
-        sizes = self.sizes
-        if values.shape[1:] != self.values.shape[1:]:
-            sizes = torch.cat([sizes[:, :1], torch.tensor(values.shape[1:]).expand(len(sizes), -1)], 1)
-        strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
-        return torch._nested_view_from_buffer(values.reshape(-1), sizes, strides, offsets)
+        if values.shape == self.values.shape:
+            return torch._nested_view_from_buffer(values.reshape(-1), self.sizes, *self.geometry)
+        sizes = torch.cat([self.sizes[:, :1], torch.tensor(values.shape[1:]).expand(len(self.sizes), -1)], 1)
+        geometry = torch._nested_compute_contiguous_strides_offsets(sizes)
+        return torch._nested_view_from_buffer(values.reshape(-1), sizes, *geometry)
 
     def places(self) -> Tensor:
         """Each token's row among the B · longest of a padded batch."""
@@ -51,12 +53,12 @@ def packed(nested: Any) -> Packed | None:
             nested = torch.nested.as_nested_tensor(list(nested.unbind()), layout=torch.jagged)
         return Packed(nested.values(), nested.offsets(), nested._get_max_seqlen(), None) if nested.size(0) else None
     sizes = nested._nested_tensor_size()
-    shapes = sizes.tolist() if nested.size(0) else []
-    if not shapes or any(shape[1:] != shapes[0][1:] for shape in shapes):
+    lengths, *others = sizes.T.tolist() if nested.size(0) else [[]]
+    if not lengths or any(min(axis) != max(axis) for axis in others):
         return None
-    lengths, flat = [shape[0] for shape in shapes], nested.contiguous().values()
-    starts = F.pad(sizes[:, 0].cumsum(0, dtype=torch.int32), (1, 0)).to(flat.device, non_blocking=True)
-    shape = torch.Size([sum(lengths), *shapes[0][1:]])
-    return Packed(
-        (flat if len(flat) == shape.numel() else flat[: shape.numel()]).view(shape), starts, max(lengths), sizes
-    )
+    dense, starts = nested.contiguous(), [0, *itertools.accumulate(lengths)]
+    flat, shape = dense.values(), torch.Size([starts[-1], *(axis[0] for axis in others)])
+    values = (flat if flat.numel() == shape.numel() else flat[: shape.numel()]).view(shape)
+    boundaries = torch.from_numpy(np.array(starts, np.int32)).to(flat.device, non_blocking=True)
+    geometry = dense._nested_tensor_strides(), dense._nested_tensor_storage_offsets()
+    return Packed(values, boundaries, max(lengths), sizes, geometry)

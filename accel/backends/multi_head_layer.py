@@ -34,12 +34,11 @@ def register_layer(attend: Attend, **declaration: Any) -> Callable[..., Any]:
         lengths: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         tokens = [query] if query is key is value else [query, key, value]
-        q, k, v = (
-            x.transpose(1, 2) for x in project([unpadded(x, lengths) for x in tokens], qkv_weight, qkv_bias, num_head)
-        )
-        visible = None if mask is None else (mask[:, None, None, :] if mask_type == 1 else mask).logical_not()
-        if lengths is not None:
-            visible = _real(lengths, query.shape[1])[:, None, None, :]
+        q, k, v = project([unpadded(x, lengths) for x in tokens], qkv_weight, qkv_bias, num_head)
+        visible = None if mask is None else mask.logical_not()
+        if lengths is not None or (visible is not None and mask_type == 1):
+            keys: Any = visible if lengths is None else _real(lengths, query.shape[1])
+            visible = keys.reshape(query.shape[0], 1, 1, query.shape[1])
         wanted = ("mean" if average_attn_weights else "all") if need_weights and query.numel() else None
         heads, weights = attend(q, k, v, visible, wanted)
         return unpadded(linear(heads.transpose(1, 2).flatten(2), proj_weight, proj_bias), lengths), weights
@@ -48,11 +47,18 @@ def register_layer(attend: Attend, **declaration: Any) -> Callable[..., Any]:
 
 
 def project(tokens: list[Tensor], weight: Tensor, bias: Tensor, heads: int) -> tuple[Tensor, ...]:
-    """q, k and v as (…, H, E), from the tokens of each or, in one product, of all three."""
-    split = (heads, weight.shape[1] // heads)
+    """q, k and v from the tokens of each or, in one product, of all three.
+
+    (B, T, D) tokens give (B, H, T, E), and packed ones, (T, D), give (T, H, E).
+    """
+    order = (2, 0, 3, 1, 4) if tokens[0].ndim == 3 else (1, 0, 2, 3)
+
+    def split(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+        return x.view(*x.shape[:-1], parts, heads, weight.shape[1] // heads).permute(order).unbind()
+
     if len(tokens) == 1:
-        return linear(tokens[0], weight, bias).unflatten(-1, (3, *split)).unbind(-3)  # type: ignore[no-any-return]
-    return tuple(linear(*each).unflatten(-1, split) for each in zip(tokens, weight.chunk(3), bias.chunk(3)))
+        return split(linear(tokens[0], weight, bias), 3)
+    return tuple(split(linear(*each), 1)[0] for each in zip(tokens, weight.chunk(3), bias.chunk(3)))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
@@ -30,15 +31,32 @@ class Launch:
         self._compiled: Any = None
 
     def __call__(self, first: Tensor, *rest: Any) -> None:
-        if self._compiled and (device := first.get_device()) == torch._C._cuda_getDevice():
+        if self.is_direct(first):
+            # As torch.compile launches its kernels: without the hooks for profilers, which cost as much again.
             run, function, metadata = self._compiled
-            stream = torch._C._cuda_getCurrentRawStream(device)
+            stream = torch._C._cuda_getCurrentRawStream(first.get_device())
             run(self._programs, 1, 1, stream, function, metadata, None, None, None, first, *rest, *self._fixed)
         elif self._programs:
             with _on_device_of(first):
-                compiled = self._kernel[(self._programs,)](first, *rest, *self._fixed, **self._settings)
-            # As torch.compile launches its kernels: without the hooks for profilers, which cost as much again.
-            self._compiled = (compiled.run, compiled.function, compiled.packed_metadata) if first.is_cuda else None
+                compiled = self._through_triton(first, *rest, *self._fixed)
+            if first.is_cuda:
+                self._compiled = self._runner(compiled), compiled.function, compiled.packed_metadata
+
+    def is_direct(self, first: Tensor) -> bool:
+        return self._compiled is not None and first.get_device() == torch._C._cuda_getDevice()
+
+    def _through_triton(self, *arguments: Any) -> Any:
+        """A kernel whose pipeline does not fit in the device's shared memory gets a shorter one."""
+        while True:
+            try:
+                return self._kernel[(self._programs,)](*arguments, **self._settings)
+            except OutOfResources:
+                if self._settings.get("num_stages", 1) == 1:
+                    raise
+                self._settings["num_stages"] -= 1
+
+    def _runner(self, compiled: Any) -> Any:
+        return compiled.run
 
 
 def planned(planner: Planner) -> Planner:

@@ -18,8 +18,7 @@ from accel.registry import register
 
 # Rows, columns and warps, by the axis along which the input has vectors.
 _FORWARD = {"features": (8, 128, 4), "tokens": (32, 64, 8), "neither": (8, 64, 4)}
-_BACKWARD = {"features": (16, 64, 4), "tokens": (32, 64, 8), "neither": (8, 64, 4)}
-_SUMMED_TOKENS = 128  # for each row of the bias gradient's partial sums
+_BACKWARD = {"features": (128, 64, 4), "tokens": (64, 64, 8), "neither": (32, 64, 8)}
 
 
 def transform_forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,8 +32,9 @@ def transform_backward(dq: Tensor, dk: Tensor, dv: Tensor, lengths: Tensor | Non
     """The gradients of the tokens and the bias."""
     batch, heads, tokens, size = dq.shape
     dqkv = dq.new_empty((batch, tokens, 3 * heads * size))
-    partial = dq.new_empty((cdiv(batch * tokens, _SUMMED_TOKENS), 3 * heads * size), dtype=torch.float32)
-    _plan_backward(dq, dk, dv, lengths)(dq, dk, dv, lengths, dqkv, partial)
+    launch, blocks = _plan_backward(dq, dk, dv, lengths)
+    partial = dq.new_empty((blocks, 3 * heads * size), dtype=torch.float32)
+    launch(dq, dk, dv, lengths, dqkv, partial)
     return dqkv, column_sums(partial, dq.dtype)
 
 
@@ -74,14 +74,14 @@ def _plan_forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None)
 
 
 @planned
-def _plan_backward(dq: Tensor, dk: Tensor, dv: Tensor, lengths: Tensor | None) -> Launch:
+def _plan_backward(dq: Tensor, dk: Tensor, dv: Tensor, lengths: Tensor | None) -> tuple[Launch, int]:
     batch, heads, tokens, size = dq.shape
     reading = _reading(dq.shape, [(x, [x.stride(axis) for axis in (2, 3, 0, 1)]) for x in (dq, dk, dv)], True)
     rows, columns, warps = _BACKWARD[reading.along]
-    programs = cdiv(batch * tokens, _SUMMED_TOKENS) * cdiv(heads * size, columns)
+    blocks = cdiv(batch * tokens, rows)
     numbers = (_scale(size), reading.sizes, reading.strides, _step(lengths))
-    constants = (_SUMMED_TOKENS, rows, columns, reading.along, reading.vector, reading.is_wide)
-    return Launch(join_heads, programs, *numbers, *constants, num_warps=warps)
+    constants = (rows, columns, reading.along, reading.vector, reading.is_wide)
+    return Launch(join_heads, 3 * blocks * cdiv(heads * size, columns), *numbers, *constants, num_warps=warps), blocks
 
 
 def _scale(size: int) -> float:

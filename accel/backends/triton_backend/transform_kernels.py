@@ -78,32 +78,30 @@ def split_heads(
 @triton.jit(do_not_specialize=["DQ", "DK", "DV", "LENGTHS", "length_step"])
 def join_heads(
     DQ: tl.tensor, DK: tl.tensor, DV: tl.tensor, LENGTHS: tl.tensor, DQKV: tl.tensor, PARTIAL: tl.tensor,
-    scale: tl.tensor, sizes: tl.tuple, strides: tl.tuple, length_step: tl.int64, SUMMED: tl.constexpr,
+    scale: tl.tensor, sizes: tl.tuple, strides: tl.tuple, length_step: tl.int64,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALONG: tl.constexpr, VECTOR: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Covers SUMMED tokens, ROWS at a time, and stores their sum as a row of PARTIAL.
+    """Covers only one of the three gradients, and stores the sum over its tokens in a row of PARTIAL.
 
     Each gradient's `strides` are those of a token, a feature, a sequence and a head.
     """
     B, T, H, E = _sizes(sizes, ALONG, VECTOR, WIDE)
     block, columns = _block(H * E, COLUMNS)
+    block, part = block // 3, block % 3
+    rows = block * ROWS + tl.arange(0, ROWS)[:, None]
+    b, t = _split(rows, T)
     h, e = _split(columns, E)
-    gradients, zeros = (DQ, DK, DV), tl.zeros((ROWS, COLUMNS), tl.float32)
-    sums = (zeros, zeros, zeros)
-    start, end = block * SUMMED, tl.minimum((block + 1) * SUMMED, B * T)
-    for first in range(start, end, ROWS):
-        rows = first + tl.arange(0, ROWS)[:, None]
-        b, t = _split(rows, T)
-        real = _is_real(LENGTHS, length_step, b, t, rows < B * T) & (columns < H * E)
-        parts = ()
-        for part in tl.static_range(3):
-            outer = b * revealed(strides[part][2]) + h * revealed(strides[part][3])
-            x = _read(gradients[part], strides[part], outer, t, e, real, ALONG, VECTOR)
-            parts += (x * scale if part == 0 else x,)
-        for part in tl.static_range(3):
-            offsets = (rows.to(tl.int64) * 3 + part) * (H * E) + columns
-            tl.store(DQKV + offsets, parts[part], (rows < B * T) & (columns < H * E))
-        sums = (sums[0] + parts[0], sums[1] + parts[1], sums[2] + parts[2])
-    for part in tl.static_range(3):
-        offsets = (block.to(tl.int64) * 3 + part) * (H * E) + columns
-        tl.store(PARTIAL + offsets, tl.sum(sums[part], 0, keep_dims=True), columns < H * E)
+    real = _is_real(LENGTHS, length_step, b, t, rows < B * T) & (columns < H * E)
+    own = ()
+    for axis in tl.static_range(4):
+        own += (_one_of(part, strides[0][axis], strides[1][axis], strides[2][axis]),)
+    x = _read(_one_of(part, DQ, DK, DV), own, b * revealed(own[2]) + h * revealed(own[3]), t, e, real, ALONG, VECTOR)
+    x *= tl.where(part == 0, scale, 1.0)
+    tl.store(DQKV + ((rows.to(tl.int64) * 3 + part) * (H * E) + columns), x, (rows < B * T) & (columns < H * E))
+    offsets = (block.to(tl.int64) * 3 + part) * (H * E) + columns
+    tl.store(PARTIAL + offsets, tl.sum(x, 0, keep_dims=True), columns < H * E)
+
+
+@triton.jit
+def _one_of(part: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor) -> tl.tensor:
+    return tl.where(part == 0, q, tl.where(part == 1, k, v))

@@ -37,8 +37,8 @@ def varlen_attention(
     if block_table is not None and needs_autograd(query, key, value):
         cu_seq_k = torch.arange(len(block_table) + 1, device=key.device) * (block_table.shape[1] * key.shape[1])
         key, value, block_table = _unpaged(key, block_table), _unpaged(value, block_table), None
-    indices = (None if x is None else x.int().contiguous() for x in (cu_seq_q, cu_seq_k, seqused_k, block_table))
-    q, k, v = ((x if x.ndim == 4 else x[None]).transpose(1, 2) for x in (query, key, value))
+    indices = [None if x is None else x.int().contiguous() for x in (cu_seq_q, cu_seq_k, seqused_k, block_table)]
+    q, k, v = [(x if x.ndim == 4 else x.unsqueeze(0)).transpose(1, 2) for x in (query, key, value)]
     longest = min(max_q, q.shape[2]), min(max_k, k.shape[0] * k.shape[2] if block_table is None else max_k)
     seen = pattern(*longest, q.shape[3], scale, False, "bottom_right", tuple(window_size))
     out, sums = passes.attend(q, k, v, None, seen, Sequences(*indices))

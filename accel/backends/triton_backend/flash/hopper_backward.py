@@ -100,7 +100,7 @@ def _sum_over_queries(rings: T, staging: T, results: T, work: pipe.Work, TILING:
 
 @gluon.jit(do_not_specialize=pipe.SIZES)
 def query_gradient(
-    LSE: T, DELTA: T, Q: T, G: T, K: T, V: T, DQ: T,
+    LSE: T, DELTA: T, Q: T, G: T, DQ: T, K: T, V: T,
     row_stride: T, heads: T, group: T, length: T, other: T, low: T, high: T, blocks: T, paired: T,
     by_blocks: T, by_heads: T, scale: T, TILING: constexpr,
 ) -> None:  # fmt: skip

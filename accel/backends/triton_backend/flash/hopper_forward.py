@@ -116,7 +116,7 @@ def _attend(rings: T, staging: T, results: T, work: pipe.Work, TILING: constexpr
 
 @gluon.jit(do_not_specialize=pipe.SIZES)
 def forward(
-    LSE: T, Q: T, K: T, V: T, OUT: T,
+    LSE: T, Q: T, OUT: T, K: T, V: T,
     row_stride: T, heads: T, group: T, length: T, other: T, low: T, high: T, blocks: T, paired: T,
     by_blocks: T, by_heads: T, scale: T, TILING: constexpr,
 ) -> None:  # fmt: skip

@@ -1,5 +1,6 @@
 """The one form of attention that the kernels take: (B, H, length, E) operands whose rows are 16-byte aligned."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -33,21 +34,44 @@ class Sequences(NamedTuple):
     table: Tensor | None = None
 
 
-def layout(x: Tensor | None) -> tuple[int, int, int, int]:
+class Form(NamedTuple):
+    """A tensor that is still to be made. Where a plan reads only the form, it stands for one."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, *shape: int) -> "Form":
+        return cls(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.strides
+
+    def new(self, device: torch.device) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+Formed = Tensor | Form
+
+
+def layout(x: Formed | None) -> tuple[int, int, int, int]:
     """Three strides and the row's length, in bytes. The stride of an axis of size 1 can be anything, so it is 0."""
     if x is None:
         return 0, 0, 0, 0
-    b, h, row = (step * x.element_size() * (size > 1) for size, step in zip(x.shape[:3], x.stride()))
-    return b, h, row, x.shape[3] * x.element_size()
+    (batch, heads, length, size), (b, h, row, _), width = x.shape, x.stride(), x.dtype.itemsize
+    return b * width * (batch > 1), h * width * (heads > 1), row * width * (length > 1), size * width
 
 
-def sums_layout(sums: Tensor) -> tuple[int, int, int, int]:
+def sums_layout(sums: Formed) -> tuple[int, int, int, int]:
     """For (planes, B, H, L) numbers about each row: three strides, and the step to the second plane."""
-    return *layout(sums[0, ..., None])[:2], sums.element_size(), sums.stride(0) * sums.element_size()
+    (plane, b, h, _), width = sums.stride(), sums.dtype.itemsize
+    return b * width * (sums.shape[1] > 1), h * width, width, plane * width
 
 
 def is_readable(x: Tensor) -> bool:
-    return x.stride(3) == 1 and not any(each % ALIGNED for each in (x.data_ptr(), *layout(x)))
+    b, h, row, size = layout(x)
+    return x.stride(3) == 1 and (x.data_ptr() | b | h | row | size) % ALIGNED == 0
 
 
 def readable(x: Tensor) -> Tensor:
@@ -67,20 +91,20 @@ def readable_mask(mask: Tensor, keys: int) -> Tensor:
     return mask if is_readable(mask) else mask.clone(memory_format=torch.contiguous_format)
 
 
-def result_like(x: Tensor, size: int) -> Tensor:
-    """A dense result without memory, with heads and rows in x's order."""
+def result_like(x: Tensor, size: int) -> Form:
+    """Dense, with heads and rows in x's order."""
     batch, heads, length, _ = x.shape
     if heads > 1 and length > 1 and 0 < x.stride(1) < x.stride(2):
-        return torch.empty(batch, length, heads, size, dtype=x.dtype, device="meta").transpose(1, 2)
-    return torch.empty(batch, heads, length, size, dtype=x.dtype, device="meta")
+        return Form((batch, heads, length, size), (length * heads * size, size, heads * size, 1), x.dtype)
+    return Form.dense(x.dtype, batch, heads, length, size)
 
 
-def sums_for(q: Tensor, planes: int) -> Tensor:
-    """Without memory: float32 numbers about each of q's rows, each head's beginning on a 16-byte boundary."""
-    return torch.empty(planes, *q.shape[:2], -(-q.shape[2] // 4) * 4, dtype=torch.float32, device="meta")
+def sums_for(q: Formed, planes: int) -> Form:
+    """float32 numbers about each of q's rows, each head's beginning on a 16-byte boundary."""
+    return Form.dense(torch.float32, planes, *q.shape[:2], -(-q.shape[2] // 4) * 4)
 
 
-def head_size(q: Tensor, v: Tensor) -> int:
+def head_size(q: Formed, v: Formed) -> int:
     """The width of the kernels' tiles."""
     return 1 << (max(q.shape[3], v.shape[3], 16) - 1).bit_length()
 

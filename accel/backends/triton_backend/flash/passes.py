@@ -11,6 +11,7 @@ from torch import Tensor
 
 from accel.backends.triton_backend.flash import portable
 from accel.backends.triton_backend.flash.operands import (
+    Form,
     Pattern,
     Sequences,
     is_additive,
@@ -59,10 +60,10 @@ def log_sums(sums: Tensor, queries: int) -> Tensor:
 
 def weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:
     """The probabilities, (B, H, L, S), or their mean over the heads, (B, 1, L, S)."""
-    q, k, keys = readable(q.detach()), readable(k.detach()), k.shape[2]
+    q, k, keys = readable(q), readable(k), k.shape[2]
     out = q.new_empty(q.shape[0], 1 if average else q.shape[1], q.shape[2], keys + -keys % ALIGNED)
     _plan_weights(q, k, out, sums, mask, scale)(q, k, out, sums, mask)
-    return out[..., :keys].contiguous()
+    return out if out.shape[3] == keys else out[..., :keys].contiguous()
 
 
 _plan_weights = planned(portable.plan_weights)
@@ -70,13 +71,13 @@ _plan_weights = planned(portable.plan_weights)
 
 class _Forward(NamedTuple):
     run: Callable[..., None]
-    out: Tensor  # without memory
-    sums: Tensor
+    out: Form
+    sums: Form
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sequences: Sequences
     ) -> tuple[Tensor, Tensor]:
-        out, sums = torch.empty_like(self.out, device=q.device), torch.empty_like(self.sums, device=q.device)
+        out, sums = self.out.new(device := q.device), self.sums.new(device)
         self.run(q, k, v, out, sums, mask, *portable.indices(sequences), sequences.table)
         return out, sums
 
@@ -98,7 +99,8 @@ class _Backward(NamedTuple):
     row_products: Callable[..., None]
     query_gradient: Callable[..., None]
     key_gradients: Callable[..., None]
-    results: tuple[Tensor, ...]  # without memory: dQ, dK, dV and, if it is wanted, the whole mask's gradient
+    deltas: Form
+    results: tuple[Form, ...]  # dQ, dK, dV and, if it is wanted, the whole mask's gradient
 
 
 @planned
@@ -117,7 +119,7 @@ def _plan_backward(
         return None
     operands, sums, sequences = (q, k, v, g), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
     dq, dk, dv = (result_like(x, x.shape[3]) for x in (q, k, v))
-    d_mask = sums.new_empty(*q.shape[:3], mask.shape[3]) if mask is not None and wants_mask else None
+    d_mask = Form.dense(torch.float32, *q.shape[:3], mask.shape[3]) if mask is not None and wants_mask else None
     hopper = _hopper(operands, mask, sequences)
     if hopper and not portable.is_decoding(q, k, pattern):
         by_queries = hopper.plan_query_gradient(operands, sums, dq, pattern)
@@ -128,7 +130,7 @@ def _plan_backward(
     else:
         by_keys = portable.plan_key_gradients(operands, sums, dk, dv, mask, pattern, sequences)
     results = (dq, dk, dv) if d_mask is None else (dq, dk, dv, d_mask)
-    return _Backward(portable.plan_row_products(g, out, sums), by_queries, by_keys, results)
+    return _Backward(portable.plan_row_products(g, out, sums), by_queries, by_keys, sums_for(q, 1), results)
 
 
 def backward(
@@ -139,17 +141,18 @@ def backward(
     plan = _plan_backward(g, q, k, v, out, mask, needs[3], pattern, *sequences)
     if plan is None:
         return backward(readable(g), saved, pattern, sequences, needs)
-    deltas, dq, dk, dv, d_mask = sums.new_empty(sums.shape[1:]), None, None, None, None
+    deltas, dq, dk, dv, d_mask = plan.deltas.new(device := q.device), None, None, None, None
     plan.row_products(g, out, deltas)
     given, rest = (q, k, v, g, sums, deltas), (mask, *portable.indices(sequences))
     if needs[0] or needs[3]:
-        dq = torch.empty_like(plan.results[0], device=q.device)
-        whole = torch.zeros_like(plan.results[3], device=q.device) if needs[3] else deltas
+        dq = plan.results[0].new(device)
+        whole = plan.results[3].new(device).zero_() if needs[3] else deltas
         plan.query_gradient(*given, dq, whole, *rest)
         d_mask = whole.sum_to_size(mask.shape) if needs[3] else None
     if needs[1] or needs[2]:
-        new: Any = torch.empty_like if sequences.used is None and q.shape[1] else torch.zeros_like  # for unused slots
-        dk, dv = new(plan.results[1], device=q.device), new(plan.results[2], device=q.device)
+        dk, dv = plan.results[1].new(device), plan.results[2].new(device)
+        if sequences.used is not None or not q.shape[1]:  # some keys get no program
+            dk, dv = dk.zero_(), dv.zero_()
         plan.key_gradients(*given, dk, dv, *rest)
     return dq, dk, dv, d_mask
 

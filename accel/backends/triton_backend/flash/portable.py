@@ -8,6 +8,7 @@ from torch import Tensor
 
 from accel.backends.triton_backend.flash import portable_backward, portable_forward
 from accel.backends.triton_backend.flash.operands import (
+    Form,
     Pattern,
     Sequences,
     head_size,
@@ -16,7 +17,7 @@ from accel.backends.triton_backend.flash.operands import (
     sums_for,
     sums_layout,
 )
-from accel.backends.triton_backend.launching import Launch, multiprocessors
+from accel.backends.triton_backend.launching import Launch, capability, multiprocessors
 
 _FEW_ROWS = 32  # queries for each key head
 _SHORTEST_SHARE = 256  # of keys, for one program
@@ -40,10 +41,13 @@ TILINGS = {
 # Exact float32 products run outside the tensor cores, from registers.
 _WIDE_TILINGS = {64: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}
 _WEIGHTS_TILING = Tiling(64, 128, 4, 2)
+# For GPUs with less shared memory than Hopper's 227 KB. With one stage these need at most 64 KB.
+_MODEST_TILINGS = {128: Tiling(64, 32, 4, 2), 256: Tiling(32, 16, 4, 2)}
 
 
 def _tiling(kernel: str, q: Tensor, size: int) -> Tiling:
-    by_size = _WIDE_TILINGS if q.element_size() == 4 else TILINGS[kernel]
+    by_size = TILINGS[kernel] if kernel == "decoding" or capability(q) in (9, 10) else _MODEST_TILINGS
+    by_size = _WIDE_TILINGS if q.element_size() == 4 else by_size
     return next(tiling for largest, tiling in by_size.items() if size <= largest)
 
 
@@ -73,19 +77,19 @@ def is_decoding(q: Tensor, k: Tensor, pattern: Pattern) -> bool:
     return q.shape[1] * pattern.queries <= _FEW_ROWS * k.shape[1] and pattern.keys >= 2 * _SHORTEST_SHARE
 
 
-def _parts(result: Tensor, programs: int, like: Tensor, pattern: Pattern) -> tuple[int, Tensor]:
+def _parts(result: Form, programs: int, like: Tensor, pattern: Pattern) -> tuple[int, Form]:
     """Into how many shares the keys are split, and the form of a float32 result for each."""
     most = min(_READERS * multiprocessors(like) // max(programs, 1), portable_forward.MOST_SPLITS.value)
     splits, (batch, heads, *rest) = max(min(most, pattern.keys // _SHORTEST_SHARE), 1), result.shape
-    return splits, result.new_empty(batch, heads * splits, *rest, dtype=torch.float32)
+    return splits, Form.dense(torch.float32, batch, heads * splits, *rest)
 
 
 def plan_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    out: Tensor,
-    sums: Tensor,
+    out: Form,
+    sums: Form,
     mask: Tensor | None,
     pattern: Pattern,
     sequences: Sequences,
@@ -98,8 +102,8 @@ def plan_forward(
     splits, parts = _parts(out, programs, q, pattern) if is_split else (1, out)
     pages = k.shape[2], 0 if sequences.table is None else sequences.table.shape[1]
 
-    def into(out: Tensor, sums: Tensor) -> Launch:
-        layouts = *map(layout, (q, k, v, out)), sums_layout(sums), layout(mask)
+    def into(out: Form, sums: Form) -> Launch:
+        layouts = *map(layout, (q, k, v)), layout(out), sums_layout(sums), layout(mask)
         fixed = layouts, *sizes, pack, splits, *pages, is_split, size, is_additive(mask)
         return _launch(portable_forward.forward, programs * splits, tiling, *fixed)
 
@@ -108,18 +112,14 @@ def plan_forward(
     part_sums = sums_for(parts, 2)
     layouts = layout(parts), sums_layout(part_sums), layout(out), sums_layout(sums)
     fixed = layouts, *q.shape[1:3], splits, size, is_additive(mask)
-    return _in_parts(
-        into(parts, part_sums), Launch(portable_forward.combine, q.shape[:3].numel(), *fixed), parts, part_sums
-    )
+    attend, combine = into(parts, part_sums), Launch(portable_forward.combine, q.shape[:3].numel(), *fixed)
 
+    def in_parts(q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, *rest: Tensor | None) -> None:
+        each = parts.new(device := q.device), part_sums.new(device)
+        attend(q, k, v, *each, *rest)
+        combine(*each, out, sums)
 
-def _in_parts(attend: Launch, combine: Launch, *templates: Tensor) -> Callable[..., None]:
-    def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor, sums: Tensor, *rest: Tensor | None) -> None:
-        parts = [sums.new_empty(each.shape) for each in templates]
-        attend(q, k, v, *parts, *rest)
-        combine(*parts, out, sums)
-
-    return run
+    return in_parts
 
 
 def plan_weights(q: Tensor, k: Tensor, out: Tensor, sums: Tensor, mask: Tensor | None, scale: float) -> Launch:
@@ -131,7 +131,7 @@ def plan_weights(q: Tensor, k: Tensor, out: Tensor, sums: Tensor, mask: Tensor |
     return _launch(portable_forward.weights, programs, tiling, *fixed)
 
 
-def plan_row_products(g: Tensor, out: Tensor, sums: Tensor) -> Launch:
+def plan_row_products(g: Tensor, out: Tensor, sums: Form) -> Launch:
     size = head_size(g, g)
     rows = min(8192 // size, 128)
     fixed = (layout(g), layout(out), sums_layout(sums)), *g.shape[1:3], size, rows
@@ -140,9 +140,9 @@ def plan_row_products(g: Tensor, out: Tensor, sums: Tensor) -> Launch:
 
 def plan_query_gradient(
     operands: tuple[Tensor, ...],
-    sums: Tensor,
-    dq: Tensor,
-    d_mask: Tensor | None,
+    sums: Form,
+    dq: Form,
+    d_mask: Form | None,
     mask: Tensor | None,
     pattern: Pattern,
     sequences: Sequences,
@@ -153,12 +153,12 @@ def plan_query_gradient(
     tiling = _tiling("decoding" if is_split else "query_gradient", q, size)
     programs = _batch(q, sequences) * q.shape[1] * -(-pattern.queries // tiling.own)
     splits, parts = _parts(dq, programs, q, pattern) if is_split else (1, dq)
-    layouts = *map(layout, operands), sums_layout(sums), *map(layout, (parts, d_mask, mask))
+    layouts = *map(layout, operands), sums_layout(sums), layout(parts), layout(d_mask), layout(mask)
     fixed = layouts, *_sizes(q, k, pattern, sequences), int(d_mask is not None), splits, size, is_additive(mask)
     launch = _launch(portable_backward.query_gradient, programs * splits, tiling, *fixed)
 
     def in_parts(*arguments: Any) -> None:
-        whole, each = arguments[6], torch.empty_like(parts, device=arguments[6].device)
+        whole, each = arguments[6], parts.new(arguments[6].device)
         launch(*arguments[:6], each, *arguments[7:])
         whole.copy_(each.unflatten(1, (whole.shape[1], splits)).sum(2))
 
@@ -167,9 +167,9 @@ def plan_query_gradient(
 
 def plan_key_gradients(
     operands: tuple[Tensor, ...],
-    sums: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    sums: Form,
+    dk: Form,
+    dv: Form,
     mask: Tensor | None,
     pattern: Pattern,
     sequences: Sequences,
@@ -178,6 +178,6 @@ def plan_key_gradients(
     q, k, v, _ = operands
     tiling = _tiling("key_gradients", q, size := head_size(q, v))
     programs = _batch(q, sequences) * k.shape[1] * -(-pattern.keys // tiling.own) if q.shape[1] else 0
-    layouts = *map(layout, operands), sums_layout(sums), *map(layout, (dk, dv, mask))
+    layouts = *map(layout, operands), sums_layout(sums), layout(dk), layout(dv), layout(mask)
     fixed = layouts, *_sizes(q, k, pattern, sequences), size, is_additive(mask)
     return _launch(portable_backward.key_gradients, programs, tiling, *fixed)

@@ -1,0 +1,66 @@
+"""Describing tensors to the copy engine.
+
+Triton encodes every descriptor again at each launch, which takes longer than a short attention runs. torch's allocator
+hands out the same addresses step after step, so here the encodings are kept. This reaches into Triton 3.6's launcher.
+"""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from triton.backends.nvidia.driver import make_tensordesc_arg
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from accel.backends.triton_backend.flash.operands import Formed
+from accel.backends.triton_backend.launching import ALIGNED, Launch
+
+_MOST_ADDRESSES = 256  # for each operand: more than a model has layers
+
+
+class Tiles(NamedTuple):
+    """All of a descriptor but the address."""
+
+    shape: list[int]
+    strides: list[int]
+    block_shape: list[int]
+    layout: Any
+
+
+def tiles_of(x: Formed, positions: int, size: int) -> Tiles:
+    """For (B, H, length, E) operands, or (heads, length) numbers."""
+    strides = [step if length > 1 else ALIGNED for length, step in zip(x.shape[:-1], x.stride())]
+    block, swizzle = ([1, 1, positions, size], min(2 * size, 128)) if len(x.shape) == 4 else ([1, positions], 0)
+    return Tiles(list(x.shape), [*strides, 1], block, gl.NVMMASharedLayout(swizzle, 8 * x.dtype.itemsize, len(block)))
+
+
+class TiledLaunch(Launch):
+    """The last of the leading arguments are tensors that the kernel takes as descriptors, one for each of `tiles`."""
+
+    def __init__(self, tiles: Sequence[Tiles], *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._tiles = tiles
+        self._encodings: list[dict[int, list[Any]]] = [{} for _ in tiles]
+
+    def __call__(self, first: Tensor, *rest: Any) -> None:
+        given, tiled = list(rest[: -len(self._tiles)]), rest[-len(self._tiles) :]
+        if not self.is_direct(first):
+            return super().__call__(first, *given, *(TensorDescriptor(x, *each) for x, each in zip(tiled, self._tiles)))
+        for index, (x, known) in enumerate(zip(tiled, self._encodings)):
+            given += known.get(x.data_ptr()) or self._encode(index, x)
+        return super().__call__(first, *given)
+
+    def _encode(self, index: int, x: Tensor) -> list[Any]:
+        known = self._encodings[index]
+        if len(known) >= _MOST_ADDRESSES:
+            known.clear()
+        encoding: list[Any] = make_tensordesc_arg(TensorDescriptor(x, *self._tiles[index]), self._formats[index])
+        return known.setdefault(x.data_ptr(), encoding)
+
+    def _runner(self, compiled: Any) -> Any:
+        """Triton's launcher without the layer that encodes."""
+        self._formats, runner = compiled.metadata.tensordesc_meta, copy.copy(compiled.run)
+        runner.launch = inspect.getclosurevars(runner.launch).nonlocals["launcher"]
+        return runner
