@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run test lint docs
 
 run: .venv/.ready
-	$(BIN)/accel validate
+	$(BIN)/accel validate --dtype float32,bfloat16
 
 test: .venv/.ready
 	$(BIN)/pytest -n 2

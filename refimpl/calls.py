@@ -274,8 +274,8 @@ def _check_values(call: Call) -> None:
         if operand and operand.domain:
             low, high = operand.domain
             values = widen(array) if is_float(array) else array
-            outside = values[~((values >= low) & (values <= high))]
-            if outside.size:
+            if values.size and not low <= values.min() <= values.max() <= high:
+                outside = values[~((values >= low) & (values <= high))]
                 raise InvalidInput(f"{operator.name}: {slot} holds {outside[0]:g}; it must lie in [{low:g}, {high:g}].")
     if check := operator.function("check"):
         try:

@@ -40,12 +40,13 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     parts = flatten(operator, result)
     expectation = Expectation(read_call(operator, args, kwargs))
     _refuse_updated_arguments(operator, parts, operator.bind(args, kwargs))
-    if not parts and expectation.values:
-        raise InvalidInput(f"the result holds nothing to judge; {operator.name} returns {listing(operator.outputs)}.")
-    for slot in parts.keys() - expectation.values.keys():
-        raise InvalidInput(f"the result holds {slot}, but this call returns only {listing(expectation.values)}.")
     results = {slot: as_numpy(part, f"the result's {slot}") for slot, part in parts.items()}
     dtype = storage_of(results)
+    truths = expectation.truths(dtype, allowed) if parts else expectation.values
+    if not parts and truths:
+        raise InvalidInput(f"the result holds nothing to judge; {operator.name} returns {listing(operator.outputs)}.")
+    for slot in parts.keys() - truths.keys():
+        raise InvalidInput(f"the result holds {slot}, but this call returns only {listing(truths)}.")
     verdict = judge_all(results, expectation.truths(dtype, allowed)) if results else Verdict((), "")
     if verdict.status != "fail":
         return verdict
@@ -83,7 +84,7 @@ def expect(op: str, /, *args: Any, allow: Iterable[str] = (), result_dtype: obje
         dtypes = dict.fromkeys(dtypes, parse_dtype(result_dtype))
         if parse_dtype(result_dtype) not in FORMATS:
             raise unknown("result_dtype", str(result_dtype), FORMATS)
-    truths = expectation.truths(dtypes.get(operator.spec.first, "float64"), allowed)
+    truths = expectation.truths(dtypes.get(operator.spec.first, "float64"), allowed, spread=False)
     bounds = {slot: truth.bound(FORMATS[usual_dtype(operator, slot, dtypes)]) for slot, truth in truths.items()}
     return Expected(expectation.result, refill(operator, expectation.result, bounds))
 

@@ -33,7 +33,8 @@ def workloads(length: int = 1024, side: int = 2048, longest: int = 32768) -> Ite
     method = Method(peers, None, attention.flops)
     yield Workload("oracle-attention", shape.label, _SDPA, shape.arguments, method, _FLOAT64, own=_reference(_SDPA))
     method = Method({"math": replace(attention.PEERS["math"], prepare=_values_and_gradients)}, None)
-    yield Workload("oracle-bounds", shape.label, _SDPA, shape.arguments, method, _FLOAT64, own=Contender(_bounds))
+    for label, prepare in ((shape.label, _bounds), (f"{shape.label}-spread", _bounds_and_variances)):
+        yield Workload("oracle-bounds", label, _SDPA, shape.arguments, method, _FLOAT64, own=Contender(prepare))
     for family in (activations, losses):
         for label, (op, options) in family.VARIANTS.items():
             make: Any = functools.partial(family.arguments, side, "dense", options)
@@ -61,9 +62,19 @@ def _numpy_attention(q: Any, k: Any, v: Any) -> Any:
     return p / p.sum(-1, keepdims=True) @ v
 
 
+def _with_upstream(operands: tuple[Tensor, ...]) -> list[Any]:
+    return [x.float().numpy() for x in (*operands, torch.randn_like(operands[0]))]
+
+
 def _bounds(*operands: Tensor) -> Callable[[], Any]:
-    """The truth and bounds, forward and backward, that the validator would need for a float32 kernel."""
-    arrays = [x.float().numpy() for x in (*operands, torch.randn_like(operands[0]))]
+    """The truth and bounds, forward and backward, for a float32 kernel."""
+    *arrays, upstream = _with_upstream(operands)
+    return lambda: (refimpl.expect(_SDPA, *arrays), refimpl.expect(f"{_SDPA}_backward", upstream, *arrays))
+
+
+def _bounds_and_variances(*operands: Tensor) -> Callable[[], Any]:
+    """As the validator needs them, for the test of the spread too."""
+    arrays = _with_upstream(operands)
     case = Case(_SDPA, dict(zip((*attention.LEAVES, UPSTREAM), arrays)), _requires_grad=attention.LEAVES)
     return lambda: AnswerKey(case).truths(frozenset())
 

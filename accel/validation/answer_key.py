@@ -30,9 +30,11 @@ class AnswerKey:
             upstream = {UPSTREAM: case._values[UPSTREAM]}
             self.expectations.append(Expectation(read_call(self.operator.backward, (), arguments | upstream)))
         self.dtype = self.expectations[0].call.facts["dtype"] or "float64"
-        self.dtypes = {
-            slot: result_dtype(e.operator, slot, e.call.dtypes) for e in self.expectations for slot in e.values
-        }
+
+    @functools.cached_property
+    def dtypes(self) -> dict[str, str]:
+        """Not before it is needed: the bounds of a large case find its values on their way."""
+        return {slot: result_dtype(e.operator, slot, e.call.dtypes) for e in self.expectations for slot in e.values}
 
     def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
         truths = [each.truths(self.dtype, allow) for each in self.expectations]

@@ -15,7 +15,7 @@ from accel.backends.optimizer_kernels import register_steps
 from refimpl.dtypes import Array, name_of
 from refimpl.ops.optimizers import Settings, bias_correction
 
-_CHUNK = 1 << 18  # elements in a thread's task; with fewer in all, the calling thread works alone
+_CHUNK = 1 << 19  # elements in a thread's task; with fewer in all, the calling thread works alone
 _GRADIENTS = 1  # their place among the lists
 
 
