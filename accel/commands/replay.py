@@ -1,0 +1,46 @@
+"""`accel replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from accel.commands.shared import BAD_USAGE, FINDINGS, PASSED, Allow, Device, Isolate, Target, Timeout, usage_errors
+from accel.flags import words
+from accel.reports.terminal import say
+from accel.reports.text import printable
+from accel.validation.settings import DEFAULT_TIMEOUT, parse_settings
+from accel.validation.worker import warm_up
+
+
+def replay(
+    case: Annotated[Path, typer.Argument(help="A case that `accel validate` saved.")],
+    target: Target = None,
+    device: Device = None,
+    allow: Allow = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    isolate: Isolate = True,
+) -> None:
+    """Run a saved case again, on the kernel that it names or on TARGET. Exits 1 if it still fails."""
+    with usage_errors():
+        settings = parse_settings(timeout=timeout, isolate=isolate)
+        if isolate:
+            warm_up()
+        from accel.validation import replaying
+
+        errors = Console(stderr=True)
+        kernel, place, outcome = replaying.replay(
+            case, target, device, words(allow) or [], settings, lambda text: say(errors, printable(text))
+        )
+    word = {"pass": "PASS", "fail": "FAIL"}.get(outcome.status, "NOTHING JUDGED")
+    detail = outcome.text or (
+        "raised, as it should" if outcome.case._invalid else str(outcome.verdict).partition(": ")[2]
+    )
+    lines = [
+        f"{word}  {outcome.case.op} · {kernel.name} · {place}",
+        *detail.splitlines(),
+        f"case: {outcome.case._describe()}",
+    ]
+    say(Console(), "\n  ".join(printable(line.strip()) for line in lines))
+    raise typer.Exit({"pass": PASSED, "fail": FINDINGS}.get(outcome.status, BAD_USAGE))
