@@ -1,5 +1,6 @@
 """`accel validate`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -54,13 +55,14 @@ def validate(
         bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")
     ] = False,
     jobs: Annotated[int | None, typer.Option(help="Processes that share the work, a kernel and dtype each.")] = None,
+    known: Annotated[Path | None, typer.Option(help="A TOML list of accepted findings, which do not fail.")] = None,
     json: Json = None,
 ) -> None:
     """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
     with usage_errors():
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
         settings = parse_settings(
-            seed=seed, suites=words(suite), examples=examples, timeout=timeout, jobs=jobs, **flags
+            seed=seed, suites=words(suite), examples=examples, timeout=timeout, jobs=jobs, known=known, **flags
         )
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
         if json:

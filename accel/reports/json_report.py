@@ -24,6 +24,8 @@ def as_json(report: Report) -> bytes:
         "results": [_cell(cell) for cell in report._cells],
         "findings": [_finding(each) for each in report.findings],
         "warnings": [_finding(each) for each in report.warnings],
+        "known": [_finding(each) for each in report.known],
+        "stale": report.stale,
     }
     return json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
 
@@ -68,8 +70,10 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "count",
         "replay",
         "script",
+        "reason",
     )
     return {name: getattr(finding, name) for name in names} | {
         "case": finding.case._describe(),
         "path": str(finding.path),
+        "entry": finding._entry and finding._entry.as_toml(),
     }

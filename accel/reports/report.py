@@ -9,6 +9,7 @@ from accel.reports.text import printable
 from refimpl.case import Case
 
 if TYPE_CHECKING:
+    from accel.validation.known_file import Entry
     from accel.validation.trial import Outcome
     from refimpl.generation.plan import Planned
     from refimpl.generation.space import Space
@@ -32,14 +33,20 @@ class Finding:
     path: Path
     replay: str
     script: str
+    reason: str | None = None  # why it is accepted, if it is a known failure
     _tags: tuple[str, ...] = ()
     _is_error: bool = True
+    _entry: "Entry | None" = None  # the known failure that would accept it
+
+    @property
+    def _level(self) -> str:
+        return "known" if self.reason is not None else "fail" if self._is_error else "warn"
 
     def __str__(self) -> str:
-        level = "FAIL" if self._is_error else "WARN"
-        title = f"{level}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
+        title = f"{self._level.upper()}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
         lines = [self.summary, f"smallest case: {self.case._describe()}", *(f"cause: {cause}" for cause in self.causes)]
         lines += [*self.notes, f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
+        lines += [] if self.reason is None else [f"reason: {self.reason}"]
         return "\n  ".join(map(printable, [f"{title} · {self.count} case{'s' * (self.count != 1)}", *lines]))
 
     def __repr__(self) -> str:
@@ -61,8 +68,10 @@ class Cell:
     evidence: int = 0  # passing cases that had something to judge
     errors: int = 0
     warnings: int = 0
+    known: int = 0
     usage: float = 0.0  # over the cases that passed
     spread: float | None = None
+    findings: list[Finding] = field(default_factory=list)  # of every level
     held: list[str] = field(default_factory=list)
     untested: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
@@ -71,7 +80,7 @@ class Cell:
 
     @property
     def status(self) -> str:
-        return "fail" if self.errors else "pass" if self.evidence else "nothing judged"
+        return "fail" if self.errors else "known" if self.known else "pass" if self.evidence else "nothing judged"
 
     def count(self, space: "Space", planned: "Planned", outcome: "Outcome") -> None:
         if outcome.status == "untested":
@@ -101,16 +110,19 @@ class Cell:
 
 @dataclass(repr=False)
 class Report:
-    """`findings` are errors and `warnings` are not. `str()` gives what the command line prints."""
+    """`findings` are errors and `warnings` and `known` are not. `str()` gives what the command line prints."""
 
     seed: int
     _suites: tuple[str, ...]
     _strict: bool
     findings: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
+    known: list[Finding] = field(default_factory=list)
+    stale: list[str] = field(default_factory=list)
     _cells: list[Cell] = field(default_factory=list)
     _interrupted: bool = False
     _seconds: float = 0.0
+    _has_list: bool = False  # of known failures
 
     @property
     def ok(self) -> bool:
@@ -119,12 +131,22 @@ class Report:
 
     @property
     def _status(self) -> str:
-        judged = {(cell.op, cell.kernel) for cell in self._cells if cell.evidence}
+        judged = {(cell.op, cell.kernel) for cell in self._cells if cell.evidence or cell.known}
         if self.findings:
             return "fail"
         if self._interrupted:
             return "interrupted"
         return "pass" if judged and all((cell.op, cell.kernel) in judged for cell in self._cells) else "nothing judged"
+
+    def _add(self, finding: Finding, cells: list[Cell]) -> None:
+        """File a finding, and count it in those of its kernel's cells that it is about."""
+        level = finding._level
+        {"fail": self.findings, "warn": self.warnings, "known": self.known}[level].append(finding)
+        for cell in (cell for cell in cells if cell.dtype in finding.dtypes):
+            cell.errors += level == "fail"
+            cell.warnings += level == "warn"
+            cell.known += level == "known"
+            cell.findings.append(finding)
 
     def __bool__(self) -> bool:
         return self.ok

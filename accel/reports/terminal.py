@@ -18,6 +18,7 @@ from refimpl.dtypes import FORMATS
 from refimpl.operators import find_operator
 
 _COLOURS = {"pass": "green", "fail": "bold red", "interrupted": "yellow", "nothing judged": "yellow"}
+_COLOURS |= {"warn": "yellow", "known": "cyan"}
 _MOST_REFUSALS = 3
 _WIDEST = 150
 
@@ -47,10 +48,12 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 
 def show(report: Report, console: Console) -> None:
-    for finding in (*report.warnings, *report.findings):
+    for finding in (*report.known, *report.warnings, *report.findings):
         title, _, rest = str(finding).partition("\n")
-        say(console, title, "bold red" if finding._is_error else "yellow")
+        say(console, title, _COLOURS[finding._level])
         say(console, f"{rest}\n")
+        if report._has_list and finding._level == "fail" and finding._entry:
+            say(console, f"To accept it, add this to the list, with a reason:\n{finding._entry.as_toml()}\n")
     rows: dict[tuple[str, str, str], list[Cell]] = {}
     for cell in report._cells:
         rows.setdefault((cell.op, cell.kernel, cell.device), []).append(cell)
@@ -58,6 +61,8 @@ def show(report: Report, console: Console) -> None:
         show_table(console, _table(rows))
     for line in _remarks(rows):
         say(console, printable(line))
+    for line in report.stale:
+        say(console, f"STALE  {line}", "yellow")
     say(console, _last_line(report), _COLOURS[report._status])
 
 
@@ -85,7 +90,7 @@ def _table(rows: dict[tuple[str, str, str], list[Cell]]) -> Table:
 def _entry(cell: Cell) -> Text:
     if cell.status == "pass":
         return Text(f"{'warn' if cell.warnings else 'pass'} {cell.usage:.0%}", "yellow" if cell.warnings else "green")
-    words = "FAIL" if cell.status == "fail" else "refused" if cell.refused else cell.status
+    words = "FAIL" if cell.status == "fail" else "refused" if cell.refused and not cell.known else cell.status
     return Text(words, _COLOURS[cell.status])
 
 
@@ -131,5 +136,6 @@ def _last_line(report: Report) -> str:
     }
     cases = ", ".join(f"{count:,} {name}" for name, count in totals.items() if count) or "none"
     found = f"{counted(len(report.findings), 'finding')}, {counted(len(report.warnings), 'warning')}"
+    found += f", {len(report.known):,} known, {len(report.stale):,} stale" * report._has_list
     status = report._status.upper() + " (interrupted)" * (report._interrupted and report._status != "interrupted")
     return f"{status}: {found}. Cases: {cases}. {report._seconds:.0f} s, seed {report.seed}."

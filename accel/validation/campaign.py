@@ -10,6 +10,7 @@ from accel.registry import BUILT_IN, Kernel
 from accel.reports.report import Report
 from accel.validation.jobs import cores, in_processes
 from accel.validation.kernel_run import KernelRun
+from accel.validation.known import Ledger
 from accel.validation.parcel import Parcel
 from accel.validation.settings import Settings
 from accel.validation.shipping import wrap
@@ -54,7 +55,7 @@ def run_campaign(
     watch: Watch | None = None,
 ) -> Report:
     """Validate each kernel on its device. `watch` is shown the outcome of every planned case, and rules out jobs."""
-    report = Report(settings.seed, settings.suites, settings.strict)
+    report = Report(settings.seed, settings.suites, settings.strict, _has_list=settings.known is not None)
     started, runs = time.monotonic(), []
     try:
         if settings.isolate:
@@ -76,10 +77,12 @@ def run_campaign(
         report._interrupted = True
         raise Interrupted(report) from None
     finally:
+        ledger = Ledger(settings.known)
         for run in runs:
             run.examiner.runner.stop()
             if run.has_begun or not report._interrupted:
-                run.report(report)
+                run.report(report, ledger)
+        report.stale = ledger.stale()
         report._seconds = time.monotonic() - started
     return report
 

@@ -1,5 +1,6 @@
 """`accel.validate`."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ def validate(
     isolate: bool = True,
     forbid_torch: bool = False,
     jobs: int | None = None,
+    known: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Find out whether a kernel computes `op`, and if it does not, why.
 
@@ -49,6 +51,7 @@ def validate(
         isolate=isolate,
         forbid_torch=forbid_torch,
         jobs=jobs,
+        known=known,
     )
     kernels = select(kernel, [] if op is None else [op], device, limits | {"grad": grad, "clobbers": clobbers})
     with progress_bar(enabled=isolate) as progress:

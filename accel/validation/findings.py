@@ -10,6 +10,7 @@ from accel.registry import Kernel
 from accel.reports.report import Cell, Finding
 from accel.reports.script import standalone_script
 from accel.validation.grouping import Fault
+from accel.validation.known import entry_for
 from accel.validation.settings import Settings
 from accel.validation.trial import Outcome
 from refimpl.case_file import encode_case
@@ -36,12 +37,12 @@ class Archive:
             "forbid_torch": settings.forbid_torch,
         }
 
-    def save(self, outcome: Outcome) -> Path:
+    def save(self, outcome: Outcome, **finding: Any) -> Path:
         try:
             check_writable(self.folder / "case", "cases")
         except InvalidInput:  # a read-only working folder is no reason to lose a failure
             self.folder = Path(tempfile.mkdtemp(prefix="accel-failures-"))
-        content = encode_case(outcome.case, self._about)
+        content = encode_case(outcome.case, self._about | finding)
         digest = hashlib.sha256(content + outcome.text.encode(errors="replace")).hexdigest()
         path = self.folder / f"{outcome.case.op}-{digest[:8]}.safetensors"
         if not path.exists():
@@ -49,9 +50,9 @@ class Archive:
         write_atomically(path, content)
         return path
 
-    def keep(self, outcome: Outcome) -> tuple[Path, str]:
+    def keep(self, outcome: Outcome, **finding: Any) -> tuple[Path, str]:
         """The case's path, and its standalone script, which is saved beside it."""
-        path = self.save(outcome)
+        path = self.save(outcome, **finding)
         self._kept.add(path)
         script = standalone_script(self.kernel, self.device, outcome, path)
         write_atomically(path.with_suffix(".py"), script.encode())
@@ -83,7 +84,8 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
         notes.append("the kernel refused a call that its limits admit, so its declaration is wrong")
     if advice and (shown.symptom in _EXCLUDABLE or advice[0].startswith("clobbers")):
         notes.append(f"if it is not meant for this, declare {advice[0]}")
-    path, script = archive.keep(shown)
+    entry = entry_for(fault, kernel, archive.device, dtypes)
+    path, script = archive.keep(shown, suite=fault.first.suite, causes=entry.causes)
     return Finding(
         op=kernel.operator.name,
         kernel=kernel.name,
@@ -100,4 +102,5 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
         replay=shlex.join(["accel", "replay", str(path)]) + " TARGET" * (kernel.target is None),
         script=script,
         _tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
+        _entry=entry,
     )

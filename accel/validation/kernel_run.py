@@ -8,6 +8,7 @@ from accel.reports.report import Cell, Report
 from accel.validation.experiments import Failure
 from accel.validation.findings import Archive, write_up
 from accel.validation.grouping import Fault, Grouper
+from accel.validation.known import Ledger
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.trial import Examiner, Outcome
@@ -109,7 +110,7 @@ class KernelRun:
                     return True
         return False
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, ledger: Ledger) -> None:
         """Add what is known so far."""
         self._collect()
         self.grouper.give_up("not shrunk: the run was interrupted")
@@ -120,9 +121,11 @@ class KernelRun:
         for fault in faults:
             finding = write_up(fault, self.archive, self.cells)
             is_error = finding.symptom != "unsteady" and (finding.suite != "extreme" or self.settings.strict)
-            (report.findings if is_error else report.warnings).append(replace(finding, _is_error=is_error))
-            for cell in (cell for cell in self.cells if cell.dtype in finding.dtypes):
-                cell.errors, cell.warnings = cell.errors + is_error, cell.warnings + (not is_error)
+            report._add(
+                replace(finding, _is_error=is_error, reason=ledger.reason_for(finding, self.kernel)), self.cells
+            )
+        if not report._interrupted:
+            ledger.cover(self.kernel, self.cells, self.settings.suites)
         self.archive.tidy()
         for cell, space in zip(self.cells, self.spaces):
             cell.held = _held(space)

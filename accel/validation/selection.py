@@ -18,8 +18,14 @@ Target = str | Callable[..., Any] | None
 
 def select(target: Target, ops: Sequence[str], device: Any, limits: Mapping[str, Any]) -> list[tuple[Kernel, str]]:
     """Kernels and their devices. Those that the request does not fit are left out, but one must remain."""
+    if device is not None:
+        usable_device(device)  # before the target is imported, which may take long
+    return place(*gather(target, ops, limits), device)
+
+
+def gather(target: Target, ops: Sequence[str], limits: Mapping[str, Any]) -> tuple[list[Kernel], str]:
+    """A target's kernels within these limits, whatever the machine, and what to call them."""
     operators = [find_operator(op) for op in ops]
-    place = None if device is None else usable_device(device)
     found, label = find(target)
     if callable(found):
         if not operators:
@@ -32,10 +38,15 @@ def select(target: Target, ops: Sequence[str], device: Any, limits: Mapping[str,
         if not kernels:
             has = listing(dict.fromkeys(kernel.operator.name for kernel in found))
             raise InvalidInput(f"{label} has no kernel for {listing(ops, 'or')}; it has {has}.")
-    placed = [(kernel, where) for kernel in kernels if (where := _device_for(kernel, place))]
+    return kernels, label
+
+
+def place(kernels: Sequence[Kernel], label: str, device: Any) -> list[tuple[Kernel, str]]:
+    asked = None if device is None else usable_device(device)
+    placed = [(kernel, where) for kernel in kernels if (where := _device_for(kernel, asked))]
     if not placed:
         wanted = listing(dict.fromkeys(name for kernel in kernels for name in kernel.devices or ()), "or")
-        seen = f"not on {place}" if place else f"and this machine has only {listing(present_devices())}"
+        seen = f"not on {asked}" if asked else f"and this machine has only {listing(present_devices())}"
         raise InvalidInput(f"{label} runs on the device {wanted}, {seen}.")
     return [(_within_device(kernel, where), where) for kernel, where in placed]
 

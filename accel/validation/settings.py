@@ -4,7 +4,9 @@ import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from accel.validation.known_file import KnownList, load_known
 from refimpl.errors import InvalidInput, unknown
 from refimpl.generation.plan import SUITES
 
@@ -26,6 +28,7 @@ class Settings:
     jobs: int | None = None  # None leaves it to the run
     folder: Path = Path(".accel/failures")
     environment: Mapping[str, str] = field(default_factory=dict)  # further variables for the worker
+    known: KnownList | None = None
 
 
 def parse_settings(
@@ -38,6 +41,7 @@ def parse_settings(
     isolate: bool = True,
     forbid_torch: bool = False,
     jobs: int | None = None,
+    known: Any = None,
 ) -> Settings:
     """A seed that is not given is drawn afresh, so that no kernel can be fitted to the cases."""
     names = DEFAULT_SUITES if suites is None else (suites,) if isinstance(suites, str) else tuple(suites)
@@ -60,4 +64,5 @@ def parse_settings(
     if (jobs or 1) > 1 and not isolate:
         raise InvalidInput(f"jobs={jobs} needs processes of its own, which isolate=False rules out.")
     switches = bool(isolate), bool(forbid_torch)
-    return Settings(int(seed), names, bool(strict), int(examples), min(timeout, 1e6), *switches, jobs)
+    listed = None if known is None else load_known(known)
+    return Settings(int(seed), names, bool(strict), int(examples), min(timeout, 1e6), *switches, jobs, known=listed)

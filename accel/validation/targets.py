@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from accel.registry import BUILT_IN, Kernel, backend_names, kernels_of, registered
+from accel.registry import BUILT_IN, Kernel, backend_names, kernels_of, known_backends, registered
 from accel.validation.loading import loading_kernel, script_spec
 from refimpl.errors import InvalidInput, unknown
 
@@ -32,7 +32,8 @@ def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
         return [replace(k, target=target) for k in registered() if k.function is function] or function
     before = registered()
     module = _import(target)
-    new = [k for k in registered() if k.backend not in BUILT_IN and (k not in before or _is_in(k, module))]
+    outside = [k for k in registered() if k.backend not in BUILT_IN]
+    new = [k for k in outside if _is_in(k, module) or (k not in before and k.backend not in known_backends())]
     if not new:
         raise InvalidInput(
             f"{target} registers no kernel. Name a function, as in {target}:NAME, or use @accel.register."
