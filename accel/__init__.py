@@ -24,9 +24,12 @@ if TYPE_CHECKING:
         transform_bias_rescale_qkv,
         varlen_attention,
     )
+    from accel.models.auditing import audit
+    from accel.models.patching import patch
     from accel.placement import tensors
     from accel.registry import register
     from accel.reports.report import Finding, Report
+    from accel.testing.declaring import as_tests
     from accel.validation.entry import validate
 
 __all__ = [
@@ -34,6 +37,8 @@ __all__ = [
     "Finding",
     "Report",
     "UnsupportedCall",
+    "as_tests",
+    "audit",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "fused_adagrad",
@@ -44,6 +49,7 @@ __all__ = [
     "mish",
     "multi_head_attention",
     "optim",
+    "patch",
     "register",
     "scaled_dot_product_attention",
     "sdpa",
@@ -58,6 +64,9 @@ _MODULES = {
     "UnsupportedCall": "errors",
     "Finding": "reports.report",
     "Report": "reports.report",
+    "as_tests": "testing.declaring",
+    "audit": "models.auditing",
+    "patch": "models.patching",
     "register": "registry",
     "tensors": "placement",
     "validate": "validation.entry",

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from accel.errors import UnsupportedCall
-from accel.registry import BUILT_IN, Kernel, kernels_of, registered, why_unavailable
+from accel.registry import Kernel, kernels_of, load_all, registered
+from accel.traced import address
 from refimpl.arrays import slots
 from refimpl.calls import Call
 from refimpl.errors import listing
@@ -40,8 +41,7 @@ def _needs_grad(call: Call) -> bool:
 def _candidates(operator: Operator, backend: str | None) -> list[Kernel]:
     """Highest priority first and, among equals, the latest registered."""
     if backend is None:
-        for name in BUILT_IN:
-            why_unavailable(name)
+        load_all()
     kernels = [each for each in registered() if each.priority is not None] if backend is None else kernels_of(backend)
     return sorted(
         (each for each in reversed(kernels) if each.operator is operator), key=lambda each: -(each.priority or 0)
@@ -52,7 +52,7 @@ def refusals_of(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
     layouts = {}
     if kernel.limits.layouts is not None:
         tensors = tensors_of(call.operator, call.arguments)
-        layouts = {slot: classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) for slot, x in tensors.items()}
+        layouts = {slot: classify(x.shape, x.stride(), address(x), x.element_size()) for slot, x in tensors.items()}
         for name in call.readings[0].stretched:
             layouts[name] |= {"broadcast"}
     reasons = kernel.limits.reasons(call, layouts, _needs_grad(call))

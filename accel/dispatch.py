@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 
 from accel.casting import autocast, castable_dtypes, is_cast_already, without_autocast
 from accel.choosing import choose, tensors_of
-from accel.forms import DENSE, MOST_ALIKE, form, recognizer
-from accel.registry import DECISIONS, Kernel
+from accel.forms import MOST_ALIKE, form, recognizer
+from accel.registry import BUILT_IN, DECISIONS, Kernel
+from accel.traced import DENSE, as_first_seen, has_no_memory
+from refimpl.arrays import slots
 from refimpl.calls import Call, inspect_call
 from refimpl.errors import InvalidInput, unknown
 from refimpl.operators import Operator, find_operator
@@ -39,6 +42,10 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
     accepted = {*operator.required, *operator.kernel_options}
 
     def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            from accel.compiling import call_in_graph
+
+            return call_in_graph(op, *args, backend=backend, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         key = hint = route = None
         try:
@@ -102,6 +109,8 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
         if is_cast_already(operator, castable_dtypes(operator, arguments), device.type):
             return without_autocast(device.type, _decide, operator, arguments, backend, given, key)
         return without_autocast(device.type, dispatch, operator, autocast(operator, arguments, device.type), backend)
+    if device and key is None and any(has_no_memory(x) for _, x in slots(arguments)):
+        return _traced(operator, arguments, device, backend)
     call = inspect_call(operator, arguments, measured=measured)
     if device is None:
         return None  # empty lists
@@ -113,6 +122,20 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
     if key:
         DECISIONS[key], DECISIONS[(alike,)] = route, (device, (call.dtypes, call.readings))
     return route.send(tuple(arguments[name] for name in given))
+
+
+def _traced(operator: Operator, arguments: Mapping[str, Any], device: torch.device, backend: str | None) -> Any:
+    """Make a call that a compiler records. It compiles again if a size changes on which the kernel's limits depend."""
+    call = inspect_call(operator, as_first_seen(arguments))
+    kernel, given = choose(call, device, backend), dict(slots(arguments))
+    if kernel.limits.axes or kernel.limits.where or kernel.limits.layouts is not None:
+        # Of the sizes that a built-in kernel limits, only a head's is ever reached.
+        limited = slice(-1 if kernel.backend in BUILT_IN else None, None)
+        for slot, seen in slots({name: call.arguments[name] for name in operator.required}):
+            if given[slot].is_floating_point():
+                torch._check(given[slot].shape[limited] == seen.shape[limited])
+    live = {name: x for name, x in arguments.items() if isinstance(x, Tensor | list | torch.SymInt)}
+    return kernel.convention.call(kernel.function, operator, call.arguments | live)
 
 
 def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
 
+from accel.traced import DENSE, has_no_memory
 from refimpl.layouts import ALIGNMENT
 
-DENSE = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 # torch.compile's check of many tensors' metadata in one C++ call. It is private, so we can do without it.
@@ -40,8 +40,8 @@ def _other(value: Any) -> Any:
         return _guarded(value) or form(value, [])
     if not isinstance(value, Tensor):
         return value
-    if value.is_nested:
-        raise TypeError("a nested tensor has no form")
+    if value.is_nested or has_no_memory(value):
+        raise TypeError("a nested or traced tensor has no form")
     return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, value.data_ptr() % ALIGNMENT
 
 

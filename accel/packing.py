@@ -41,7 +41,7 @@ class Packed(NamedTuple):
     def padded(self, places: Tensor) -> Tensor:
         batch = len(self.starts) - 1
         zeros = self.values.new_zeros(batch * self.longest, *self.values.shape[1:])
-        return zeros.index_copy_(0, places, self.values).unflatten(0, (batch, self.longest))
+        return zeros.index_copy_(0, places, self.values).view(batch, self.longest, *zeros.shape[1:])
 
 
 def packed(nested: Any) -> Packed | None:

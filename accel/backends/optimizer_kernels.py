@@ -1,11 +1,16 @@
 """The three optimizer kernels of a backend, made from its two step functions."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from accel.registry import register
+from accel.traced import is_traced
 from refimpl.operators import find_operator
 from refimpl.ops.optimizers import Settings
 
@@ -22,15 +27,34 @@ def register_steps(adam: Step, adagrad: Step, dtypes: Sequence[str] = (), **decl
     ):
         spec = find_operator(op).spec
         mixed = dict.fromkeys(spec.in_place, dtypes or spec.dtypes)
-        register(op, dtypes=mixed, **declaration)(_kernel(op, step, fixed))
+        register(op, dtypes=mixed, **declaration)(_kernel(op, step, fixed, declaration["backend"]))
 
 
-def _kernel(op: str, step: Step, fixed: dict[str, Any]) -> Callable[..., None]:
-    def kernel(*lists: list[torch.Tensor], **options: Any) -> None:
+def _kernel(op: str, step: Step, fixed: dict[str, Any], backend: str) -> Callable[..., None]:
+    traced = _as_operator(f"{backend}_{op}", step)
+
+    def kernel(*lists: list[Tensor], **options: Any) -> None:
         *updated, steps = lists
         settings = Settings(**options, **fixed)
         with torch.no_grad():
-            step(settings, steps, *updated[: settings.lists_used])
+            if not is_traced(steps[0]):
+                return step(settings, steps, *updated[: settings.lists_used])
+            given = list(vars(settings).values())
+            numbers = [math.nan if x is None or isinstance(x, Tensor) else float(x) for x in given]
+            tensors = [x if isinstance(x, Tensor) else None for x in given]
+            traced(list(itertools.chain(*updated[: settings.lists_used])), steps, numbers, tensors)
+        return None
 
     kernel.__name__ = kernel.__qualname__ = op
     return kernel
+
+
+def _as_operator(name: str, step: Step) -> Any:
+    """It takes the lists end to end. Each setting is a tensor, or else a number, or with NaN there, None."""
+
+    def run(updated: list[Tensor], steps: list[Tensor], numbers: list[float], tensors: list[Tensor | None]) -> None:
+        given: list[Any] = [x if x is not None or math.isnan(number) else number for number, x in zip(numbers, tensors)]
+        given = [bool(x) if field.type is bool else x for x, field in zip(given, fields(Settings))]
+        step(Settings(*given), steps, *(updated[i : i + len(steps)] for i in range(0, len(updated), len(steps))))
+
+    return torch.library.custom_op(f"accel::{name}", run, mutates_args=["updated"])

@@ -8,7 +8,7 @@ from typing import Any
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Run
 from refimpl.case import Case
-from refimpl.generation.slicing import Cut, cut_case, cut_results, independent_dimensions
+from refimpl.generation.slicing import cut_case, cut_results, independent_dimensions, sampled_cuts
 
 MOST_WORK = 1 << 16  # in a slice
 
@@ -20,7 +20,8 @@ def by_spec(run: Run) -> Iterator[Part]:
 
 def along(run: Run, dimensions: Sequence[tuple[int, int]]) -> Iterator[Part]:
     """The first slice, the last and one other, given dimensions and their numbers of units."""
-    for cuts in dict.fromkeys(_cuts(dimensions, run.operands.call.work, place) for place in (0, run.rng.random(), 1)):
+    places = 0, run.rng.random(), 1
+    for cuts in dict.fromkeys(sampled_cuts(dimensions, run.operands.call.work, MOST_WORK, each) for each in places):
         whole = Case(run.operator.name, run.values)
         results: Any = run.results
         for cut in cuts:
@@ -29,17 +30,6 @@ def along(run: Run, dimensions: Sequence[tuple[int, int]]) -> Iterator[Part]:
         described = run.operator.spec.operands
         kept = tuple(name for name in part.case._requires_grad if not (cuts and described[name].broadcasts))
         yield Part(replace(part.case, _requires_grad=kept), part.results)
-
-
-def _cuts(dimensions: Sequence[tuple[int, int]], work: int, place: float) -> tuple[Cut, ...]:
-    cuts = []
-    for dimension, units in dimensions:
-        if work > MOST_WORK:
-            width = max(units * MOST_WORK // work, 1)
-            start = round(place * (units - width))
-            cuts.append(Cut(dimension, units, start, start + width))
-            work = work * width // units
-    return tuple(cuts)
 
 
 def last_and_another(run: Run, count: int) -> list[int]:

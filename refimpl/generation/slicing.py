@@ -1,7 +1,7 @@
 """Parts of a case that can be judged alone: one head of attention, or one element of an activation."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from refimpl.arrays import map_slots, owner, slots
@@ -36,6 +36,18 @@ def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
         units = math.gcd(*(array.shape[dimension] for array in full))
         if name in spec.independent and units > 1 and all(array.size for array in full):
             yield dimension, units
+
+
+def sampled_cuts(dimensions: Sequence[tuple[int, int]], work: int, most: int, place: float) -> tuple[Cut, ...]:
+    """Cuts that leave about `most` of a call's work, at a place from 0 (the start) to 1 (the end)."""
+    cuts = []
+    for dimension, units in dimensions:
+        if work > most:
+            width = max(units * most // work, 1)
+            start = round(place * (units - width))
+            cuts.append(Cut(dimension, units, start, start + width))
+            work = work * width // units
+    return tuple(cuts)
 
 
 def cut_case(case: Case, cut: Cut) -> Case:

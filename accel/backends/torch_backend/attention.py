@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accel.backends.torch_backend.precision import wide
 from accel.registry import register
+from accel.traced import address
 from refimpl.layouts import ALIGNMENT, classify
 from refimpl.ops.attention import Rules
 
@@ -36,7 +37,7 @@ def attention(
     rules = Rules(None, dropout_p, is_causal, scale, enable_gqa, causal_align, window_size, softcap, None, return_lse)
     queries, keys = query.shape[-2], key.shape[-2]
     first, last = rules.band(queries, keys)
-    is_banded = first > 1 - queries or last < keys - 1
+    is_banded = bool(first > 1 - queries or last < keys - 1)
     is_top_left = first <= 1 - queries and last == 0
     if _fused_is_right(query, key, value, attn_mask, rules):
         if attn_mask is None and (is_top_left or not is_banded):
@@ -94,14 +95,14 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is
 def _aligned(x: Tensor) -> Tensor:
     """A copy, unless the layout is one that every fused kernel reads correctly."""
     is_safe = (
-        classify(x.shape, x.stride(), x.data_ptr(), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
+        classify(x.shape, x.stride(), address(x), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
     )
     return x if is_safe else x.clone(memory_format=torch.contiguous_format)
 
 
 def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
     """cuDNN's backward reuses an earlier call's plan whatever the gradient's strides, so they must be the output's."""
-    if gradient is None or (gradient.stride() == strides and gradient.data_ptr() % ALIGNMENT == 0):
+    if gradient is None or (gradient.stride() == strides and address(gradient) % ALIGNMENT == 0):
         return gradient
     return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
 

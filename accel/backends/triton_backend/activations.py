@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel.backends.custom_operators import differentiable, operator
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, at_most, reciprocal
 from accel.backends.triton_backend.elementwise import mapped
-from accel.backends.triton_backend.gradients import needs_autograd
 from accel.backends.triton_backend.rivals import activation_is_small
 from accel.registry import gives_way, register
 from refimpl.ops.activations import TANH_CUBIC, TANH_SCALE
@@ -116,41 +116,39 @@ _FORMULAS = {
 }
 
 
-def activation_forward(input: Tensor, kind: str, slope: float) -> Tensor:
-    return mapped(_FORMULAS[kind][0], (input,), slope)[0]  # type: ignore[no-any-return]
+def _fake(input: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(input)
 
 
-def activation_backward(grad: Tensor, input: Tensor, kind: str, slope: float) -> Tensor:
+@operator("activation_backward", _fake)
+def _backward(input: Tensor, grad: Tensor, kind: str, slope: float) -> Tensor:
     return mapped(_FORMULAS[kind][1], (input, grad), slope)[0]  # type: ignore[no-any-return]
 
 
-class _Activation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, kind: str, slope: float) -> Tensor:
-        ctx.save_for_backward(input)
-        ctx.options = kind, slope
-        return activation_forward(input, kind, slope)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return activation_backward(grad, *ctx.saved_tensors, *ctx.options), None, None
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.options = inputs[1:]
 
 
-def _activation(input: Tensor, kind: str, slope: float = 0.0) -> Any:
-    return (_Activation.apply if needs_autograd(input) else activation_forward)(input, kind, slope)
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    return _backward(*ctx.saved_tensors, grad, *ctx.options), None, None
+
+
+@differentiable("activation", _fake, _save, _gradients)
+def _activation(input: Tensor, kind: str, slope: float) -> Tensor:
+    return mapped(_FORMULAS[kind][0], (input,), slope)[0]  # type: ignore[no-any-return]
 
 
 @gives_way(activation_is_small)
 @register("gelu", **declaration())
 def gelu(input: Tensor, approximate: str = "none") -> Any:
-    return _activation(input, "tanh_gelu" if approximate == "tanh" else "gelu")
+    return _activation(input, "tanh_gelu" if approximate == "tanh" else "gelu", 0.0)
 
 
 @gives_way(activation_is_small)
 @register("mish", **declaration())
 def mish(input: Tensor) -> Any:
-    return _activation(input, "mish")
+    return _activation(input, "mish", 0.0)
 
 
 @gives_way(activation_is_small)

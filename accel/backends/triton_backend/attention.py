@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.flash import passes
-from accel.backends.triton_backend.flash.operands import Pattern, readable_mask
+from accel.backends.triton_backend.flash.operands import Pattern
 from accel.backends.triton_backend.rivals import fused_attention_is_faster
 from accel.registry import gives_way, register
 from refimpl.ops.attention import Rules
@@ -39,15 +39,14 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     (*_, queries, size), keys = query.shape, key.shape[-2]
-    seen = pattern(queries, keys, size, scale, is_causal, causal_align, tuple(window_size), softcap)
+    seen = pattern(queries, keys, size, scale, is_causal, causal_align, window_size, softcap)
     q, k, v, leading = _as_heads(query, key, value, enable_gqa)
     mask = None if attn_mask is None and softcap is None else _as_mask(attn_mask, query, leading, seen)
     out, sums = passes.attend(q, k, v, mask, seen)
     out = out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
-    return (out, passes.log_sums(sums, queries).reshape(out.shape[:-1])) if return_lse else out
+    return (out, passes.log_sums(sums).reshape(out.shape[:-1])) if return_lse else out
 
 
-@functools.lru_cache(maxsize=256)
 def pattern(
     queries: int,
     keys: int,
@@ -58,8 +57,13 @@ def pattern(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float | None = None,
 ) -> Pattern:
-    rules = Rules(is_causal=is_causal, scale=scale, causal_align=causal_align, window_size=window_size)
+    rules = _rules(is_causal, scale, causal_align, window_size)
     return Pattern(queries, keys, *rules.band(queries, keys), float(rules.scale_for(size)), float(softcap or 0))
+
+
+@functools.lru_cache(maxsize=256)
+def _rules(is_causal: bool, scale: float | None, causal_align: str, window_size: tuple[int, int]) -> Rules:
+    return Rules(is_causal=is_causal, scale=scale, causal_align=causal_align, window_size=window_size)
 
 
 def _as_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Any, ...]:
@@ -86,11 +90,9 @@ def _as_mask(mask: Tensor | None, query: Tensor, leading: Any, seen: Pattern) ->
         mask = query.new_zeros(())
     elif mask.dtype == torch.bool and seen.cap:
         mask = torch.where(mask, query.new_zeros(()), -torch.inf)
-    elif mask.requires_grad:
-        mask = mask.float() if len(leading) > 2 else mask  # so that its gradient is added up before it is rounded
-    else:
-        mask = mask[tuple(slice(None if step else 1) for step in mask.stride())] if 0 in mask.stride() else mask
-    mask = mask[(None,) * (max(len(leading), 2) + 2 - mask.ndim)] if mask.ndim < max(len(leading), 2) + 2 else mask
-    if len(leading) > 2:
-        mask = _four_axes(mask if mask.shape[:-3].numel() == 1 else mask.expand(*leading[:-1], *mask.shape[-3:]))
-    return readable_mask(mask, seen.keys)
+    rank = max(len(leading), 2) + 2
+    mask = mask if mask.ndim == rank else mask[(None,) * (rank - mask.ndim)]
+    if rank == 4:
+        return mask
+    mask = mask.float() if mask.requires_grad else mask  # so that its gradient is added up before it is rounded
+    return _four_axes(mask if mask.shape[:-3].numel() == 1 else mask.expand(*leading[:-1], *mask.shape[-3:]))

@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accel.backends.custom_operators import differentiable, operator
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, log, reciprocal
 from accel.backends.triton_backend.elementwise import mapped, summed
-from accel.backends.triton_backend.gradients import needs_autograd
 from accel.registry import register
 from refimpl.errors import InvalidInput
 from refimpl.ops.losses import DENOMINATOR_FLOOR, LOG_FLOOR
@@ -64,7 +64,42 @@ def _logit_gradients(inputs: tl.tuple, share: tl.tensor) -> tl.tuple:
     return dx * upstream, dy * upstream
 
 
-def loss_forward(
+def _share(input: Tensor, reduction: str) -> float:
+    return 1 / max(input.numel(), 1) if reduction == "mean" else 1.0
+
+
+def _fake_backward(grad: Tensor, input: Tensor, *rest: Any) -> list[Tensor]:
+    return [torch.empty_like(input) for wanted in rest[-1] if wanted]
+
+
+@operator("loss_backward", _fake_backward)
+def _backward(
+    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None,
+    reduction: str, logits: bool, wanted: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    """Those of the input's and the target's gradients that are `wanted`."""
+    formula = _logit_gradients if logits else _probability_gradients
+    results = mapped(formula, (input, target, weight, pos_weight, grad), _share(input, reduction), wanted)
+    return [each for each in results if each is not None]
+
+
+def _fake(input: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: str, logits: bool) -> Tensor:
+    return torch.empty_like(input) if reduction == "none" else input.new_empty(())
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad[:2]
+    found = iter(_backward(grad, *ctx.saved_tensors, *ctx.options, wanted))
+    return *(next(found) if each else None for each in wanted), None, None, None, None
+
+
+@differentiable("loss", _fake, _save, _gradients)
+def _forward(
     input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str, logits: bool
 ) -> Tensor:
     formula, operands = _logit_loss if logits else _probability_loss, (input, target, weight, pos_weight)
@@ -75,40 +110,12 @@ def loss_forward(
     return summed(formula, operands, _share(input, reduction))
 
 
-def loss_backward(
-    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None,
-    reduction: str, logits: bool, wanted: Sequence[bool] = (True, True),
-) -> list[Tensor | None]:  # fmt: skip
-    """The gradients of the input and the target. One that is not wanted is None."""
-    formula = _logit_gradients if logits else _probability_gradients
-    return mapped(formula, (input, target, weight, pos_weight, grad), _share(input, reduction), wanted)
-
-
-def _share(input: Tensor, reduction: str) -> float:
-    return 1 / max(input.numel(), 1) if reduction == "mean" else 1.0
-
-
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        ctx.save_for_backward(*arguments[:4])
-        ctx.options = arguments[4:]
-        return loss_forward(*arguments)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments: Any = (grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[:2])
-        return *loss_backward(*arguments), None, None, None, None
-
-
 def _loss(
     input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str, logits: bool
 ) -> Any:
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (weight, pos_weight)):
         raise InvalidInput("weight or pos_weight requires a gradient, which the loss does not have. Detach it.")
-    run = _Loss.apply if needs_autograd(input, target) else loss_forward
-    return run(input, target, weight, pos_weight, reduction, logits)
+    return _forward(input, target, weight, pos_weight, reduction, logits)
 
 
 @register("binary_cross_entropy", **declaration())

@@ -6,7 +6,6 @@ from accel.backends.multi_head_layer import register_layer
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.attention import HEAD_SIZES, pattern
 from accel.backends.triton_backend.flash import passes
-from accel.backends.triton_backend.flash.operands import readable_mask
 
 
 def _attend(
@@ -14,11 +13,11 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     _, _, tokens, size = q.shape
     seen = pattern(tokens, tokens, size)
-    mask = None if visible is None else readable_mask(visible if visible.ndim == 4 else visible[None, None], tokens)
+    mask = visible if visible is None or visible.ndim == 4 else visible[None, None]
     heads, sums = passes.attend(q, k, v, mask, seen)
     if wanted is None:
         return heads, None
-    weights = passes.weights(q, k, sums, mask, seen.scale, wanted == "mean")
+    weights = passes.weights(q.detach(), k.detach(), sums, mask, seen.scale, wanted == "mean")
     return heads, weights[:, 0] if wanted == "mean" else weights
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from accel.backends.torch_backend.attention import is_fused
-from accel.backends.triton_backend.flash.passes import hopper_kernels
+from accel.backends.triton_backend.flash.plans import hopper_kernels
 from refimpl.calls import Call
 
 _FEW_ELEMENTS = 1 << 20  # either kernel is over in microseconds, and torch launches its own sooner

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from accel.backends.custom_operators import differentiable, operator
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.addressing import WIDE_FROM, has_vectors, hidden, vector_length
-from accel.backends.triton_backend.gradients import needs_autograd
 from accel.backends.triton_backend.launching import Launch, planned
 from accel.backends.triton_backend.sums import column_sums
 from accel.backends.triton_backend.transform_kernels import join_heads, split_heads
@@ -21,21 +21,40 @@ _FORWARD = {"features": (8, 128, 4), "tokens": (32, 64, 8), "neither": (8, 64, 4
 _BACKWARD = {"features": (128, 64, 4), "tokens": (64, 64, 8), "neither": (32, 64, 8)}
 
 
-def transform_forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    launch, shape = _plan_forward(qkv, bias, heads, lengths)
-    q, k, v = qkv.new_empty(shape), qkv.new_empty(shape), qkv.new_empty(shape)
-    launch(qkv, bias, lengths, q, k, v)
-    return q, k, v
+def _fake_backward(dq: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, heads, tokens, size = dq.shape
+    return dq.new_empty((batch, tokens, 3 * heads * size)), dq.new_empty((3 * heads * size,))
 
 
-def transform_backward(dq: Tensor, dk: Tensor, dv: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
+@operator("qkv_transform_backward", _fake_backward)
+def _backward(dq: Tensor, dk: Tensor, dv: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """The gradients of the tokens and the bias."""
     batch, heads, tokens, size = dq.shape
-    dqkv = dq.new_empty((batch, tokens, 3 * heads * size))
     launch, blocks = _plan_backward(dq, dk, dv, lengths)
+    dqkv = dq.new_empty((batch, tokens, 3 * heads * size))
     partial = dq.new_empty((blocks, 3 * heads * size), dtype=torch.float32)
     launch(dq, dk, dv, lengths, dqkv, partial)
     return dqkv, column_sums(partial, dq.dtype)
+
+
+def _new_results(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    shape = qkv.shape[0], heads, qkv.shape[1], qkv.shape[2] // (3 * heads)
+    return qkv.new_empty(shape), qkv.new_empty(shape), qkv.new_empty(shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(inputs[3])
+
+
+def _gradients(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(*upstream, *ctx.saved_tensors), None, None
+
+
+@differentiable("qkv_transform", _new_results, _save, _gradients)
+def _forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    results = _new_results(qkv, bias, heads, lengths)
+    _plan_forward(qkv, bias, heads, lengths)(qkv, bias, lengths, *results)
+    return results
 
 
 class _Reading(NamedTuple):
@@ -62,7 +81,7 @@ def _reading(shape: Sequence[int], sources: Sequence[tuple[Tensor, Sequence[int]
 
 
 @planned
-def _plan_forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Launch, tuple[int, ...]]:
+def _plan_forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> Launch:
     batch, tokens, size = qkv.shape[0], qkv.shape[1], qkv.shape[2] // (3 * heads)
     shape, source = (batch, heads, tokens, size), (qkv, [qkv.stride(axis) for axis in (1, 2, 0)])
     reading = _reading(shape, [source], has_vectors(bias, bias.stride(), 0, vector_length(bias)))
@@ -70,7 +89,7 @@ def _plan_forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None)
     programs = cdiv(batch * tokens, rows) * cdiv(heads * size, columns)
     numbers = (_scale(size), reading.sizes, *reading.strides, bias.stride(0), _step(lengths))
     constants = (rows, columns, reading.along, reading.vector, reading.is_wide)
-    return Launch(split_heads, programs, *numbers, *constants, num_warps=warps), shape
+    return Launch(split_heads, programs, *numbers, *constants, num_warps=warps)
 
 
 @planned
@@ -92,18 +111,6 @@ def _step(lengths: Tensor | None) -> int:
     return 0 if lengths is None else lengths.stride(0)
 
 
-class _Transform(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(lengths)
-        return transform_forward(qkv, bias, heads, lengths)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
-        return *transform_backward(dq, dk, dv, *ctx.saved_tensors), None, None
-
-
 @register("transform_bias_rescale_qkv", **declaration())
 def transform(qkv: Tensor, qkv_bias: Tensor, num_heads: int, *, lengths: Tensor | None = None) -> Any:
-    return (_Transform.apply if needs_autograd(qkv, qkv_bias) else transform_forward)(qkv, qkv_bias, num_heads, lengths)
+    return _forward(qkv, qkv_bias, num_heads, lengths)

@@ -57,7 +57,7 @@ def plan_key_gradients(
     operands: tuple[Tensor, ...], sums: Form, dk: Form, dv: Form, pattern: Pattern
 ) -> Callable[..., None]:
     q, k, v, g = operands
-    lines = Form((q.shape[0] * q.shape[1], q.shape[2]), (sums.shape[3], 1), sums.dtype)
+    lines = Form((q.shape[0] * q.shape[1], q.shape[2]), (sums.strides[2], 1), sums.dtype)
     launch = _launch("key_gradients", (k, v, dk, dv), (q, g, lines, lines), q, k, sums, pattern)
     return lambda q, k, v, g, sums, deltas, dk, dv, *_: launch(sums, k, v, dk, dv, q, g, sums, deltas)
 
@@ -71,7 +71,7 @@ def _launch(
     per_head, room = -(-own.shape[2] // (tiling.groups * ROWS.value)), multiprocessors(q) * tiling.programs
     blocks = own.shape[:2].numel() * per_head
     paired = int(pattern.is_banded and blocks > room)
-    sizes = sums.shape[3], own.shape[1], q.shape[1] // k.shape[1], own.shape[2], other.shape[2]
+    sizes = sums.strides[2], own.shape[1], q.shape[1] // k.shape[1], own.shape[2], other.shape[2]
     fixed = *sizes, *band, blocks, paired, divisor(per_head), divisor(own.shape[1]), pattern.scale, tiling
     tiles = [*(tiles_of(x, ROWS.value, size) for x in owned), *(tiles_of(x, tiling.step, size) for x in streamed)]
     settings = {"num_warps": 4, "maxnreg": tiling.launch_registers, "enable_fp_fusion": False}

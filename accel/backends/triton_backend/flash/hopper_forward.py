@@ -4,7 +4,7 @@ Each step starts two products, this tile's Q Kᵀ and the last tile's P V, and c
 That holds across blocks too: a block's first step finishes the block before it.
 
 Only a block's first tile looks for the rows' largest scores. What is taken off before exp need not be the largest, so
-long as exp does not overflow, and the later tiles keep it until one's sum grows too large. That tile is then done again.
+long as exp does not overflow, and later tiles keep it until one's sum grows too large. That tile is then done again.
 This halves the instructions for each score.
 """
 

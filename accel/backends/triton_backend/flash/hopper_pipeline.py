@@ -1,8 +1,9 @@
 """What the Hopper kernels share: the order of work, and the warp that feeds them.
 
 A program stays on its multiprocessor and takes one block after another. Each of its warpgroups *owns* 64 positions of
-the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past, last first. One further warp has the copy
-engine load both into rings in shared memory. The engine fills what lies past an edge with zeros, and clips stores.
+the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past, last first. One further warp has
+the copy engine load both into rings in shared memory. The engine fills what lies past an edge with zeros, and clips
+stores.
 
 A ring is (buffers, ready, free). Its n-th use takes slot n % stages, in the barriers' phase n // stages.
 """
@@ -55,7 +56,7 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        return (self.launch_registers * (self.groups + 1) - _FEW_REGISTERS.value) // self.groups // 8 * 8
+        return (self.launch_registers * (self.groups + 1) - int(_FEW_REGISTERS.value)) // self.groups // 8 * 8
 
 
 class Work(NamedTuple):
@@ -145,7 +146,7 @@ def _claim(ring: T, use: T, BYTES: constexpr) -> T:
 
 
 def divisor(number: int) -> int:
-    """A multiplier and a shift that divide by it (Granlund and Montgomery 1994). The hardware has no integer division."""
+    """A multiplier and a shift that divide by it (Granlund and Montgomery 1994). A GPU has no integer division."""
     shift = 31 + (number - 1).bit_length()
     return -(-(1 << shift) // number) << 6 | shift
 

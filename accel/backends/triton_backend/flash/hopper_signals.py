@@ -38,7 +38,7 @@ def begin(TILING: constexpr, GROUP: constexpr) -> None:
 
 @gluon.jit
 def await_turn(TILING: constexpr, GROUP: constexpr) -> None:
-    """Two warpgroups may take turns to start their products, so that one's softmax falls beside the other's products."""
+    """Two warpgroups may take turns to start their products, so that one's exp falls beside the other's products."""
     if TILING.turns:
         _run("await", GROUP)
 

@@ -4,7 +4,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from accel.backends.triton_backend.launching import ALIGNED
@@ -69,26 +68,38 @@ def sums_layout(sums: Formed) -> tuple[int, int, int, int]:
     return b * width * (sums.shape[1] > 1), h * width, width, plane * width
 
 
-def is_readable(x: Tensor) -> bool:
+def _is_aligned(x: Tensor) -> bool:
     b, h, row, size = layout(x)
     return x.stride(3) == 1 and (x.data_ptr() | b | h | row | size) % ALIGNED == 0
 
 
+def is_readable(x: Tensor) -> bool:
+    return x.shape[3] > 0 and _is_aligned(x)
+
+
 def readable(x: Tensor) -> Tensor:
     """A copy if need be, padded with zeros."""
-    if x.shape[3] and is_readable(x):
-        return x
     multiple = ALIGNED // x.element_size()
-    if not x.shape[3] or x.shape[3] % multiple:
-        x = F.pad(x, (0, multiple - x.shape[3] % multiple))
-    return x if is_readable(x) else x.clone(memory_format=torch.contiguous_format)
+    return x if is_readable(x) else _padded(x, max(x.shape[3] + -x.shape[3] % multiple, multiple))
 
 
-def readable_mask(mask: Tensor, keys: int) -> Tensor:
-    """A 4-D mask with rows of a multiple of 16 elements. Its other axes may still have to broadcast."""
-    if mask.shape[3] != keys or keys % ALIGNED:
-        mask = F.pad(mask.expand(*mask.shape[:3], keys), (0, -keys % ALIGNED))
-    return mask if is_readable(mask) else mask.clone(memory_format=torch.contiguous_format)
+def is_readable_mask(mask: Tensor | None, keys: int) -> bool:
+    """Its rows must be padded to a multiple of 16 elements. Its other axes may broadcast."""
+    return mask is None or not keys or (mask.shape[3] == keys + -keys % ALIGNED and _is_aligned(mask))
+
+
+def readable_mask(mask: Tensor | None, keys: int) -> Tensor | None:
+    """What is broadcast is copied only once."""
+    if mask is None or is_readable_mask(mask, keys):
+        return mask
+    once = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    return _padded(once.expand(*once.shape[:3], keys), keys + -keys % ALIGNED)
+
+
+def _padded(x: Tensor, size: int) -> Tensor:
+    copy = (x.new_empty if size == x.shape[3] else x.new_zeros)((*x.shape[:3], size))
+    copy[..., : x.shape[3]] = x
+    return copy
 
 
 def result_like(x: Tensor, size: int) -> Form:
@@ -100,8 +111,12 @@ def result_like(x: Tensor, size: int) -> Form:
 
 
 def sums_for(q: Formed, planes: int) -> Form:
-    """float32 numbers about each of q's rows, each head's beginning on a 16-byte boundary."""
-    return Form.dense(torch.float32, planes, *q.shape[:2], -(-q.shape[2] // 4) * 4)
+    """float32 numbers about each of q's rows, each head's beginning on a 16-byte boundary.
+
+    There is always a gap, so that a compiler has no two cases to tell apart.
+    """
+    padded = Form.dense(torch.float32, planes, *q.shape[:2], q.shape[2] // 4 * 4 + 4)
+    return padded._replace(shape=(planes, *q.shape[:3]))
 
 
 def head_size(q: Formed, v: Formed) -> int:

@@ -1,176 +1,134 @@
-"""Attention's forward and backward: choosing the kernels, and making room for their results."""
+"""Attention's forward and backward, as operators on (B, H, length, E) operands and a 4-D mask, of any strides."""
 
-import importlib
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from accel.backends.triton_backend.flash import portable
+from accel.backends.custom_operators import differentiable, operator
+from accel.backends.triton_backend.flash import plans, portable
 from accel.backends.triton_backend.flash.operands import (
     Form,
     Pattern,
     Sequences,
     is_additive,
-    is_readable,
     readable,
+    readable_mask,
     result_like,
     sums_for,
 )
-from accel.backends.triton_backend.gradients import needs_autograd
-from accel.backends.triton_backend.launching import ALIGNED, capability, planned
+from accel.backends.triton_backend.launching import ALIGNED
 
 DENSE = Sequences()
-_GLUON_RELEASE = "3.6."  # Gluon is experimental and changes with each release. Its kernels have run under this one.
-
-
-def hopper_kernels(like: Tensor) -> Any:
-    """The module that plans them, if they run on the tensor's device."""
-    runs = capability(like) == 9 and triton.__version__.startswith(_GLUON_RELEASE)
-    return importlib.import_module(f"{__package__}.hopper") if runs else None
-
-
-def _hopper(operands: tuple[Tensor, ...], mask: Tensor | None, sequences: Sequences) -> Any:
-    q, k, v, *rest = operands
-    hopper = hopper_kernels(q) if mask is None and sequences.starts_q is None else None
-    return hopper if hopper and hopper.takes(q, v, k, *rest) else None
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences = DENSE
 ) -> tuple[Tensor, Tensor]:
-    """The output, through autograd, and the rows' sums. Only the mask has to be readable already."""
-    plan = _plan_forward(q, k, v, mask, pattern, *sequences)
-    if plan is None:
-        out, sums = attend(readable(q), readable(k), readable(v), mask, pattern, sequences)
-        return out if out.shape[3] == v.shape[3] else out[..., : v.shape[3]].contiguous(), sums
-    if needs_autograd(q, k, v, q if mask is None else mask):
-        return _Attention.apply(q, k, v, mask, (plan, pattern, sequences))  # type: ignore[no-any-return]
-    return plan(q, k, v, mask, sequences)
+    """The output, through autograd, and the rows' sums."""
+    return _forward(q, k, v, mask, *sequences, pattern[:4], pattern.scale, pattern.cap)  # type: ignore[no-any-return]
 
 
-def log_sums(sums: Tensor, queries: int) -> Tensor:
+def log_sums(sums: Tensor) -> Tensor:
     """(B, H, L) natural logarithms."""
-    last = sums[-1, ..., :queries] * math.log(2)
-    return last if len(sums) == 1 else last + sums[0, ..., :queries]
+    last = sums[-1] * math.log(2)
+    return last if len(sums) == 1 else last + sums[0]
 
 
-def weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:
-    """The probabilities, (B, H, L, S), or their mean over the heads, (B, 1, L, S)."""
-    q, k, keys = readable(q), readable(k), k.shape[2]
-    out = q.new_empty(q.shape[0], 1 if average else q.shape[1], q.shape[2], keys + -keys % ALIGNED)
-    _plan_weights(q, k, out, sums, mask, scale)(q, k, out, sums, mask)
-    return out if out.shape[3] == keys else out[..., :keys].contiguous()
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    return result_like(q, v.shape[3]).new(q.device), sums_for(q, 1 + is_additive(mask)).new(q.device)
 
 
-_plan_weights = planned(portable.plan_weights)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.settings = inputs[8:]
 
 
-class _Forward(NamedTuple):
-    run: Callable[..., None]
-    out: Form
-    sums: Form
-
-    def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sequences: Sequences
-    ) -> tuple[Tensor, Tensor]:
-        out, sums = self.out.new(device := q.device), self.sums.new(device)
-        self.run(q, k, v, out, sums, mask, *portable.indices(sequences), sequences.table)
-        return out, sums
+def _gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad[:4]
+    found = iter(() if g is None else _backward(g, *ctx.saved_tensors, *ctx.settings, needs))
+    return *(next(found, None) if each else None for each in needs), *(None,) * 7
 
 
-@planned
-def _plan_forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, *indices: Any
-) -> _Forward | None:
-    """None if an operand has to be copied first."""
-    if not all(x.shape[3] and is_readable(x) for x in (q, k, v)):
-        return None
-    out, sums, sequences = result_like(q, v.shape[3]), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
-    if not portable.is_decoding(q, k, pattern) and (hopper := _hopper((q, k, v), mask, sequences)):
-        return _Forward(hopper.plan_forward(q, k, v, out, sums, pattern), out, sums)
-    return _Forward(portable.plan_forward(q, k, v, out, sums, mask, pattern, sequences), out, sums)
+@differentiable("attention", _fake_forward, _save, _gradients)
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None,
+    band: Sequence[int], scale: float, cap: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The arguments after the mask are those of `Sequences` and `Pattern`. A call with a table has no gradient."""
+    rest, size = (starts_q, starts_k, used, table, tuple(band), scale, cap), v.shape[3]
+    form = None
+    if (plan := plans.forward(q, k, v, mask, *rest)) is None:
+        form = result_like(q, size)
+        q, k, v, mask = readable(q), readable(k), readable(v), readable_mask(mask, k.shape[2])
+        plan = plans.forward(q, k, v, mask, *rest)
+        assert plan
+    out, sums = plan.out.new(device := q.device), plan.sums.new(device)
+    plan.run(q, k, v, out, sums, mask, *portable.indices(starts_q, starts_k, used), table)
+    return out if form is None else _cut(out, form), sums
 
 
-class _Backward(NamedTuple):
-    row_products: Callable[..., None]
-    query_gradient: Callable[..., None]
-    key_gradients: Callable[..., None]
-    deltas: Form
-    results: tuple[Form, ...]  # dQ, dK, dV and, if it is wanted, the whole mask's gradient
+def _cut(result: Tensor, form: Form) -> Tensor:
+    """A result for operands that were copied, in the form that it has for the originals."""
+    is_same = (result.shape, result.stride()) == (form.shape, form.strides)
+    return result if is_same else form.new(result.device).copy_(result[..., : form.shape[3]])
 
 
-@planned
-def _plan_backward(
-    g: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    mask: Tensor | None,
-    wants_mask: bool,
-    pattern: Pattern,
-    *indices: Any,
-) -> _Backward | None:
-    if not is_readable(g):
-        return None
-    operands, sums, sequences = (q, k, v, g), sums_for(q, 1 + is_additive(mask)), Sequences(*indices)
-    dq, dk, dv = (result_like(x, x.shape[3]) for x in (q, k, v))
-    d_mask = Form.dense(torch.float32, *q.shape[:3], mask.shape[3]) if mask is not None and wants_mask else None
-    hopper = _hopper(operands, mask, sequences)
-    if hopper and not portable.is_decoding(q, k, pattern):
-        by_queries = hopper.plan_query_gradient(operands, sums, dq, pattern)
-    else:
-        by_queries = portable.plan_query_gradient(operands, sums, dq, d_mask, mask, pattern, sequences)
-    if hopper:
-        by_keys = hopper.plan_key_gradients(operands, sums, dk, dv, pattern)
-    else:
-        by_keys = portable.plan_key_gradients(operands, sums, dk, dv, mask, pattern, sequences)
-    results = (dq, dk, dv) if d_mask is None else (dq, dk, dv, d_mask)
-    return _Backward(portable.plan_row_products(g, out, sums), by_queries, by_keys, sums_for(q, 1), results)
+def _fake_backward(g: Tensor, out: Tensor, sums: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    mask, needs = rest[0], rest[-1]
+    results = [result_like(x, x.shape[3]).new(q.device) for x, wanted in zip((q, k, v), needs) if wanted]
+    return [*results, mask.new_empty(mask.shape)] if needs[3] else results
 
 
-def backward(
-    g: Tensor, saved: tuple[Any, ...], pattern: Pattern, sequences: Sequences, needs: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    """The gradients of q, k, v and the mask, or None for some that it `needs` not."""
-    q, k, v, mask, out, sums = saved
-    plan = _plan_backward(g, q, k, v, out, mask, needs[3], pattern, *sequences)
-    if plan is None:
-        return backward(readable(g), saved, pattern, sequences, needs)
-    deltas, dq, dk, dv, d_mask = plan.deltas.new(device := q.device), None, None, None, None
+@operator("attention_backward", _fake_backward)
+def _backward(
+    g: Tensor, out: Tensor, sums: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None,
+    band: Sequence[int], scale: float, cap: float, needs: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    """Those of the gradients of q, k, v and the mask that it `needs`."""
+    rest, originals, given_mask = (needs[3], starts_q, starts_k, used, tuple(band), scale, cap), (q, k, v), mask
+    if is_copied := (plan := plans.backward(g, out, q, k, v, mask, *rest)) is None:
+        g, out, q, k, v = map(readable, (g, out, q, k, v))
+        plan = plans.backward(g, out, q, k, v, mask := readable_mask(mask, k.shape[2]), *rest)
+    assert plan
+    deltas, found = plan.deltas.new(device := q.device), {}
+    if sums.stride() != plan.deltas.strides:  # a hook on saved tensors has copied it
+        sums = sums_for(q, len(sums)).new(device).copy_(sums)
     plan.row_products(g, out, deltas)
-    given, rest = (q, k, v, g, sums, deltas), (mask, *portable.indices(sequences))
+    given, indices = (q, k, v, g, sums, deltas), portable.indices(starts_q, starts_k, used)
     if needs[0] or needs[3]:
-        dq = plan.results[0].new(device)
-        whole = plan.results[3].new(device).zero_() if needs[3] else deltas
-        plan.query_gradient(*given, dq, whole, *rest)
-        d_mask = whole.sum_to_size(mask.shape) if needs[3] else None
+        found[0], found[3] = plan.results[0].new(device), plan.results[3].new(device).zero_() if needs[3] else deltas
+        plan.query_gradient(*given, found[0], found[3], mask, *indices)
     if needs[1] or needs[2]:
-        dk, dv = plan.results[1].new(device), plan.results[2].new(device)
-        if sequences.used is not None or not q.shape[1]:  # some keys get no program
-            dk, dv = dk.zero_(), dv.zero_()
-        plan.key_gradients(*given, dk, dv, *rest)
-    return dq, dk, dv, d_mask
+        found[1], found[2] = plan.results[1].new(device), plan.results[2].new(device)
+        if used is not None or not q.shape[1]:  # some keys get no program
+            torch._foreach_zero_([found[1], found[2]])
+        plan.key_gradients(*given, found[1], found[2], mask, *indices)
+    results = [
+        _cut(found[i], result_like(x, x.shape[3])) if is_copied else found[i]
+        for i, x in enumerate(originals)
+        if needs[i]
+    ]
+    if needs[3] and given_mask is not None:
+        total = found[3][..., : k.shape[2]].sum_to_size(given_mask.shape)
+        results.append(given_mask.new_empty(given_mask.shape).copy_(total))
+    return results
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: tuple[Any, ...]) -> Any:
-        plan, ctx.pattern, sequences = settings
-        out, sums = plan(q, k, v, mask, sequences)
-        ctx.save_for_backward(q, k, v, mask, out, sums, *sequences)
-        ctx.mark_non_differentiable(sums)
-        ctx.set_materialize_grads(False)
-        return out, sums
+def _fake_weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:
+    return q.new_empty(q.shape[0], 1 if average else q.shape[1], q.shape[2], k.shape[2])
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if g is None:
-            return (None,) * 5
-        saved = ctx.saved_tensors
-        return *backward(g, saved[:6], ctx.pattern, Sequences(*saved[6:]), ctx.needs_input_grad), None
+
+@operator("attention_weights", _fake_weights)
+def weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:
+    """The probabilities, (B, H, L, S), or their mean over the heads, (B, 1, L, S). A mask must be boolean."""
+    q, k, keys, mask = readable(q), readable(k), k.shape[2], readable_mask(mask, k.shape[2])
+    out = q.new_empty(q.shape[0], 1 if average else q.shape[1], q.shape[2], keys + -keys % ALIGNED)
+    plans.weights(q, k, out, sums, mask, scale)(q, k, out, sums, mask)
+    return out if out.shape[3] == keys else out[..., :keys].clone(memory_format=torch.contiguous_format)

@@ -66,9 +66,8 @@ def _batch(q: Tensor, sequences: Sequences) -> int:
     return q.shape[0] if sequences.starts_q is None else len(sequences.starts_q) - 1
 
 
-def indices(sequences: Sequences) -> tuple[Tensor | None, ...]:
-    """The kernels' first three indices. Those that are not read are filled in, since None would be another variant."""
-    starts_q, starts_k, used, _ = sequences
+def indices(starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Those that are not read are filled in, since None would make another variant."""
     return starts_q, starts_q if starts_k is None else starts_k, starts_q if used is None else used
 
 

@@ -1,4 +1,4 @@
-"""Attention's backward in plain Triton: rowsum(g ∘ O), then dQ, and dK with dV. With no atomics, results repeat exactly."""
+"""Attention's backward in plain Triton: rowsum(g ∘ O), then dQ, and dK with dV. Results repeat exactly."""
 
 # mypy: disable-error-code="untyped-decorator"
 import triton

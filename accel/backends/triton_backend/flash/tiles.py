@@ -1,7 +1,7 @@
 """What the portable kernels share: finding tiles, and turning two of them into scores.
 
-Operands are (B, H, length, E) with a unit last stride. Each has a *layout*: three strides and E, in bytes. These are all
-multiples of 16 and lengths are never specialised on, so a new shape does not recompile.
+Operands are (B, H, length, E) with a unit last stride. Each has a *layout*: three strides and E, in bytes. These are
+all multiples of 16 and lengths are never specialised on, so a new shape does not recompile.
 
 Scores are in units of log 2, with one exception. An additive mask of finfo.min times log₂ e would overflow, so under
 one (NATURAL) they keep their units until the row's largest is taken off.
@@ -179,7 +179,7 @@ def finite(top: T) -> T:
 
 @triton.jit
 def store_sums(at: T, layout: T, inside: T, top: T, total: T, APART: constexpr) -> None:
-    """The log of each row's sum. APART keeps its two terms in two planes, which loses nothing however large `top` is."""
+    """The log of each row's sum. APART keeps its terms in two planes, which loses nothing however large `top` is."""
     if APART:
         tl.store(at, top, inside)
         tl.store(at + elements(at, layout[3]), tl.log2(tl.where(total == 0, 1.0, total)), inside)

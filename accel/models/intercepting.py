@@ -1,0 +1,117 @@
+"""Seeing a model's calls of the torch functions that are our operators."""
+
+import contextlib
+import functools
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from accel.reports.text import printable
+from accel.traced import is_traced
+from refimpl.arrays import slots
+from refimpl.errors import InvalidInput
+from refimpl.operators import Operator, find_operator
+
+# Each of torch's functions, with its operator and the name under which `accel replay` finds it.
+_FUNCTIONAL = "scaled_dot_product_attention gelu mish leaky_relu binary_cross_entropy binary_cross_entropy_with_logits"
+_PRIVATE = {
+    "_native_multi_head_attention": "multi_head_attention",
+    "_transform_bias_rescale_qkv": "transform_bias_rescale_qkv",
+    **{f"_{op}_": op for op in ("fused_adam", "fused_adamw", "fused_adagrad")},
+}
+FUNCTIONS = {getattr(F, op): (op, f"torch.nn.functional:{op}") for op in _FUNCTIONAL.split()}
+FUNCTIONS |= {getattr(torch, name): (op, f"torch:{name}") for name, op in _PRIVATE.items()}
+
+# A mode is off inside a call that it has seen, but these make further calls. A backward repeats a checkpointed forward.
+_OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_RETIRED = ("size_average", "reduce")
+
+
+class Passed(Exception):
+    """A call is left to torch, for the reason given."""
+
+
+class Tally:
+    """How many calls were seen, and why some were left alone."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+        self._passed: Counter[tuple[str, str]] = Counter()
+
+    @property
+    def calls(self) -> int:
+        return self._seen.total()
+
+    def _lines(self, taken: str, passed: str) -> list[str]:
+        lines = []
+        for op, count in self._seen.items():
+            left = {why: number for (name, why), number in self._passed.items() if name == op}
+            lines.append(f"{op}: {count:,} seen, {count - sum(left.values()):,} {taken}")
+            lines += [f"  {number:,} {passed}: {printable(why)}" for why, number in left.items()]
+        return lines
+
+
+# Takes torch's function, its operator, every argument by name, and whether the first is to be overwritten.
+Handler = Callable[[Callable[..., Any], Operator, dict[str, Any], bool], Any]
+
+
+class _Intercepting(TorchFunctionMode):
+    def __init__(self, handle: Handler, tally: Tally) -> None:
+        super().__init__()
+        self.handle, self.tally = handle, tally
+
+    def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if function in _OPENED and all(kind is Tensor for kind in kinds):
+            with self:
+                return _unannounced(function)(*args, **kwargs)
+        if function not in FUNCTIONS:
+            return function(*args, **kwargs)
+        op = FUNCTIONS[function][0]
+        self.tally._seen[op] += 1
+        try:
+            operator = find_operator(op)
+            return self.handle(function, operator, _arguments(operator, args, kwargs), kwargs.get("inplace", False))
+        except (Passed, InvalidInput) as error:
+            self.tally._passed[op, str(error).removeprefix(f"{op}: ").partition("\n")[0].rstrip(".")] += 1
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def intercepting(handle: Handler, tally: Tally) -> Iterator[None]:
+    with _Intercepting(handle, tally):
+        yield
+
+
+@functools.cache
+def _unannounced(function: Any) -> Any:
+    """A copy of one of torch's Python functions that does not hand itself to the mode again."""
+    never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda *_: False)
+    copy = types.FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _arguments(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: x for name, x in kwargs.items() if name != "inplace" and not (name in _RETIRED and x is None)}
+    arguments = {
+        name: list(x) if name in operator.operands and isinstance(x, tuple) else x
+        for name, x in operator.bind(args, given).items()
+    }
+    if any(is_traced(x) or x.is_nested or x.is_meta or x.layout != torch.strided for _, x in _tensors(arguments)):
+        raise Passed("a tensor is nested, sparse, traced or of a subclass")
+    return arguments
+
+
+def _tensors(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """As `slots`, which asks for shapes: a nested tensor may have none."""
+    yield from ((name, x) for name, x in arguments.items() if isinstance(x, Tensor))
+    yield from slots({name: x for name, x in arguments.items() if isinstance(x, list)})

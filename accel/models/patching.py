@@ -1,0 +1,46 @@
+"""Sending a model's calls to dispatch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from accel.dispatch import dispatch
+from accel.errors import UnsupportedCall
+from accel.models.intercepting import Passed, Tally, intercepting
+from accel.registry import kernels_of
+from refimpl.operators import Operator
+
+
+class Patch(Tally):
+    """`calls` were seen, and `routed` of them went to dispatch."""
+
+    @property
+    def routed(self) -> int:
+        return self.calls - self._passed.total()
+
+    def __str__(self) -> str:
+        total = f"Routed {self.routed:,} of the {self.calls:,} supported calls seen."
+        return "\n".join([*self._lines("routed", "left to torch"), total])
+
+
+@contextlib.contextmanager
+def patch(*, backend: str | None = None) -> Iterator[Patch]:
+    """Within the block, this thread's calls of torch's functions go to the best kernel, or to `backend`'s.
+
+    A call that no such kernel takes is left to torch, and counted with the reason.
+    """
+    if backend is not None:
+        kernels_of(backend)
+
+    def route(function: Callable[..., Any], operator: Operator, arguments: dict[str, Any], in_place: bool) -> Any:
+        first = arguments[operator.spec.first]
+        try:
+            if in_place:  # the kernel may save its input for the backward
+                return first.copy_(dispatch(operator, arguments | {operator.spec.first: first.clone()}, backend))
+            return dispatch(operator, arguments, backend)
+        except UnsupportedCall as error:
+            reasons = [line[4:] for line in str(error).splitlines() if line.startswith("  - ")]
+            raise Passed("; ".join(reasons) or str(error)) from None
+
+    with intercepting(route, report := Patch()):
+        yield report

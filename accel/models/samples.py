@@ -1,0 +1,82 @@
+"""Copying as much of a real call to the host as the oracle is to judge."""
+
+import functools
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from accel.models.intercepting import Passed
+from accel.placement import to_numpy
+from refimpl.arrays import map_slots, owner, slots
+from refimpl.calls import Call, inspect_call
+from refimpl.case import Case
+from refimpl.dtypes import Array
+from refimpl.generation.slicing import Cut, cut_case, cut_results, independent_dimensions, sampled_cuts
+from refimpl.layouts import ALIGNMENT, View, dense_strides
+from refimpl.operators import UPSTREAM
+
+_USUAL_WORK = 1 << 19  # in a sample, if the call can be cut that small
+_MOST_WORK = 1 << 27
+_MEMBERS = 4  # of each list
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A part of a call that is a call itself, with the strides of the whole."""
+
+    case: Case
+    cuts: tuple[Cut, ...] = ()
+    positions: tuple[int, ...] = ()  # in the lists
+
+    def of(self, results: Mapping[str, Any]) -> dict[str, Array]:
+        """Its part of some results, which may be lists."""
+        parts: Any = dict(slots(_members(results, self.positions)))
+        parts = functools.reduce(lambda each, cut: cut_results(self.case, each, cut), self.cuts, parts)
+        return {slot: to_numpy(x) for slot, x in parts.items()}
+
+    def with_upstream(self, upstream: Tensor, wanted: tuple[str, ...]) -> Case:
+        """The case of the backward. A gradient that adds up over what was cut away is left out."""
+        operands = self.case._operator.spec.operands
+        part: Any = functools.reduce(lambda x, cut: cut.of(x), self.cuts, upstream)  # type: ignore[arg-type,return-value]
+        return replace(
+            self.case,
+            _values={**self.case._values, UPSTREAM: to_numpy(part)},
+            _views={**self.case._views, **_views({UPSTREAM: part})},
+            _requires_grad=tuple(name for name in wanted if not (self.cuts and operands[name].broadcasts)),
+        )
+
+
+def sample(call: Call, rng: random.Random, *, is_whole: bool) -> Sample:
+    """Half of all samples are from the end, where tiles run over."""
+    operator, first = call.operator, call.arguments[call.operator.spec.first]
+    values = {name: x for name, x in call.arguments.items() if x is not operator.defaults.get(name, ...)}
+    values = map_slots(values, lambda slot, x: x.detach())
+    positions = (
+        tuple(sorted(rng.sample(range(len(first)), min(len(first), _MEMBERS)))) if isinstance(first, list) else ()
+    )
+    whole = Case(operator.name, _members(values, positions))
+    dimensions = [] if is_whole or positions else list(independent_dimensions(whole))
+    cuts = sampled_cuts(dimensions, call.work, _USUAL_WORK, rng.choice([1.0, rng.random()]))
+    part = functools.reduce(cut_case, cuts, whole)
+    if inspect_call(operator, part._arguments).work > _MOST_WORK:
+        raise Passed(f"it cannot be cut down to {_MOST_WORK:,} numbers")
+    arrays = map_slots(part._values, lambda slot, x: to_numpy(x) if owner(slot) in operator.operands else x.item())
+    case = Case(operator.name, arrays, _views({name: part._values.get(name) for name in operator.operands}))
+    return Sample(case, cuts, positions)
+
+
+def _members(values: Mapping[str, Any], positions: tuple[int, ...]) -> dict[str, Any]:
+    """Of each list, the tensors at these positions. Lists are updated element by element, so the last rows will do."""
+
+    def end(x: Tensor) -> Tensor:
+        return x[-max(len(x) * _USUAL_WORK // (x.numel() * _MEMBERS), 1) :] if x.ndim and x.numel() else x
+
+    return {name: [end(x[i]) for i in positions] if isinstance(x, list) and x else x for name, x in values.items()}
+
+
+def _views(values: Mapping[str, Any]) -> dict[str, View]:
+    views = {slot: View(x.stride(), x.data_ptr() % ALIGNMENT // x.element_size()) for slot, x in slots(values)}
+    return {slot: views[slot] for slot, x in slots(values) if views[slot] != View(dense_strides(x.shape))}

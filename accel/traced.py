@@ -1,0 +1,49 @@
+"""Tensors that a compiler traces: they have a form, perhaps with symbolic sizes, and no memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refimpl.arrays import map_slots, slots
+
+DENSE = frozenset({Tensor, torch.nn.Parameter})
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something other than the device is to see what is done with the tensor: a subclass, or a mode."""
+    return type(x) not in DENSE or torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_no_memory(x: Any) -> bool:
+    return isinstance(x, Tensor) and type(x) not in DENSE and torch._subclasses.fake_tensor.is_fake(x)
+
+
+def address(x: Tensor) -> int:
+    """Enough of it to tell its alignment. A compiler starts each storage on a boundary."""
+    is_wrapped = has_no_memory(x) or torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return int(x.storage_offset()) * x.element_size() if is_wrapped else x.data_ptr()
+
+
+def as_first_seen(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments with the sizes that they have in the call being traced, for checking it and choosing its kernel.
+
+    Sizes that are equal in that call are required to stay so. Otherwise a later, invalid call could go unchecked.
+    """
+    equals: dict[int, Any] = {}
+    for size in (size for _, x in slots(arguments) for size in x.shape):
+        torch._check(size == equals.setdefault(_hint(size), size))
+
+    def stand_in(slot: str, x: Tensor) -> Tensor:
+        if all(type(each) is int for each in (*x.shape, *x.stride())):
+            return x
+        form = [list(map(_hint, each)) for each in (x.shape, x.stride())]
+        return x.detach().new_empty_strided(*form).requires_grad_(x.requires_grad)
+
+    numbers = {name: float(x) if isinstance(x, torch.SymFloat) else _hint(x) for name, x in arguments.items()}
+    return map_slots(numbers, stand_in)
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
