@@ -68,14 +68,15 @@ def load_case(path: Path) -> tuple[Case, dict[str, Any]]:
         raise InvalidInput(f"{path}: {error}") from None
     except OSError as error:
         raise InvalidInput(f"{path}: cannot be read: {error.strerror or error}.") from None
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise InvalidInput(f"{path}: not a whole case file ({type(error).__name__}: {error}).") from None
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+    if path.exists() and not path.is_file():
+        raise InvalidInput("cannot be read: it is not a file.")
     if path.stat().st_size > LARGEST_FILE:
         raise InvalidInput(f"the file is larger than the limit of {LARGEST_FILE >> 30} GiB.")
-    content = path.read_bytes()
     with safetensors.safe_open(path, "np") as file:
         metadata = file.metadata() or {}
     if _KEY not in metadata:
@@ -83,7 +84,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
     header = json.loads(metadata[_KEY])
     if header["format"] != FORMAT:
         raise InvalidInput(f"its format is {header['format']!r}; this version reads format {FORMAT}. Upgrade refimpl.")
-    parts = safetensors.deserialize(content)
+    parts = safetensors.deserialize(path.read_bytes())
     return header, {name: np.frombuffer(t["data"], _DTYPES[t["dtype"]]).reshape(t["shape"]) for name, t in parts}
 
 
@@ -110,6 +111,8 @@ def _decode_call(call: Mapping[str, Any], tensors: Mapping[str, Array]) -> Case:
 
 def _check(case: Case) -> None:
     arrays = dict(slots(case._values))
+    if case._tiling and case._tiling.times < 1:
+        raise InvalidInput(f"its operands are repeated {case._tiling.times} times; it must be at least once.")
     for name in {*case._views, *case._same, *case._requires_grad} - arrays.keys():
         raise InvalidInput(f"it speaks of a tensor {name!r} that it does not hold.")
     for slot, array in arrays.items():

@@ -1,5 +1,7 @@
 """`accel validate`."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +14,6 @@ from accel.commands.shared import (
     Allow,
     Axis,
     Clobber,
-    Device,
     Dtype,
     Examples,
     Isolate,
@@ -27,17 +28,23 @@ from accel.commands.shared import (
     usage_errors,
 )
 from accel.flags import parse_limit_flags, words
+from accel.reports.html_report import as_html
 from accel.reports.json_report import as_json
-from accel.reports.terminal import progress_bar, show
+from accel.reports.junit_report import as_junit
+from accel.reports.terminal import show
+from accel.validation.cluster import connect
 from accel.validation.settings import DEFAULT_EXAMPLES, DEFAULT_TIMEOUT, parse_settings
 from accel.validation.worker import warm_up
-from refimpl.files import check_writable, write_atomically
+from refimpl.errors import InvalidInput
+from refimpl.files import check_writable, write_atomically, writing
 
 
 def validate(
     target: Target = None,
     op: Op = None,
-    device: Device = None,
+    device: Annotated[
+        list[str] | None, typer.Option(help="Any that torch takes. Several of a type share the work.")
+    ] = None,
     dtype: Dtype = None,
     axis: Axis = None,
     layout: Layout = None,
@@ -55,30 +62,52 @@ def validate(
         bool, typer.Option("--forbid-torch", help="Calling torch's own operator is a finding.")
     ] = False,
     jobs: Annotated[int | None, typer.Option(help="Processes that share the work, a kernel and dtype each.")] = None,
+    scheduler: Annotated[str | None, typer.Option(help="The address of a Dask cluster to run on.")] = None,
     known: Annotated[Path | None, typer.Option(help="A TOML list of accepted findings, which do not fail.")] = None,
     json: Json = None,
+    junit: Annotated[Path | None, typer.Option(help="Also write it as JUnit XML, for CI.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write it as one HTML page, with heat maps.")] = None,
 ) -> None:
     """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
     with usage_errors():
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
         settings = parse_settings(
-            seed=seed, suites=words(suite), examples=examples, timeout=timeout, jobs=jobs, known=known, **flags
+            seed=seed,
+            suites=words(suite),
+            examples=examples,
+            timeout=timeout,
+            jobs=jobs,
+            known=known,
+            scheduler=scheduler,
+            **flags,
         )
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
-        if json:
-            check_writable(json, "the report")
-        if isolate:
+        _check_outputs([path for path in (json, junit, html) if path], known)
+        if isolate and not scheduler:
             warm_up()
-        from accel.validation.campaign import Interrupted, run_campaign
-        from accel.validation.selection import select
+        with connect(scheduler) as cluster:
+            from accel.validation.campaign import Interrupted
+            from accel.validation.entry import run_request
 
-        kernels = select(target, words(op) or [], device, limits)
+            try:
+                settings = replace(settings, heat_maps=html is not None)
+                report = run_request(target, words(op) or [], words(device), limits, settings, cluster)
+            except Interrupted as interrupted:
+                report = interrupted.report
         try:
-            with progress_bar(enabled=isolate) as progress:
-                report = run_campaign(kernels, settings, progress)
-        except Interrupted as interrupted:
-            report = interrupted.report
-    if json:
-        write_atomically(json, as_json(report))
-    show(report, Console())
+            for path, render in ((json, as_json), (junit, as_junit), (html, as_html)):
+                if path:
+                    with writing(path, "the report"):
+                        write_atomically(path, render(report))
+        finally:
+            show(report, Console())
     raise typer.Exit(INTERRUPTED if report._interrupted else STATUSES[report._status])
+
+
+def _check_outputs(paths: list[Path], known: Path | None) -> None:
+    taken = {os.path.realpath(known)} if known else set()
+    for path in paths:
+        check_writable(path, "the report")
+        if os.path.realpath(path) in taken:
+            raise InvalidInput(f"{path} is named twice; each report needs a file of its own.")
+        taken.add(os.path.realpath(path))

@@ -20,7 +20,7 @@ def as_json(report: Report) -> bytes:
         "suites": report._suites,
         "strict": report._strict,
         "seconds": round(report._seconds, 2),
-        "versions": {"python": platform.python_version(), "torch": version("torch")},
+        "versions": versions(),
         "results": [_cell(cell) for cell in report._cells],
         "findings": [_finding(each) for each in report.findings],
         "warnings": [_finding(each) for each in report.warnings],
@@ -28,6 +28,10 @@ def as_json(report: Report) -> bytes:
         "stale": report.stale,
     }
     return json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), "torch": version("torch")}
 
 
 def _cell(cell: Cell) -> dict[str, Any]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accel.reports.heat_map import HeatMap
 from accel.reports.text import printable
 from refimpl.case import Case
+from refimpl.dtypes import FORMATS
 
 if TYPE_CHECKING:
     from accel.validation.known_file import Entry
@@ -37,6 +39,7 @@ class Finding:
     _tags: tuple[str, ...] = ()
     _is_error: bool = True
     _entry: "Entry | None" = None  # the known failure that would accept it
+    _heat_map: HeatMap | None = None
 
     @property
     def _level(self) -> str:
@@ -82,6 +85,13 @@ class Cell:
     def status(self) -> str:
         return "fail" if self.errors else "known" if self.known else "pass" if self.evidence else "nothing judged"
 
+    @property
+    def word(self) -> str:
+        """The status as a support table has it."""
+        if self.status == "pass" and self.warnings:
+            return "warn"
+        return "refused" if self.status == "nothing judged" and self.refused else self.status
+
     def count(self, space: "Space", planned: "Planned", outcome: "Outcome") -> None:
         if outcome.status == "untested":
             self.untested[outcome.text] += 1
@@ -108,6 +118,10 @@ class Cell:
             self.spread = self.spread if verdict.spread is None else max(self.spread or 0.0, verdict.spread)
 
 
+def is_judged(row: list[Cell]) -> bool:
+    return any(cell.status != "nothing judged" for cell in row)
+
+
 @dataclass(repr=False)
 class Report:
     """`findings` are errors and `warnings` and `known` are not. `str()` gives what the command line prints."""
@@ -131,12 +145,23 @@ class Report:
 
     @property
     def _status(self) -> str:
-        judged = {(cell.op, cell.kernel) for cell in self._cells if cell.evidence or cell.known}
         if self.findings:
             return "fail"
         if self._interrupted:
             return "interrupted"
-        return "pass" if judged and all((cell.op, cell.kernel) in judged for cell in self._cells) else "nothing judged"
+        return "pass" if self._cells and all(map(is_judged, self._rows.values())) else "nothing judged"
+
+    @property
+    def _rows(self) -> dict[tuple[str, str, str], list[Cell]]:
+        """The cells of each operator, kernel and device."""
+        rows: dict[tuple[str, str, str], list[Cell]] = {}
+        for cell in self._cells:
+            rows.setdefault((cell.op, cell.kernel, cell.device), []).append(cell)
+        return rows
+
+    @property
+    def _dtypes(self) -> list[str]:
+        return [dtype for dtype in FORMATS if any(cell.dtype == dtype for cell in self._cells)]
 
     def _add(self, finding: Finding, cells: list[Cell]) -> None:
         """File a finding, and count it in those of its kernel's cells that it is about."""

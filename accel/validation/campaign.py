@@ -2,32 +2,34 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from accel.devices import device_type
 from accel.registry import BUILT_IN, Kernel
 from accel.reports.report import Report
+from accel.validation.cluster import Cluster
 from accel.validation.jobs import cores, in_processes
 from accel.validation.kernel_run import KernelRun
 from accel.validation.known import Ledger
 from accel.validation.parcel import Parcel
+from accel.validation.planning import plan_runs
 from accel.validation.settings import Settings
 from accel.validation.shipping import wrap
 from accel.validation.trial import Outcome
 from accel.validation.units import Assignment, Unit
 from accel.validation.worker import Worker, warm_up
 from refimpl.errors import InvalidInput
-from refimpl.generation.chance import draw_recipes
-from refimpl.generation.plan import Planned, plan
+from refimpl.generation.plan import Planned
 from refimpl.generation.settling import cost
-from refimpl.generation.space import Recipe, Space
 
-LARGEST_COST = 1 << 32
 _MOST_UNASKED, _FEW_UNITS = 4, 8
 
 Progress = Callable[[str, int, int], None]  # what is going on, cases done, cases in all
 Watch = Callable[[Planned, Outcome], None]
+Executor = Callable[[Sequence[Parcel]], Generator[tuple[int, Any], None, None]]
 
 
 class Interrupted(KeyboardInterrupt):
@@ -53,26 +55,24 @@ def run_campaign(
     settings: Settings,
     progress: Progress | None = None,
     watch: Watch | None = None,
+    cluster: Cluster | None = None,
 ) -> Report:
     """Validate each kernel on its device. `watch` is shown the outcome of every planned case, and rules out jobs."""
     report = Report(settings.seed, settings.suites, settings.strict, _has_list=settings.known is not None)
     started, runs = time.monotonic(), []
     try:
-        if settings.isolate:
+        if settings.isolate and not cluster:
             warm_up()
-        runs = _plan(kernels, settings)
+        runs = plan_runs(kernels, settings)
         units = [unit for run in runs for unit in run.units]
         counter = _Counter(progress, sum(len(unit.cases) for unit in units))
         # The worker needs the other cores meanwhile, and small products gain nothing from threads.
         with threadpool_limits(1, "blas"):
-            jobs = min(settings.jobs or _usual_jobs(runs, settings), len(units))
-            if is_shared := jobs > 1 and watch is None:
-                _run_side_by_side(runs, jobs, counter)
-            for run in runs:
-                if not is_shared:
-                    _run_here(run, counter, watch)
-                counter.show(f"{run.title} · shrinking")
-                run.explain()
+            if cluster:
+                _run_on_cluster(runs, cluster, counter)
+            else:
+                for device in dict.fromkeys(run.device for run in runs):
+                    _run_on_device([run for run in runs if run.device == device], counter, watch)
     except KeyboardInterrupt:
         report._interrupted = True
         raise Interrupted(report) from None
@@ -85,6 +85,29 @@ def run_campaign(
         report.stale = ledger.stale()
         report._seconds = time.monotonic() - started
     return report
+
+
+def _run_on_device(runs: Sequence[KernelRun], counter: _Counter, watch: Watch | None) -> None:
+    """Other devices of its type share the cases. Failures are explained on this one."""
+    settings, device = runs[0].settings, runs[0].device
+    alike = [each for each in settings.devices if device_type(each) == device_type(device)] or [device]
+    jobs = min(max(settings.jobs or _usual_jobs(runs, settings), len(alike)), sum(len(run.units) for run in runs))
+    if is_shared := jobs > 1 and watch is None:
+        _share(runs, lambda tasks: in_processes(tasks, (alike * jobs)[:jobs]), counter)
+    for run in runs:
+        if not is_shared:
+            _run_here(run, counter, watch)
+        counter.show(f"{run.title} · shrinking")
+        run.collect().explain()
+
+
+def _run_on_cluster(runs: Sequence[KernelRun], cluster: Cluster, counter: _Counter) -> None:
+    """Failures are explained there too, so this machine needs no device."""
+    _share(runs, cluster.run, counter)
+    counter.show("shrinking")
+    failed = [run for run in runs if run.collect().is_needed]
+    for index, faults in cluster.run([_task(run, run.inquiry.portable()) for run in failed]):
+        failed[index].inquiry.adopt(faults)
 
 
 def _usual_jobs(runs: Sequence[KernelRun], settings: Settings) -> int:
@@ -103,11 +126,11 @@ def _run_here(run: KernelRun, counter: _Counter, watch: Watch | None) -> None:
                 watch(unit.cases[record.position], record.outcome)
 
 
-def _run_side_by_side(runs: Sequence[KernelRun], jobs: int, counter: _Counter) -> None:
+def _share(runs: Sequence[KernelRun], execute: Executor, counter: _Counter) -> None:
     """The dearest units go first, so that no job is left with one at the end."""
     work = [(run, unit) for run in runs for unit in run.units]
     work.sort(key=lambda pair: -sum(cost(pair[1].space, each.recipe) for each in pair[1].cases))
-    with contextlib.closing(in_processes([_assignment(*pair) for pair in work], jobs)) as records:
+    with contextlib.closing(execute([_assignment(*pair) for pair in work])) as records:
         for index, record in records:
             run, unit = work[index]
             run.note(unit, record)
@@ -117,34 +140,11 @@ def _run_side_by_side(runs: Sequence[KernelRun], jobs: int, counter: _Counter) -
 def _assignment(run: KernelRun, unit: Unit) -> Parcel:
     worker = run.examiner.runner
     assert isinstance(worker, Worker)
+    return _task(run, Assignment(unit, worker, run.settings.timeout))
+
+
+def _task(run: KernelRun, content: object) -> Parcel:
     try:
-        return wrap(Assignment(unit, worker, run.settings.timeout))
+        return wrap(content)
     except Exception as error:
         raise InvalidInput(f"{run.kernel.name}'s `where` cannot be sent to a job ({error}). Use one job.") from None
-
-
-def _plan(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list[KernelRun]:
-    spaces = [[Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes] for kernel, _ in kernels]
-    examples = settings.examples * ("core" in settings.suites)
-    drawn = iter(draw_recipes([space for own in spaces for space in own], examples, settings.seed))
-    runs = []
-    for (kernel, device), own in zip(kernels, spaces):
-        units = [_unit(space, device, settings, next(drawn)) for space in own]
-        if "core" in settings.suites and not any(unit.cases for unit in units):
-            named = ", ".join([*(f"axes[{a!r}]" for a in kernel.limits.axes), *(c.name for c in kernel.limits.where)])
-            raise InvalidInput(
-                f"no call of {kernel.operator.name} was found that meets the limits: check {named or 'options'}."
-            )
-        runs.append(KernelRun(kernel, device, units, settings))
-    return runs
-
-
-def _unit(space: Space, device: str, settings: Settings, drawn: Sequence[Recipe]) -> Unit:
-    cases = plan(space, settings.suites, settings.seed, on_accelerator=not device.startswith("cpu"))
-    if large := next((each for each in cases if cost(space, each.recipe) > LARGEST_COST), None):
-        sizes = ", ".join(f"{axis}={large.recipe[axis]}" for axis in space.free_axes)
-        raise InvalidInput(
-            f"the limits on axes ask for a case with {sizes}: more than the {LARGEST_COST:,} numbers that the "
-            "oracle takes on. Give a range, whose far end need not be tried."
-        )
-    return Unit.of(space, cases + [Planned(recipe, "core", "random") for recipe in drawn])

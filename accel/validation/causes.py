@@ -9,7 +9,7 @@ from refimpl.generation.space import Recipe, Space
 # What an identity can begin with. Lists of known failures use these words.
 IDENTITIES = (
     *("layout", "alignment", "alias", "shape", "members", "option", "nonfinite", "history", "unrepeatable"),
-    *("empty", "one", "residue", "beyond", "unequal", "ndim", "huge", "grad", "requires_grad", "no_grad"),
+    *("empty", "one", "residue", "beyond", "size", "unequal", "ndim", "huge", "grad", "requires_grad", "no_grad"),
     *("variant", "multiple", "allowance", "unwritten", "overread", "overrun", "clobber", "fallback"),
 )
 

@@ -1,15 +1,19 @@
 """`accel.validate`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from accel.devices import device_type
 from accel.reports.report import Report
 from accel.reports.terminal import progress_bar
 from accel.validation.campaign import run_campaign
+from accel.validation.cluster import Cluster, connect
 from accel.validation.loading import stop_if_loading
-from accel.validation.selection import select
-from accel.validation.settings import parse_settings
+from accel.validation.selection import Target, named_devices, select
+from accel.validation.settings import Settings, parse_settings
+from refimpl.errors import InvalidInput
 
 
 def validate(
@@ -34,6 +38,7 @@ def validate(
     forbid_torch: bool = False,
     jobs: int | None = None,
     known: str | os.PathLike[str] | None = None,
+    scheduler: str | None = None,
 ) -> Report:
     """Find out whether a kernel computes `op`, and if it does not, why.
 
@@ -52,7 +57,25 @@ def validate(
         forbid_torch=forbid_torch,
         jobs=jobs,
         known=known,
+        scheduler=scheduler,
     )
-    kernels = select(kernel, [] if op is None else [op], device, limits | {"grad": grad, "clobbers": clobbers})
-    with progress_bar(enabled=isolate) as progress:
-        return run_campaign(kernels, settings, progress)
+    limits |= {"grad": grad, "clobbers": clobbers}
+    with connect(settings.scheduler) as cluster:
+        return run_request(kernel, [] if op is None else [op], device, limits, settings, cluster)
+
+
+def run_request(
+    target: Target,
+    ops: Sequence[str],
+    device: Any,
+    limits: Mapping[str, Any],
+    settings: Settings,
+    cluster: Cluster | None,
+) -> Report:
+    remote = cluster.devices() if cluster else None
+    devices = named_devices(device, remote)
+    if not settings.isolate and len(devices) > len(set(map(device_type, devices))):
+        raise InvalidInput("devices of one type share the work as jobs, which isolate=False rules out.")
+    kernels = select(target, ops, devices, limits, remote)
+    with progress_bar(enabled=settings.isolate) as progress:
+        return run_campaign(kernels, replace(settings, devices=devices), progress, cluster=cluster)

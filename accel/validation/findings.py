@@ -102,5 +102,6 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
         replay=shlex.join(["accel", "replay", str(path)]) + " TARGET" * (kernel.target is None),
         script=script,
         _tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
+        _heat_map=fault.heat_map,
         _entry=entry,
     )

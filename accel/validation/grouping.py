@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from accel.reports.heat_map import HeatMap
 from accel.validation.causes import HUGE, Cause
 from accel.validation.diagnosis import diagnose
 from accel.validation.experiments import CLEAR, Experiments, Failure
@@ -31,6 +32,7 @@ class Fault:
     failures: list[Failure] = field(default_factory=list)
     note: str = ""
     rechecks: int = 0
+    heat_map: HeatMap | None = None
 
     @property
     def identities(self) -> set[str]:

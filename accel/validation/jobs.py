@@ -1,9 +1,10 @@
-"""Running units of work side by side, in processes on this machine.
+"""Running tasks side by side, in processes on this machine.
 
-An executor takes assignments and yields each one's records in order, as (its index, a record). Each process here has
-the oracle, and starts kernels' workers of its own.
+A task is a parcel whose content has `run(device)`, which yields its answers. An executor takes tasks and yields each
+one's answers in order, as (its index, an answer). Each job has the oracle, and starts kernels' workers of its own.
 """
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -17,7 +18,6 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from accel.validation.parcel import Parcel
-from accel.validation.units import Assignment, Record
 from accel.validation.worker import python_command, warm_up
 from refimpl.errors import InvalidInput
 
@@ -26,68 +26,78 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_processes(assignments: Sequence[Parcel], jobs: int) -> Generator[tuple[int, Record], None, None]:
-    """Closing the generator ends every process."""
-    waiting = deque(enumerate(assignments))
-    processes: dict[Any, subprocess.Popen[bytes]] = {}
-    busy: dict[Any, int] = {}
+class Job:
+    """A process that runs one task at a time."""
 
-    def assign(connection: Connection) -> None:
+    def __init__(self, path: Sequence[str] = ()) -> None:
+        """`path` has further folders to import from."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            code = f"sys.path += {list(path)!r}; from accel.validation.jobs import serve; serve({theirs.fileno()})"
+            # In a session of its own, since Ctrl-C is the parent's to handle.
+            self.process = subprocess.Popen(
+                python_command(code), pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, start_new_session=True
+            )
+        self.connection = Connection(ours.detach())
+
+    def assign(self, task: Parcel, device: str | None = None) -> None:
+        with contextlib.suppress(OSError):  # if it has died, `receive` says so
+            self.connection.send((task, device))
+
+    def receive(self) -> Any:
+        """The task's next answer, or None after its last."""
+        try:
+            answer = self.connection.recv()
+        except (EOFError, OSError):
+            status = self.process.wait()
+            raise InvalidInput(f"a job ended with status {status}. If memory ran out, use fewer jobs.") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self.process.kill()  # its host then ends its worker, and itself
+        self.process.communicate()
+        self.connection.close()
+
+
+def in_processes(tasks: Sequence[Parcel], devices: Sequence[str]) -> Generator[tuple[int, Any], None, None]:
+    """A job for each of `devices`, which may repeat. Closing the generator ends every process."""
+    waiting = deque(enumerate(tasks))
+    busy: dict[Any, tuple[Job, str, int]] = {}
+
+    def assign(job: Job, device: str) -> None:
         if waiting:
-            busy[connection], parcel = waiting.popleft()
-            connection.send(parcel)
+            index, task = waiting.popleft()
+            busy[job.connection] = job, device, index
+            job.assign(task, device)
 
-    try:
-        for _ in range(min(jobs, len(waiting))):
-            processes.update([_start()])
-        for connection in processes:
-            assign(connection)
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(contextlib.closing(Job())) for _ in devices[: len(tasks)]]
+        for job, device in zip(jobs, devices):
+            assign(job, device)
         while busy:
-            ready: list[Any] = wait(list(busy))
-            for connection in ready:
-                if (record := _receive(connection, processes[connection])) is not None:
-                    yield busy[connection], record
+            for connection in wait(list(busy)):
+                job, device, index = busy[connection]
+                if (answer := job.receive()) is not None:
+                    yield index, answer
                 else:
                     del busy[connection]
-                    assign(connection)
-    finally:
-        for connection, process in processes.items():
-            process.kill()  # its host then ends its worker, and itself
-            process.communicate()
-            connection.close()
-
-
-def _start() -> tuple[Connection, "subprocess.Popen[bytes]"]:
-    ours, theirs = socket.socketpair()
-    with theirs:
-        command = python_command(f"from accel.validation.jobs import serve; serve({theirs.fileno()})")
-        # In a session of its own, since Ctrl-C is the parent's to handle.
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.PIPE, start_new_session=True)
-    return Connection(ours.detach()), process
-
-
-def _receive(connection: Connection, process: "subprocess.Popen[bytes]") -> Record | None:
-    try:
-        answer = connection.recv()
-    except (EOFError, OSError):
-        raise InvalidInput(f"a job ended with status {process.wait()}. If memory ran out, use fewer jobs.") from None
-    if isinstance(answer, Exception):
-        raise answer
-    return answer  # type: ignore[no-any-return]
+                    assign(job, device)
 
 
 def serve(channel: int) -> None:
-    """Answer each assignment with its records, and then None."""
+    """Answer each task with what it yields, and then None."""
     os.set_inheritable(channel, False)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     warm_up()
     connection = Connection(channel)
     try:
         while True:
-            assignment: Assignment = connection.recv().open()
+            task, device = connection.recv()
             with threadpool_limits(1, "blas"):
-                for record in assignment.run():
-                    connection.send(record)
+                for answer in task.open().run(device):
+                    connection.send(answer)
             connection.send(None)
     except (EOFError, ConnectionError):
         return

@@ -134,6 +134,6 @@ def _was_tried(cause: str, cell: Cell) -> bool:
         "residue": any(size % 2 and size > 1 for size in sizes),
         "beyond": name.isdecimal() and max(sizes, default=0) > int(name),
     }
-    knob = {"option": name, "unequal": name, "shape": cause, "ndim": "ndim"}.get(kind)
+    knob = {"option": name, "unequal": name, "size": name, "shape": cause, "ndim": "ndim"}.get(kind)
     knob = "grad" if "grad" in kind else knob
     return len(cell.tried.get(knob, ())) > 1 if knob else needs.get(kind, True)

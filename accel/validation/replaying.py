@@ -7,6 +7,7 @@ from typing import Any
 
 from accel.devices import usable_device
 from accel.registry import Kernel, make_kernel
+from accel.validation.capacity import check_case
 from accel.validation.runners import make_runner
 from accel.validation.selection import find
 from accel.validation.settings import Settings
@@ -29,6 +30,7 @@ def replay(
     """The kernel, its device and how it did. Code that only the case names is announced before it is loaded."""
     case, about = load_case(path)
     place = str(usable_device(device or about.get("device", "cpu")))
+    check_case(case, place, str(path))
     if target is None:
         if not isinstance(target := about.get("target"), str):
             raise InvalidInput(f"{path} does not say where its kernel is. Give it as TARGET, for example file.py:name.")

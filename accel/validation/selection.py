@@ -4,9 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from accel.devices import present_devices, usable_device
+from accel.devices import device_type, present_devices, usable_device
 from accel.registry import BUILT_IN, Kernel, kernels_of, make_kernel, name_of_function, registered, why_unavailable
 from accel.validation.targets import as_function, load_target, target_of
 from refimpl.errors import InvalidInput, listing
@@ -16,11 +14,15 @@ from refimpl.operators import all_operators, find_operator
 Target = str | Callable[..., Any] | None
 
 
-def select(target: Target, ops: Sequence[str], device: Any, limits: Mapping[str, Any]) -> list[tuple[Kernel, str]]:
-    """Kernels and their devices. Those that the request does not fit are left out, but one must remain."""
-    if device is not None:
-        usable_device(device)  # before the target is imported, which may take long
-    return place(*gather(target, ops, limits), device)
+def select(
+    target: Target, ops: Sequence[str], device: Any, limits: Mapping[str, Any], remote: Sequence[str] | None = None
+) -> list[tuple[Kernel, str]]:
+    """Kernels and their devices. Those that the request does not fit are left out, but one must remain.
+
+    `remote` has the types of device that a cluster's workers have, if the run is not on this machine.
+    """
+    devices = named_devices(device, remote)  # before the target is imported, which may take long
+    return place(*gather(target, ops, limits), devices, remote)
 
 
 def gather(target: Target, ops: Sequence[str], limits: Mapping[str, Any]) -> tuple[list[Kernel], str]:
@@ -41,13 +43,35 @@ def gather(target: Target, ops: Sequence[str], limits: Mapping[str, Any]) -> tup
     return kernels, label
 
 
-def place(kernels: Sequence[Kernel], label: str, device: Any) -> list[tuple[Kernel, str]]:
-    asked = None if device is None else usable_device(device)
-    placed = [(kernel, where) for kernel in kernels if (where := _device_for(kernel, asked))]
-    if not placed:
-        wanted = listing(dict.fromkeys(name for kernel in kernels for name in kernel.devices or ()), "or")
-        seen = f"not on {asked}" if asked else f"and this machine has only {listing(present_devices())}"
-        raise InvalidInput(f"{label} runs on the device {wanted}, {seen}.")
+def named_devices(given: Any, remote: Sequence[str] | None = None) -> tuple[str, ...]:
+    """Each device once, in the order given."""
+    names = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    if remote is None:
+        devices = [usable_device(name) for name in names]
+        return tuple({(each.type, each.index or 0): str(each) for each in devices}.values())
+    for name in names:
+        if (kind := device_type(name)) not in remote:
+            raise InvalidInput(f"device {str(name)!r} is not available; the cluster's workers have {listing(remote)}.")
+        if ":" in str(name):
+            raise InvalidInput(f"device {str(name)!r}: each of a cluster's workers has its own, so give only {kind!r}.")
+    return tuple(dict.fromkeys(map(device_type, names)))
+
+
+def place(
+    kernels: Sequence[Kernel], label: str, device: Any, remote: Sequence[str] | None = None
+) -> list[tuple[Kernel, str]]:
+    """On the first device of each type that was asked for, or else on the best that each kernel runs on."""
+    firsts: dict[str, str] = {}
+    for name in named_devices(device, remote):
+        firsts.setdefault(device_type(name), name)
+    placed = []
+    for choice in [[name] for name in firsts.values()] or [remote or present_devices()]:
+        own = [(kernel, where) for kernel in kernels if (where := _device_for(kernel, choice))]
+        if not own:
+            wanted = listing(dict.fromkeys(name for kernel in kernels for name in kernel.devices or ()), "or")
+            seen = "not on" if firsts else f"and {'the cluster' if remote else 'this machine'} has only"
+            raise InvalidInput(f"{label} runs on the device {wanted}, {seen} {listing(choice)}.")
+        placed += own
     return [(_within_device(kernel, where), where) for kernel, where in placed]
 
 
@@ -75,11 +99,8 @@ def _narrowed(kernels: list[Kernel], limits: Mapping[str, Any]) -> list[Kernel]:
     return kept
 
 
-def _device_for(kernel: Kernel, asked: torch.device | None) -> str | None:
-    """The device that was asked for, or else the best that the kernel runs on."""
-    if asked is not None:
-        return str(asked) if kernel.runs_on(asked.type) else None
-    return next((name for name in present_devices() if kernel.runs_on(name)), None)
+def _device_for(kernel: Kernel, choice: Sequence[str]) -> str | None:
+    return next((name for name in choice if kernel.runs_on(device_type(name))), None)
 
 
 def _within_device(kernel: Kernel, device: str) -> Kernel:

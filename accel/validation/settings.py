@@ -29,6 +29,9 @@ class Settings:
     folder: Path = Path(".accel/failures")
     environment: Mapping[str, str] = field(default_factory=dict)  # further variables for the worker
     known: KnownList | None = None
+    scheduler: str | None = None
+    devices: tuple[str, ...] = ()  # all that were named; those of one type share its work
+    heat_maps: bool = False  # they take further runs of the kernel
 
 
 def parse_settings(
@@ -42,6 +45,7 @@ def parse_settings(
     forbid_torch: bool = False,
     jobs: int | None = None,
     known: Any = None,
+    scheduler: str | None = None,
 ) -> Settings:
     """A seed that is not given is drawn afresh, so that no kernel can be fitted to the cases."""
     names = DEFAULT_SUITES if suites is None else (suites,) if isinstance(suites, str) else tuple(suites)
@@ -63,6 +67,20 @@ def parse_settings(
         raise InvalidInput(f"jobs={jobs!r}; it must be a whole number from 1 up.")
     if (jobs or 1) > 1 and not isolate:
         raise InvalidInput(f"jobs={jobs} needs processes of its own, which isolate=False rules out.")
+    if scheduler is not None and not (isinstance(scheduler, str) and scheduler.strip()):
+        raise InvalidInput(f"scheduler={scheduler!r}; it must be an address, such as tcp://127.0.0.1:8786.")
+    if scheduler and (jobs or not isolate):
+        raise InvalidInput("a scheduler's workers are the jobs, so it goes with neither jobs= nor isolate=False.")
     switches = bool(isolate), bool(forbid_torch)
     listed = None if known is None else load_known(known)
-    return Settings(int(seed), names, bool(strict), int(examples), min(timeout, 1e6), *switches, jobs, known=listed)
+    return Settings(
+        int(seed),
+        names,
+        bool(strict),
+        int(examples),
+        min(timeout, 1e6),
+        *switches,
+        jobs,
+        known=listed,
+        scheduler=scheduler,
+    )

@@ -71,7 +71,9 @@ class Assignment:
     worker: Worker  # not yet started
     timeout: float
 
-    def run(self) -> Iterator[Record]:
+    def run(self, device: str | None) -> Iterator[Record]:
+        """On `device`, which is of the type that the unit was planned for, or else on that one."""
+        self.worker.setup = replace(self.worker.setup, device=device or self.worker.setup.device)
         try:
             yield from (
                 record.light() for record in self.unit.run(Examiner(self.unit.space, self.worker, self.timeout))

@@ -1,0 +1,55 @@
+"""A report's summing up, in words: what was covered, what was not, and how the run ended."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from accel.reports.report import Cell, Report
+from refimpl.operators import find_operator
+
+USAGE = "Each figure is the largest share of the bound that was used. A last rounding alone can use nearly all."
+_MOST_REFUSALS = 3
+
+
+def remarks(report: Report) -> Iterator[str]:
+    rows, cells = report._rows, report._cells
+    if purposes := sum((cell.purposes for cell in cells), Counter[str]()):
+        yield "covered: " + ", ".join(f"{purpose} {count:,}" for purpose, count in purposes.items())
+    for (op, kernel, _), own in rows.items():
+        if len(rows) == 1 and (sizes := _sizes(own)):
+            yield f"sizes: {sizes}"
+        held = own[0].held
+        values = [each for each in held if "=" in each]
+        untested = [f"values other than {', '.join(values)}"] * bool(values) + [
+            each for each in held if "=" not in each
+        ]
+        untested += [
+            f"{what} ({count:,} cases)" for what, count in sum((c.untested for c in own), Counter[str]()).items()
+        ]
+        if untested:
+            yield f"untested in {op} · {kernel}: {'; '.join(untested)}"
+        for text, count in sum((cell.refusals for cell in own), Counter[str]()).most_common(_MOST_REFUSALS):
+            yield f"refused by {op} · {kernel}, {count:,} times: {text}"
+
+
+def _sizes(cells: list[Cell]) -> str:
+    tried: dict[str, set[Any]] = {axis: set() for axis in find_operator(cells[0].op).spec.axes}
+    for cell in cells:
+        for axis, sizes in tried.items():
+            sizes |= cell.tried.get(axis, set())
+    return ", ".join(f"{axis} {min(s)}" + f"–{max(s)}" * (len(s) > 1) for axis, s in tried.items() if s)
+
+
+def last_line(report: Report) -> str:
+    def counted(count: int, noun: str) -> str:
+        return f"{count:,} {noun}{'s' * (count != 1)}"
+
+    totals = {
+        name: sum(getattr(cell, name) for cell in report._cells)
+        for name in ("passed", "failed", "inconclusive", "refused")
+    }
+    cases = ", ".join(f"{count:,} {name}" for name, count in totals.items() if count) or "none"
+    found = f"{counted(len(report.findings), 'finding')}, {counted(len(report.warnings), 'warning')}"
+    found += f", {len(report.known):,} known, {len(report.stale):,} stale" * report._has_list
+    status = report._status.upper() + " (interrupted)" * (report._interrupted and report._status != "interrupted")
+    return f"{status}: {found}. Cases: {cases}. {report._seconds:.0f} s, seed {report.seed}."
