@@ -1,6 +1,7 @@
 """The kernels that are known, with what each says that it takes."""
 
 import importlib
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -8,8 +9,9 @@ from typing import Any, TypeVar
 from accel.calling import Convention, bound_options, hold_unsent, read_convention
 from accel.devices import device_type
 from accel.errors import BackendUnavailable
+from accel.installed import declared_modules
 from refimpl.calls import Call
-from refimpl.errors import InvalidInput, unknown
+from refimpl.errors import InvalidInput, listing, unknown
 from refimpl.limits import Limits, parse_limits
 from refimpl.operators import Operator, find_operator
 
@@ -29,6 +31,7 @@ class Kernel:
     devices: tuple[str, ...] | None = None
     priority: float | None = None
     target: str | None = None  # how the command line finds it again
+    only: str | None = None  # the one dtype to validate, which unlike a limit declares nothing
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_limits", hold_unsent(self.declared, self.convention, self.operator, self.name))
@@ -40,7 +43,7 @@ class Kernel:
 
     @property
     def dtypes(self) -> list[str]:
-        return self.limits.dtypes_for(self.operator, self.operator.spec.first, {})
+        return [self.only] if self.only else self.limits.dtypes_for(self.operator, self.operator.spec.first, {})
 
     def runs_on(self, device_type: str) -> bool:
         return self.devices is None or device_type in self.devices
@@ -138,15 +141,42 @@ def _is_redefined(old: Kernel, new: Kernel) -> bool:
     return not is_sibling or (old.declared, old.devices) == (new.declared, new.devices)
 
 
+def known_backends() -> list[str]:
+    """The backends that can be loaded by name: those built in, then those installed as packages."""
+    return [*BUILT_IN, *declared_modules(BUILT_IN)]
+
+
 def why_unavailable(backend: str) -> str | None:
-    """Load a built-in backend, and say why it cannot run here if it cannot."""
-    if backend in BUILT_IN and backend not in _UNAVAILABLE:
-        try:
+    """Load a built-in or installed backend, and say why it cannot run here if it cannot."""
+    if backend not in _UNAVAILABLE and backend in known_backends():
+        _UNAVAILABLE[backend] = _load(backend)
+    if reason := _UNAVAILABLE.get(backend):
+        return reason
+    # Not remembered, since the package may be in the middle of its import.
+    if backend not in BUILT_IN and backend in _UNAVAILABLE and all(each.backend != backend for each in _KERNELS):
+        return f"{listing(declared_modules(BUILT_IN)[backend])} registers no kernel with backend={backend!r}"
+    return None
+
+
+def _load(backend: str) -> str | None:
+    """Why a backend fails to load, if it does. Whatever it had registered by then is withdrawn."""
+    before = registered()
+    try:
+        if backend in BUILT_IN:
             importlib.import_module(f"accel.backends.{backend}_backend").load()
-            _UNAVAILABLE[backend] = None
-        except (ImportError, BackendUnavailable) as error:
-            _UNAVAILABLE[backend] = str(error)
-    return _UNAVAILABLE.get(backend)
+        else:
+            for module in declared_modules(BUILT_IN)[backend]:
+                importlib.import_module(module)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # a package may well call sys.exit when it finds no driver
+        others = set(known_backends()) - {backend}
+        _KERNELS[:] = [k for k in _KERNELS if k.backend in others or (k in before and k.backend != backend)]
+        DECISIONS.clear()
+        if isinstance(error, BackendUnavailable) and str(error):
+            return str(error)
+        return " ".join("".join(traceback.format_exception_only(error)).split())
+    return None
 
 
 def kernels_of(backend: str) -> list[Kernel]:
@@ -159,7 +189,12 @@ def kernels_of(backend: str) -> list[Kernel]:
 
 
 def backend_names() -> list[str]:
-    return list(dict.fromkeys([*BUILT_IN, *(str(kernel.backend) for kernel in _KERNELS)]))
+    return list(dict.fromkeys([*known_backends(), *(str(kernel.backend) for kernel in _KERNELS)]))
+
+
+def load_all() -> dict[str, str]:
+    """Load every backend, and return those that cannot run here, each with the reason."""
+    return {name: reason for name in known_backends() if (reason := why_unavailable(name))}
 
 
 def registered() -> list[Kernel]:

@@ -10,16 +10,16 @@ from refimpl.errors import InvalidInput
 
 def list_kernels(target: Target = None) -> None:
     """Show the kernels and their limits; with TARGET, only its own."""
-    from accel.registry import BUILT_IN, why_unavailable
+    from accel.registry import load_all, registered
     from accel.reports.support import support_table
     from accel.validation.selection import find
 
     with usage_errors():
-        kernels, _ = find(target)
+        unavailable = load_all() if target is None else {}
+        kernels = registered() if target is None else find(target)[0]
         if callable(kernels):
             raise InvalidInput(f"{target} is not registered, so it has no limits to show.")
     console = Console()
     show_table(console, support_table(kernels))
-    for name in BUILT_IN if target is None else ():
-        if reason := why_unavailable(name):
-            say(console, printable(f"{name} is unavailable: {reason}"))
+    for name, reason in unavailable.items():
+        say(console, printable(f"{name} is unavailable: {reason}"))
