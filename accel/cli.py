@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from accel.commands import bench, listing, replay, score, validate
+from accel.commands import bench, listing, replay, score, validate, vectors
 
 app = typer.Typer(
     help="Check kernels against the truth, with no reference, inputs or tolerance of your own.",
@@ -19,6 +19,8 @@ app.command()(replay.replay)
 app.command("list")(listing.list_kernels)
 app.command()(bench.bench)
 app.command()(score.score)
+app.command()(vectors.export)
+app.command()(vectors.judge)
 
 
 def main() -> None:

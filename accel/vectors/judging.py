@@ -1,0 +1,78 @@
+"""The full verdict on a folder of output files. The truth is derived again from the inputs, variances included."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import safetensors
+import safetensors.numpy
+
+from accel.validation.answer_key import AnswerKey
+from accel.vectors.manifest import Manifest, Vector, file_of
+from refimpl.case import Case
+from refimpl.case_file import load_case
+from refimpl.checking import allowance_note, curing_allowance
+from refimpl.dtypes import Array, name_of
+from refimpl.errors import InvalidInput, listing
+from refimpl.expectation import Truth
+
+_HEADER_ROOM = 1 << 20  # bytes
+
+
+class Ruling(NamedTuple):
+    name: str
+    case: Case
+    status: Literal["pass", "inconclusive", "warn", "fail"]
+    lines: tuple[str, ...] = ()
+    usage: float = 0.0
+    is_evidence: bool = False  # whether it passed with something to judge
+
+
+class _Malformed(Exception):
+    """An output file is not what the manifest asks for."""
+
+
+def judge_outputs(folder: Path, manifest: Manifest, outputs: Path, *, strict: bool) -> Iterator[Ruling]:
+    if not outputs.is_dir():
+        raise InvalidInput(f"{outputs} is not a folder. It must hold NAME.safetensors for each vector.")
+    for vector in manifest.vectors:
+        case, _ = load_case(file_of(folder / "inputs", vector.name))
+        yield _rule(vector, AnswerKey(case), file_of(outputs, vector.name), manifest.allow, strict)
+
+
+def _rule(vector: Vector, key: AnswerKey, path: Path, allow: frozenset[str], strict: bool) -> Ruling:
+    truths = key.truths(allow)
+    try:
+        results = _read(path, truths)
+        _check_form(results, truths, key)
+    except _Malformed as error:  # in any suite
+        return Ruling(vector.name, key.case, "fail", (str(error),))
+    verdict = key.judge(results, allow)
+    if verdict.status != "fail":
+        is_evidence = verdict.ok and any(each.judged for each in verdict._outputs)
+        return Ruling(vector.name, key.case, verdict.status, (), verdict.usage, is_evidence)
+    lines = [each.text for each in verdict._outputs if each.status == "fail"]
+    if cure := curing_allowance(lambda more: key.judge(results, more), allow):
+        lines.append(allowance_note(cure))
+    return Ruling(vector.name, key.case, "warn" if vector.suite == "extreme" and not strict else "fail", tuple(lines))
+
+
+def _read(path: Path, truths: Mapping[str, Truth]) -> dict[str, Array]:
+    most = _HEADER_ROOM + sum(truth.value.nbytes for truth in truths.values())
+    try:
+        if path.stat().st_size > most:
+            raise _Malformed(f"{path} is larger than its outputs can be, at most {most:,} bytes")
+        return safetensors.numpy.load_file(path)
+    except FileNotFoundError:
+        raise _Malformed(f"{path} is missing") from None
+    except (OSError, safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise _Malformed(f"{path} is not a whole safetensors file ({error})") from None
+
+
+def _check_form(results: Mapping[str, Array], truths: Mapping[str, Truth], key: AnswerKey) -> None:
+    if results.keys() != truths.keys():
+        raise _Malformed(f"the file holds {listing(sorted(results)) or 'no tensor'}; it must hold {listing(truths)}")
+    for slot, result in results.items():
+        seen, wanted = (name_of(result.dtype), result.shape), (key.dtypes[slot], truths[slot].value.shape)
+        if seen != wanted:
+            raise _Malformed(f"{slot} is {seen[0]} of shape {seen[1]}; it must be {wanted[0]} of shape {wanted[1]}")
