@@ -27,7 +27,7 @@ def workloads(large: bool) -> Iterator[Workload]:
     for layout, group in GROUPS.items():
         make = functools.partial(_projected, *((28, 1024, 12, 64) if large else (2, 64, 4, 32)), layout)
         yield Workload(f"qkv-{group}", layout, TRANSFORM, make, METHODS[TRANSFORM], DTYPES, ("qkv", "qkv_bias"))
-    sizes = [(64, 128, 12, 64), (32, 512, 12, 64)] if large else [(4, 32, 4, 16)]
+    sizes = [(64, 128, 12, 64), (32, 512, 12, 64), (128, 512, 12, 64)] if large else [(4, 32, 4, 16)]
     method, dtypes = METHODS[LAYER], ("bfloat16" if large else "float32",)
     for kind in ("dense", "padded", "nested"):
         for size, need_weights in ((size, need) for size in sizes for need in (False, True)):
