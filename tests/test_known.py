@@ -103,10 +103,11 @@ def test_each_key_narrows_an_entry(pasted, change, matches):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_list_is_read_as_people_save_and_type_it(encoding):
-    text = ENTRY + 'dtypes = ["BF16", "torch.half"]\ndevice = "CUDA"\n'
+    text = ENTRY + 'dtypes = ["BF16", "torch.half"]\ndevice = "CUDA"\nmessage = "no\xa0plan"\n'
     Path("known.toml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     (entry,) = load_known("known.toml").entries
     assert (entry.dtypes, entry.device, entry.reason) == (("bfloat16", "float16"), "cuda", "überholt")
+    assert entry.message == "no plan"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def connect(address: str | None) -> Iterator["Cluster | None"]:
     except ImportError:
         raise InvalidInput('a scheduler needs the `dask` extra: pip install "dask[distributed]".') from None
     try:
-        client = distributed.Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise InvalidInput(f"cannot reach a Dask scheduler at {address}: {error}") from None
     with contextlib.closing(Cluster(client, address)) as cluster:

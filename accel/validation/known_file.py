@@ -72,7 +72,9 @@ def _entry(table: Any, number: int) -> Entry:
                 raise unknown(kind, word, accepted)
         dtypes = entry.dtypes and tuple(map(parse_dtype, entry.dtypes))
         device = entry.device and entry.device.strip().lower()
-        return replace(entry, op=find_operator(entry.op).name, dtypes=dtypes, device=device)
+        message = entry.message and " ".join(entry.message.split())  # as a finding's is, whatever spaces were pasted
+        op = find_operator(entry.op.strip().lower()).name
+        return replace(entry, op=op, dtypes=dtypes, device=device, message=message)
 
 
 def _toml(value: str | tuple[str, ...]) -> str:

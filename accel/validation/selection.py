@@ -65,7 +65,7 @@ def place(
     for name in named_devices(device, remote):
         firsts.setdefault(device_type(name), name)
     placed = []
-    for choice in [[name] for name in firsts.values()] or [remote or present_devices()]:
+    for choice in [[name] for name in firsts.values()] or [list(remote or present_devices())]:
         own = [(kernel, where) for kernel in kernels if (where := _device_for(kernel, choice))]
         if not own:
             wanted = listing(dict.fromkeys(name for kernel in kernels for name in kernel.devices or ()), "or")
