@@ -74,7 +74,7 @@ class Cell:
     known: int = 0
     usage: float = 0.0  # over the cases that passed
     spread: float | None = None
-    findings: list[Finding] = field(default_factory=list)  # of every level
+    findings: list[Finding] = field(default_factory=list, compare=False, repr=False)  # of every level
     held: list[str] = field(default_factory=list)
     untested: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)

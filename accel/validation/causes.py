@@ -6,11 +6,11 @@ from typing import Any
 
 from refimpl.generation.space import Recipe, Space
 
-# What an identity can begin with. Lists of known failures use these words.
+# What an identity, or an allowance's tag, can begin with. Lists of known failures use these words.
 IDENTITIES = (
     *("layout", "alignment", "alias", "shape", "members", "option", "nonfinite", "history", "unrepeatable"),
     *("empty", "one", "residue", "beyond", "size", "unequal", "ndim", "huge", "grad", "requires_grad", "no_grad"),
-    *("variant", "multiple", "allowance", "unwritten", "overread", "overrun", "clobber", "fallback"),
+    *("variant", "multiple", "allow", "unwritten", "overread", "overrun", "clobber", "fallback"),
 )
 
 

@@ -1,6 +1,7 @@
 """Running tasks on a Dask cluster: the client's end. `cluster_worker` is the other."""
 
 import contextlib
+import logging
 import os
 import pickle
 import sys
@@ -106,7 +107,12 @@ class Cluster:
         if self.client.status == "running":
             with contextlib.suppress(OSError):
                 self.client.run(cluster_worker.release, self._campaign, on_error="ignore")
-        self.client.close()
+        log = logging.getLogger("distributed.client")
+        was_disabled, log.disabled = log.disabled, True  # after losing its scheduler, it logs pages of traceback here
+        try:
+            self.client.close()
+        finally:
+            log.disabled = was_disabled
 
 
 def _answers(result: bytes) -> Any:

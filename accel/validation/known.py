@@ -38,7 +38,7 @@ def entry_for(fault: Fault, kernel: Kernel, device: str, dtypes: tuple[str, ...]
 
 def _causes(fault: Fault) -> tuple[str, ...]:
     """The identities by which faults are told apart, and what else distinguishes those that have none."""
-    causes = {cause.identity for cause in fault.causes if cause.identity}
+    causes = {each.tag if each.identity == "allowance" else each.identity for each in fault.causes if each.identity}
     shown, operator = fault.shown, fault.shown.case._operator
     if shown.symptom == "wrong" and shown.wrong:
         if shown.wrong[0].worst is None and math.isinf(shown.wrong[0].usage):
