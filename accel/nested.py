@@ -9,7 +9,7 @@ from torch import Tensor
 from accel.backends.multi_head_layer import linear, project
 from accel.dispatch import dispatch, dispatcher
 from accel.packing import Packed, packed
-from accel.registry import BUILT_IN, registered
+from accel.registry import BUILT_IN, load_all, registered
 from refimpl.errors import InvalidInput
 from refimpl.operators import Operator, find_operator
 
@@ -107,6 +107,7 @@ def _is_built_in(operator: Operator, backend: str | None) -> bool:
     """Whether a built-in backend gets the call, and so may make it from its other kernels."""
     if backend is not None:
         return backend in BUILT_IN
+    load_all()
     return all(each.backend in BUILT_IN or each.priority is None for each in registered() if each.operator is operator)
 
 
