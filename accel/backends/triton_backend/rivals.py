@@ -1,4 +1,4 @@
-"""Where the `torch` backend is faster, so that dispatch should prefer it. docs/benchmarks.md has the measurements."""
+"""Where the `torch` backend is faster, so that dispatch should prefer it. docs/speed.md has the measurements."""
 
 import torch
 
