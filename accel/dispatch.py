@@ -140,7 +140,8 @@ def _traced(operator: Operator, arguments: Mapping[str, Any], device: torch.devi
 
 def _device(operator: Operator, arguments: Mapping[str, Any]) -> torch.device | None:
     device = None
-    for slot, tensor in tensors_of(operator, arguments).items():
+    nested = {name: x for name, x in arguments.items() if getattr(x, "is_nested", False)}  # they have no shape
+    for slot, tensor in (nested or tensors_of(operator, arguments)).items():
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.layout != torch.strided:
             seen = "a nested or sparse tensor" if isinstance(tensor, Tensor) else f"a {type(tensor).__name__}"
             raise InvalidInput(f"{operator.name}: {slot} is {seen}; it must be a dense torch tensor.")

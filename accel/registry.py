@@ -170,13 +170,19 @@ def _load(backend: str) -> str | None:
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # a package may well call sys.exit when it finds no driver
-        others = set(known_backends()) - {backend}
-        _KERNELS[:] = [k for k in _KERNELS if k.backend in others or (k in before and k.backend != backend)]
-        DECISIONS.clear()
+        _withdraw(backend, before)
         if isinstance(error, BackendUnavailable) and str(error):
             return str(error)
         return " ".join("".join(traceback.format_exception_only(error)).split())
+    if all(each.backend != backend for each in _KERNELS):  # `why_unavailable` says so
+        _withdraw(backend, before)
     return None
+
+
+def _withdraw(backend: str, before: list[Kernel]) -> None:
+    others = set(known_backends()) - {backend}
+    _KERNELS[:] = [k for k in _KERNELS if k.backend in others or (k in before and k.backend != backend)]
+    DECISIONS.clear()
 
 
 def kernels_of(backend: str) -> list[Kernel]:

@@ -207,6 +207,7 @@ def test_a_remembered_call_is_sent_its_own_tensors_and_plain_options():
         (torch.ones(2, 3).double(), "mixes float32 and float64"),
         (torch.ones(2, 3, device="meta"), "is on meta"),
         (torch.ones(2, 3).to_sparse(), "nested or sparse"),
+        (torch._nested_tensor_from_tensor_list([torch.ones(2), torch.ones(3)]), "nested or sparse"),
         (torch.ones(3, 2).T, "is transposed"),
         (torch.ones(7)[1:].view(2, 3), "is unaligned"),
         (1.0, "is a float"),

@@ -19,6 +19,7 @@ SOURCES = {
     "exits": "raise SystemExit(3)",
     "garbled": "def",
     "empty": "",
+    "misnamed": KERNEL.format("mish", "another"),
     "eager": "import accel, torch\naccel.mish(torch.ones(1))\n" + KERNEL.format("gelu", "eager"),
 }
 

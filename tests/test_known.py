@@ -123,6 +123,7 @@ def test_a_list_is_read_as_people_save_and_type_it(encoding):
         ('op = "mish"', 'op = "mesh"', "Did you mean 'mish'"),
         ("reason", 'symptom = "crush"\nreason', "Did you mean 'crash'"),
         ("reason", 'causes = ["layuot"]\nreason', "Did you mean 'layout'"),
+        ("reason", 'device = "gpu"\nreason', "unknown device 'gpu'"),
         ("reason", 'dtypes = "half"\nreason', "must be a list"),
         ('"mish"', '"mish', "line 3"),
     ],

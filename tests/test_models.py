@@ -5,6 +5,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import accel
+import refimpl
 from accel.validation.replaying import replay
 from accel.validation.settings import parse_settings
 
@@ -52,6 +53,18 @@ def test_a_wrong_gradient_is_one_failure_whose_case_replays():
     assert "strides (1, 6)" in str(report)
     outcome = replay(failure.path, None, None, [], parse_settings(isolate=False), print)[2]
     assert (outcome.status, outcome.case._requires_grad) == ("pass", ("input",))
+
+
+def test_a_gradient_that_is_cut_off_fails_even_beside_a_residual_connection():
+    x = torch.ones(3, requires_grad=True)
+    with Faulty(F.mish, lambda x, inplace: F.mish(x).detach()), accel.audit() as report:
+        (F.mish(x) + x).sum().backward()
+    assert "no gradient can reach `input`" in report.failures[0].summary
+
+
+def test_a_patch_inside_an_audit_is_refused():
+    with pytest.raises(refimpl.InvalidInput, match=r"with accel.patch\(\), accel.audit"), accel.audit(), accel.patch():
+        pass
 
 
 def test_a_large_call_is_judged_on_a_slice():

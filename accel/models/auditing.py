@@ -88,12 +88,21 @@ class _Auditor:
         outputs = updated or flatten(operator, result)
         seen = _Seen(function, device, taken, learned, taken.of(outputs))
         self._judge(seen, taken.case, {}, "forward")
-        if wanted and (out := outputs[next(iter(operator.upstream))]).requires_grad:
+        if wanted:
+            self._await_gradients(seen, outputs[next(iter(operator.upstream))], {n: arguments[n] for n in wanted})
+        return result
+
+    def _await_gradients(self, seen: _Seen, out: torch.Tensor, inputs: Mapping[str, torch.Tensor]) -> None:
+        reached = _reached(out, [x.grad_fn for x in inputs.values()])
+        if lost := [name for name, x in inputs.items() if x.grad_fn not in reached and x.numel() and out.numel()]:
+            ones = torch.ones_like(out)
+            text = f"no gradient can reach `{lost[0]}`. If the kernel has no backward, declare grad=False"
+            self._fail(seen, seen.sample.with_upstream(ones, tuple(lost)), "no gradient", text)
+        if out.requires_grad:
             upstreams: list[Any] = []
             out.register_hook(upstreams.append)
-            hook = functools.partial(self._watch_gradients, seen, wanted, upstreams)
-            torch.autograd.graph.register_multi_grad_hook([arguments[name] for name in wanted], hook)
-        return result
+            hook = functools.partial(self._watch_gradients, seen, list(inputs), upstreams)
+            torch.autograd.graph.register_multi_grad_hook(list(inputs.values()), hook)
 
     def _watch_gradients(self, seen: _Seen, wanted: list[str], upstreams: list[Any], gradients: Sequence[Any]) -> None:
         upstream, operands = upstreams.pop() if upstreams else None, seen.sample.case._operator.spec.operands
@@ -133,6 +142,16 @@ class _Auditor:
         write_atomically(path, content)
         summary = f"{' · '.join(place[:3])}\n{text}\ncase: {case._describe()}"
         self.report._failures[place] = Failure(case.op, summary, path)
+
+
+def _reached(out: torch.Tensor, ends: Sequence[Any]) -> set[Any]:
+    """The nodes of autograd's graph that lead to a result, back as far as `ends`."""
+    reached, waiting = set(), [out.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in reached:
+            reached.add(node)
+            waiting += [] if node in ends else [earlier for earlier, _ in node.next_functions]
+    return reached
 
 
 def _run(function: Callable[..., Any], operator: Operator, arguments: Mapping[str, Any], **changes: Any) -> Any:

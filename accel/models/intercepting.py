@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from accel.reports.text import printable
 from accel.traced import is_traced
@@ -89,6 +89,11 @@ class _Intercepting(TorchFunctionMode):
 def intercepting(handle: Handler, tally: Tally) -> Iterator[None]:
     with _Intercepting(handle, tally):
         yield
+
+
+def active_tallies() -> list[Tally]:
+    """Of the blocks that this thread is in."""
+    return [mode.tally for mode in _get_current_function_mode_stack() if isinstance(mode, _Intercepting)]
 
 
 @functools.cache

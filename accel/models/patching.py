@@ -6,8 +6,9 @@ from typing import Any
 
 from accel.dispatch import dispatch
 from accel.errors import UnsupportedCall
-from accel.models.intercepting import Passed, Tally, intercepting
+from accel.models.intercepting import Passed, Tally, active_tallies, intercepting
 from accel.registry import kernels_of
+from refimpl.errors import InvalidInput
 from refimpl.operators import Operator
 
 
@@ -29,6 +30,10 @@ def patch(*, backend: str | None = None) -> Iterator[Patch]:
 
     A call that no such kernel takes is left to torch, and counted with the reason.
     """
+    if not all(isinstance(each, Patch) for each in active_tallies()):
+        raise InvalidInput(
+            "an audit cannot see what a patch inside it does. Write `with accel.patch(), accel.audit()`."
+        )
     if backend is not None:
         kernels_of(backend)
 

@@ -1,6 +1,7 @@
 """Replaying the failures that earlier runs saved for a kernel, from pytest or from the command line."""
 
 import shlex
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ def _saved(kernel: Kernel, settings: Settings) -> Iterator[tuple[Path, Case, Abo
             if about.get("suite") in suites and _is_own(about, kernel) and _is_within(case, kernel):
                 yield path, case, about
         except InvalidInput as error:
-            print(printable(f"not replayed: {error}"))
+            warnings.warn(printable(f"a saved case was not replayed: {error}"), stacklevel=1)
 
 
 def _is_own(about: About, kernel: Kernel) -> bool:

@@ -67,7 +67,7 @@ def _is_about(entry: Entry, kernel: Kernel, device: str) -> bool:
     """A function has the same entry whether it was passed in Python or named on the command line."""
     names = {kernel.name}
     for name in () if kernel.backend else (kernel.name, kernel.target or kernel.name):
-        names |= {name, name.rpartition("/")[2], name.rpartition(":")[2]}
+        names |= {name.removeprefix("./"), name.rpartition("/")[2], name.rpartition(":")[2]}
     is_placed = entry.device in (None, device, device.partition(":")[0])
     return entry.op == kernel.operator.name and is_placed and any(_fits(entry.kernel, name) for name in names)
 

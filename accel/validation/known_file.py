@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from accel.devices import device_type
 from accel.validation.causes import IDENTITIES
 from refimpl.dtypes import parse_dtype
 from refimpl.errors import InvalidInput, unknown
@@ -72,9 +73,12 @@ def _entry(table: Any, number: int) -> Entry:
                 raise unknown(kind, word, accepted)
         dtypes = entry.dtypes and tuple(map(parse_dtype, entry.dtypes))
         device = entry.device and entry.device.strip().lower()
+        if device:
+            device_type(device)
+        kernel = entry.kernel.strip().replace("\\", "/").removeprefix("./")
         message = entry.message and " ".join(entry.message.split())  # as a finding's is, whatever spaces were pasted
         op = find_operator(entry.op.strip().lower()).name
-        return replace(entry, op=op, dtypes=dtypes, device=device, message=message)
+        return replace(entry, op=op, kernel=kernel, dtypes=dtypes, device=device, message=message)
 
 
 def _toml(value: str | tuple[str, ...]) -> str:
