@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from refimpl.layouts import ALIGNMENT
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 # torch.compile's check of many tensors' metadata in one C++ call. It is private, so we can do without it.
+# It ends the process if it is shown a nested tensor.
 _TensorGuards: Any = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
+_IS_NESTED = attrgetter("is_nested")
 _FEWEST_GUARDED = 4
 MOST_ALIKE = 8  # guards that are tried in turn
 _MOST_KINDS = 256
@@ -49,6 +51,9 @@ def _guarded(members: Sequence[Any]) -> tuple[Any, Any] | None:
     """A long list of tensors, as a guard that it passes and its addresses' residues."""
     if len(members) < _FEWEST_GUARDED or _TensorGuards is None or not {type(members[0]), type(members[-1])} <= DENSE:
         return None
+    addresses = list(map(Tensor.data_ptr, members))
+    if any(map(_IS_NESTED, members)):
+        return None
     kind = len(members), members[0].shape, members[-1].shape
     guard = next((each for each in _GUARDS.get(kind, ()) if each.check(*members)), None)
     if guard is None:
@@ -57,7 +62,6 @@ def _guarded(members: Sequence[Any]) -> tuple[Any, Any] | None:
         if len(_GUARDS) >= _MOST_KINDS:
             _GUARDS.clear()
         _GUARDS[kind] = [guard, *_GUARDS.get(kind, ())][:MOST_ALIKE]
-    addresses = list(map(Tensor.data_ptr, members))
     return guard, math.gcd(ALIGNMENT, *addresses) == ALIGNMENT or tuple([each % ALIGNMENT for each in addresses])
 
 
@@ -89,11 +93,11 @@ def recognizer(sample: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
 
     def recognizes(values: Sequence[Any]) -> bool:
         tensors = pick(values)
+        for x in tensors:
+            if type(x) not in DENSE or x.is_nested or x.data_ptr() % ALIGNMENT:
+                return False
         if not check(*tensors):
             return False
-        for x in tensors:
-            if x.data_ptr() % ALIGNMENT:
-                return False
         for i, kind, option in options:
             if type(values[i]) is not kind or values[i] != option:
                 return False

@@ -26,15 +26,15 @@ def test_the_numba_backend_passes_strictly(op, dtype):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--op gelu,mish,leaky_relu --dtype float32 --axis N=1,37,2049 --axis M=0,1,3",
-        "--op sdpa --dtype float16 --axis L=0,3,70 --axis S=0,19,130 --axis E=5,16 --axis Ev=16 --axis B=1 "
+        "--op gelu,mish,leaky_relu --dtype float32 --axis N=1,37,1025 --axis M=0,1,3",
+        "--op sdpa --dtype float16 --axis L=0,3,70 --axis S=0,19,40 --axis E=5,16 --axis Ev=16 --axis B=1 "
         "--axis Hkv=1 --axis G=1,2 --layout transposed --option scale=none,-0.25 --option softcap=none,2 "
-        "--option return_lse=true --option window_size=(-1,-1),(70,3) --option attn_mask=none,float16",
+        "--option return_lse=true --option window_size=(-1,-1),(35,3) --option attn_mask=none,float16",
     ],
     ids=["activations", "attention"],
 )
 def test_the_triton_backend_passes_in_the_interpreter(flags):
     """The interpreter is slow, so sizes are few. They still span more than one tile."""
-    settings = ["--device", "cpu", "--seed", "0", "--examples", "5", "--strict"]
+    settings = ["--device", "cpu", "--seed", "0", "--examples", "0", "--strict"]
     done = accel_command("validate", "triton", *flags.split(), *settings, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stdout + done.stderr

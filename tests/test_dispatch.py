@@ -224,6 +224,15 @@ def test_a_change_inside_a_long_list_is_noticed(intruder, message):
         accel.fused_adagrad(params, grads, sums, steps, backend="dense")
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_not_taken_for_a_dense_one_of_its_size():
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    for _ in range(3):
+        accel.gelu(torch.ones(5))
+    with pytest.raises(refimpl.InvalidInput, match="input is a nested or sparse tensor"):
+        accel.gelu(nested)
+
+
 def test_a_call_that_was_often_repeated_is_told_from_its_neighbours():
     accel.register("sdpa", backend="picky", layouts=[], grad=False, dtypes=["float32"], options={"scale": [1]})(
         lambda q, k, v, scale: k
