@@ -26,7 +26,7 @@ def test_a_fault_of_each_kind_is_caught_and_explained_once(name):
 
 def test_the_peers_are_scored_on_the_same_results():
     subtle, honest = (
-        mark(name, "cpu", Settings(seed=0)) for name in ("gelu_tanh_passed_off_as_exact", "sdpa_online_softmax")
+        mark(name, "cpu", Settings(seed=0)) for name in ("gelu_tanh_passed_off_as_exact", "sdpa_split_keys")
     )
     assert (OURS in subtle.on_our_cases, FIXED in subtle.on_our_cases) == (True, False)
     assert (OURS in honest.on_our_cases, DEFAULTS in honest.on_our_cases) == (False, True)
