@@ -96,7 +96,7 @@ def failure(slot: str, text: str) -> Judgement:
 
 def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Judgement:
     bound = truth.bound(storage)
-    ratio = _ratio(result, truth, bound, storage)
+    ratio = error_ratio(result, truth, bound, storage)
     usage, judged = float(ratio.max(initial=0.0)), int(np.isfinite(bound).sum())
     if usage > 1:
         wrong, worst = ratio > 1, tuple(int(i) for i in np.unravel_index(ratio.argmax(), ratio.shape))
@@ -114,7 +114,7 @@ def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Ju
     return Judgement(slot, "pass", "", usage, spread, judged)
 
 
-def _ratio(result: Array, truth: Truth, bound: Array, storage: Format) -> Array:
+def error_ratio(result: Array, truth: Truth, bound: Array, storage: Format) -> Array:
     """Error ÷ bound for each element. A NaN or an infinity out of place is infinitely wrong."""
     value = truth.value
     error = np.abs(result - value)
@@ -149,7 +149,7 @@ def _doubt(truth: Truth, bound: Array, storage: Format) -> str | None:
     idle = np.zeros(bound.shape) if truth.before is None else truth.before
     if (np.abs(truth.value - idle) > bound).any() or ((idle == truth.value) & np.isfinite(bound)).all():
         return None
-    if _ratio(idle, truth, bound, storage).max() > 1 or (_spread(idle, truth, bound, storage) or 0) > SPREAD_LIMIT:
+    if error_ratio(idle, truth, bound, storage).max() > 1 or (_spread(idle, truth, bound, storage) or 0) > SPREAD_LIMIT:
         return None
     if np.isinf(bound).all():
         return "none of its elements has a bound at these inputs"

@@ -13,8 +13,8 @@ from typing import Any
 
 from accel.benchmarks.results import Request
 from accel.errors import BackendUnavailable
-from accel.validation.jobs import cores
 from refimpl.errors import InvalidInput
+from refimpl.jit.threads import cores
 
 
 class StepFailed(Exception):

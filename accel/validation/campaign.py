@@ -11,7 +11,7 @@ from accel.devices import device_type
 from accel.registry import BUILT_IN, Kernel
 from accel.reports.report import Report
 from accel.validation.cluster import Cluster
-from accel.validation.jobs import cores, in_processes
+from accel.validation.jobs import in_processes
 from accel.validation.kernel_run import KernelRun
 from accel.validation.known import Ledger
 from accel.validation.parcel import Parcel
@@ -24,6 +24,7 @@ from accel.validation.worker import Worker, warm_up
 from refimpl.errors import InvalidInput
 from refimpl.generation.plan import Planned
 from refimpl.generation.settling import cost
+from refimpl.jit.threads import cores
 
 _MOST_UNASKED, _FEW_UNITS = 4, 8
 

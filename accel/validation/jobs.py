@@ -22,10 +22,6 @@ from accel.validation.worker import python_command, warm_up
 from refimpl.errors import InvalidInput
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Job:
     """A process that runs one task at a time."""
 
