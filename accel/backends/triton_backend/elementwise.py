@@ -24,7 +24,7 @@ _ABSENT = (None,) * INPUTS
 
 # Bytes of each operand for one program, and its warps.
 _RUN = (4096, 4)
-_SUMMED_RUN = (8192, 4)
+_SUMMED_RUN = (8192, 8)
 # Rows, columns and warps, by the bytes in an element and whether the results are summed. Found by search on an H200.
 _TILES = {(2, False): (128, 64, 8), (2, True): (64, 64, 8), (4, False): (64, 64, 8), (4, True): (128, 64, 8)}
 _SCATTERED_RUN = (1024, 4)  # in elements, where each has an address of its own
