@@ -14,13 +14,16 @@ from refimpl.operators import Operator
 
 
 def _autocast_dtype(operator: Operator, device_type: str) -> torch.dtype | None:
-    """What torch casts to for its own function. Other accelerators follow CUDA's rules."""
-    rule = operator.spec.autocast.get("cpu" if device_type == "cpu" else "cuda")
+    """What torch casts to for its own function. An accelerator that the spec does not name follows CUDA."""
+    rules = operator.spec.autocast
+    rule = rules.get(device_type if device_type == "cpu" or device_type in rules else "cuda", "none")
     if rule == "error":
         raise UnsupportedCall(
             f"{operator.name} is unsafe under autocast on {device_type}; call it with autocast disabled."
         )
-    return (torch.get_autocast_dtype(device_type) if rule == "low" else torch.float32) if rule else None
+    if rule == "none":
+        return None
+    return torch.get_autocast_dtype(device_type) if rule == "low" else torch.float32
 
 
 def _is_castable(x: Tensor) -> bool:

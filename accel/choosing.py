@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from accel.errors import UnsupportedCall
-from accel.registry import Kernel, kernels_of, load_all, registered
-from accel.traced import address
+from accel.registry import BUILT_IN, Kernel, kernels_of, load_all, registered
+from accel.traced import address, is_transformed, is_wrapper
 from refimpl.arrays import slots
 from refimpl.calls import Call
 from refimpl.errors import listing
@@ -16,8 +16,10 @@ from refimpl.operators import Operator
 
 
 def choose(call: Call, device: torch.device, backend: str | None) -> Kernel:
-    refusals, reserves = [], []
-    for kernel in _candidates(call.operator, backend):
+    refusals, reserves, candidates = [], [], _candidates(call.operator, backend)
+    if backend in (None, *BUILT_IN) and _needs_torch_operators(call):
+        candidates = _candidates(call.operator, "torch") or candidates
+    for kernel in candidates:
         if reasons := refusals_of(kernel, call, device):
             refusals.append((kernel, reasons))
         elif backend is None and kernel.gives_way(call, _needs_grad(call)):
@@ -31,6 +33,12 @@ def choose(call: Call, device: torch.device, backend: str | None) -> Kernel:
 
 def tensors_of(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return dict(slots({name: arguments[name] for name in operator.spec.operands}))
+
+
+def _needs_torch_operators(call: Call) -> bool:
+    """Only they have rules for `torch.func`, for forward-mode differentiation and for subclasses such as DTensor."""
+    operands = (call.arguments[name] for name in call.operator.spec.operands)
+    return not call.operator.spec.in_place and (is_transformed() or any(map(is_wrapper, operands)))
 
 
 def _needs_grad(call: Call) -> bool:

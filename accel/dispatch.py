@@ -17,8 +17,8 @@ from accel.choosing import choose, tensors_of
 from accel.forms import MOST_ALIKE, form, recognizer
 from accel.registry import BUILT_IN, DECISIONS, Kernel
 from accel.tensor_lists import examined
-from accel.traced import DENSE, as_first_seen, has_no_memory
-from refimpl.arrays import slots
+from accel.traced import DENSE, as_first_seen, has_no_memory, is_lazy, materialized
+from refimpl.arrays import map_slots, slots
 from refimpl.calls import Call, inspect_call
 from refimpl.errors import InvalidInput, unknown
 from refimpl.operators import Operator, find_operator
@@ -118,6 +118,8 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
         if is_cast_already(operator, castable_dtypes(operator, arguments), device.type):
             return without_autocast(device.type, _decide, operator, arguments, backend, given, key)
         return without_autocast(device.type, dispatch, operator, autocast(operator, arguments, device.type), backend)
+    if measured is None and any(isinstance(x, Tensor) and is_lazy(x) for _, x in slots(arguments)):
+        return _on_copies(operator, arguments, backend)
     if device and key is None and any(has_no_memory(x) for _, x in slots(arguments)):
         return _traced(operator, arguments, device, backend)
     call = inspect_call(operator, arguments, measured=measured)
@@ -131,6 +133,17 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
     if key:
         DECISIONS[key], DECISIONS[(alike,)] = route, (device, (call.dtypes, call.readings))
     return route.send(tuple(arguments[name] for name in given))
+
+
+def _on_copies(operator: Operator, arguments: Mapping[str, Any], backend: str | None) -> Any:
+    """Make a call with lazily negated or conjugated tensors, whose memory a kernel would read as it is."""
+    resolve = functools.cache(materialized)  # operands that are one tensor stay so
+    result = dispatch(operator, map_slots(arguments, lambda _, x: resolve(x) if isinstance(x, Tensor) else x), backend)
+    with torch.no_grad():
+        for _, x in slots({name: arguments[name] for name in operator.spec.in_place}):
+            if x.is_neg() or x.is_conj():
+                x.copy_(resolve(x))
+    return result
 
 
 def _traced(operator: Operator, arguments: Mapping[str, Any], device: torch.device, backend: str | None) -> Any:

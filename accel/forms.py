@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
+from torch.autograd import forward_ad
 
 from accel.tensor_lists import Examined
-from accel.traced import DENSE, has_no_memory
+from accel.traced import DENSE, has_no_memory, is_lazy, is_transformed
 from refimpl.layouts import ALIGNMENT
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -25,13 +26,17 @@ def form(values: Iterable[Any], key: list[Any]) -> tuple[Any, ...]:
     for x in values:
         kind = type(x)
         if kind in DENSE:
-            key += x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % ALIGNMENT
+            key += _of_tensor(x)
         elif kind in _PLAIN:
             key += kind, x  # 1, 1.0 and True are equal
         else:
             key += kind, _other(x)
-    key += is_grad_enabled(), are_deterministic_algorithms_enabled()
+    key += is_grad_enabled(), are_deterministic_algorithms_enabled(), is_transformed()
     return tuple(key)
+
+
+def _of_tensor(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.data_ptr() % ALIGNMENT, is_lazy(x)
 
 
 def _other(value: Any) -> Any:
@@ -44,11 +49,11 @@ def _other(value: Any) -> Any:
         return value
     if value.is_nested or has_no_memory(value):
         raise TypeError("a nested or traced tensor has no form")
-    return value.shape, value.stride(), value.dtype, value.device, value.requires_grad, value.data_ptr() % ALIGNMENT
+    return _of_tensor(value)
 
 
 def _guard(tensors: Sequence[Any]) -> Any:
-    """A check that other tensors have these ones' types, dtypes, devices, shapes, strides and `requires_grad`."""
+    """A check that other tensors have these ones' types, dtypes, devices, shapes, strides and flags."""
     if _TensorGuards is None or not all(x.layout == torch.strided and not x.is_nested for x in tensors):
         return None
     shapes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
@@ -67,7 +72,7 @@ def recognizer(sample: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
     pick = itemgetter(*firsts.values()) if len(firsts) > 1 else itemgetter(slice(1))
     if not all(kind in _PLAIN for _, kind, _ in options) or any(x.data_ptr() % ALIGNMENT for x in pick(sample)):
         return None
-    if (guard := _guard(pick(sample))) is None:
+    if is_transformed() or (guard := _guard(pick(sample))) is None:
         return None
     check, grad, deterministic = guard.check, is_grad_enabled(), are_deterministic_algorithms_enabled()
 
@@ -76,7 +81,7 @@ def recognizer(sample: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
         for x in tensors:
             if type(x) not in DENSE or x.is_nested or x.data_ptr() % ALIGNMENT:
                 return False
-        if not check(*tensors):
+        if not check(*tensors) or forward_ad._current_level >= 0:  # the guard knows of `torch.func`
             return False
         for i, kind, option in options:
             if type(values[i]) is not kind or values[i] != option:

@@ -8,6 +8,7 @@ from torch import Tensor
 from accel.backends import torch_int4
 from accel.choosing import choose
 from accel.dispatch import common_device
+from accel.traced import materialized
 from refimpl.calls import Call, inspect_call
 from refimpl.errors import InvalidInput
 from refimpl.operators import find_operator
@@ -26,7 +27,7 @@ def pack_int4(codes: Tensor, group_size: int, scales_and_zeros: Tensor, *, backe
             seen = f"has shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
             raise InvalidInput(f"pack_int4: {name} {seen}; it must be a tensor of {ndim} dimensions.")
     K, dtype, device = codes.shape[1], scales_and_zeros.dtype, codes.device
-    pairs = scales_and_zeros.detach()
+    codes, pairs = materialized(codes), materialized(scales_and_zeros.detach())
     kernel = choose(_checked(pairs.new_empty((1, K)), codes, group_size, pairs), device, backend)
     if own := getattr(kernel.function, "packed_layer", None):
         multiply = own(codes, group_size, pairs)
@@ -39,7 +40,7 @@ def pack_int4(codes: Tensor, group_size: int, scales_and_zeros: Tensor, *, backe
         if not (isinstance(x, Tensor) and x.ndim == 2 and x.shape[1] == K and x.dtype == dtype and x.device == device):
             seen = f"{tuple(x.shape)}, {x.dtype}, on {x.device}" if isinstance(x, Tensor) else f"a {type(x).__name__}"
             raise InvalidInput(f"int4_matmul: x is {seen}; these weights take (M, {K}), {dtype}, on {device}.")
-        return multiply(x)  # type: ignore[no-any-return]
+        return multiply(materialized(x))  # type: ignore[no-any-return]
 
     return layer
 

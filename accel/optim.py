@@ -23,11 +23,14 @@ _GRAD = attrgetter("grad")
 
 
 class _Fused(torch.optim.Optimizer):
-    # GradScaler then leaves unscaling and skipping to the step, so that nothing waits for the device.
-    _step_supports_amp_scaling = True
+    """Under `fused=True`, torch's class has GradScaler leave unscaling and skipping to the step."""
 
     def _state_names(self, group: dict[str, Any]) -> list[str]:
         raise NotImplementedError
+
+    def _initial_value(self) -> float:
+        """What each element of the state starts from."""
+        return 0.0
 
     def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
         raise NotImplementedError
@@ -47,19 +50,32 @@ class _Fused(torch.optim.Optimizer):
     def _step_batch(self, group: dict[str, Any], params: list[Tensor], grads: list[Tensor]) -> None:
         device = params[0].device
         steps, *states = self._state_lists(group, params)
-        scaler = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-        scaler = {
-            name: None if x is None else x.to(device, torch.float32, non_blocking=device.type != "cpu")
-            for name, x in scaler.items()
-        }
+        scale, found = (_on_device(getattr(self, name, None), device) for name in ("grad_scale", "found_inf"))
+        # A scaler adds up found_inf over devices and ranks, and the kernels skip only on exactly 1.
+        skip = None if found is None else (found.reshape(()) != 0).float()
         lists = [params, grads, *states]
+        if is_sharded := _is_dtensor(params[0]):
+            lists = self._local_shards(params, grads, self._state_names(group))
         if params[0].is_complex():
+            lists[1] = [x.resolve_conj() for x in lists[1]]
             lists = [[torch.view_as_real(x) if x.is_complex() else x for x in members] for members in lists]
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
         torch._foreach_add_(steps, 1)
-        self._update(group, lists, steps, **options, **scaler)
-        if scaler["found_inf"] is not None:
-            torch._foreach_sub_(steps, [(scaler["found_inf"].reshape(()) == 1).float()] * len(steps))
+        self._update(group, lists, steps, **options, grad_scale=scale, found_inf=skip)
+        if skip is not None:
+            torch._foreach_sub_(steps, [skip] * len(steps))
+        if is_sharded:
+            torch.autograd.graph.increment_version(params)
+
+    def _local_shards(self, params: list[Any], grads: list[Any], names: list[str]) -> list[list[Tensor]]:
+        """Each rank updates its own part of a DTensor, so the gradient and the state must be split as it is."""
+        rows = []
+        for param, grad in zip(params, grads):
+            state = self.state[param]
+            param.grad = _placed_like(grad, param)
+            state.update({name: _placed_like(state[name], param) for name in names})
+            rows.append([x.to_local() for x in (param, param.grad, *(state[name] for name in names))])
+        return [list(column) for column in zip(*rows)]
 
     def _state_lists(self, group: dict[str, Any], params: list[Tensor]) -> list[list[Tensor]]:
         """The steps, then each kind of state. They are looked up every time, since a caller may replace any."""
@@ -73,7 +89,7 @@ class _Fused(torch.optim.Optimizer):
 
     def _state_of(self, param: Tensor, group: dict[str, Any], names: list[str]) -> dict[str, Any]:
         state: dict[str, Any] = self.state[param]
-        start = group.get("initial_accumulator_value", 0.0)
+        start = self._initial_value()
         for name in names:
             if name not in state:
                 state[name] = torch.full_like(param, complex(start, start) if param.is_complex() else start)
@@ -95,7 +111,7 @@ class _Fused(torch.optim.Optimizer):
 
 
 def _batches(group: dict[str, Any]) -> list[tuple[list[Tensor], list[Tensor]]]:
-    """A group's parameters that have gradients, and those gradients, by device and dtype."""
+    """A group's parameters that have gradients, and those gradients, by device and dtype, with DTensors apart."""
     if group.get("differentiable"):
         raise InvalidInput("differentiable=True needs torch.optim's own class: a fused step has no gradient.")
     params, grads = group["params"], list(map(_GRAD, group["params"]))
@@ -108,8 +124,25 @@ def _batches(group: dict[str, Any]) -> list[tuple[list[Tensor], list[Tensor]]]:
                 raise InvalidInput(
                     "a gradient is sparse; fused steps need dense ones. Use torch.optim for that parameter."
                 )
-            batches[param.device, param.dtype, grad.dtype].append(param)
+            batches[param.device, param.dtype, grad.dtype, _is_dtensor(param)].append(param)
     return [(members, list(map(_GRAD, members))) for members in batches.values()]
+
+
+def _is_dtensor(x: Tensor) -> bool:
+    """By its attributes, since not every build of torch has `torch.distributed`."""
+    return hasattr(x, "device_mesh") and hasattr(x, "placements")
+
+
+def _placed_like(x: Any, param: Any) -> Any:
+    return x if x.placements == param.placements else x.redistribute(param.device_mesh, param.placements)
+
+
+def _on_device(number: Any, device: torch.device) -> Tensor | None:
+    """One of GradScaler's tensors of one element."""
+    if number is None:
+        return None
+    whole: Tensor = number.full_tensor() if _is_dtensor(number) else number
+    return whole.to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
 def _alike(members: list[Any]) -> Examined | None:
@@ -117,7 +150,7 @@ def _alike(members: list[Any]) -> Examined | None:
     if not torch.compiler.is_compiling():
         with contextlib.suppress(TypeError, RuntimeError):
             found = examined(members)
-            return found if found.form.dtype else None
+            return found if found.form.dtype and not found.form.has_wrappers else None
     return None
 
 
@@ -145,6 +178,10 @@ class Adagrad(_Fused, torch.optim.Adagrad):
 
     def _state_names(self, group: dict[str, Any]) -> list[str]:
         return ["sum"]
+
+    def _initial_value(self) -> float:
+        """As in torch, a group's own `initial_accumulator_value` is not read."""
+        return float(self.defaults["initial_accumulator_value"])
 
     def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
         fused_adagrad(*lists, steps, lr_decay=group["lr_decay"], **options)

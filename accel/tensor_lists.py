@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.traced import DENSE, has_no_memory
+from accel.traced import DENSE, has_no_memory, is_lazy, is_wrapper
 
 Guard = Callable[[list[Any]], bool]
 
@@ -26,6 +26,7 @@ class Member(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
+    is_lazy: bool
 
 
 class ListForm:
@@ -35,7 +36,7 @@ class ListForm:
         self.members = list(map(Member._make, members))
         self.counts = [each.shape.numel() for each in self.members]
         self.is_contiguous = all(map(Tensor.is_contiguous, tensors))
-        self.has_wrappers = any(each.kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in self.members)
+        self.has_wrappers = any(map(is_wrapper, tensors))
         is_uniform = len({(each.dtype, each.device) for each in self.members}) == 1
         self.dtype = self.members[0].dtype if is_uniform else None
         self.device = self.members[0].device if is_uniform else None
@@ -91,7 +92,7 @@ def _find_form(tensors: list[Tensor], hint: Any) -> ListForm:
 def _described(x: Any) -> tuple[Any, ...]:
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided or has_no_memory(x):
         raise TypeError("only a strided tensor that has memory has a form")
-    return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+    return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad, is_lazy(x)
 
 
 def _guard(tensors: list[Tensor]) -> Guard | None:

@@ -1,10 +1,11 @@
-"""Tensors that a compiler traces: they have a form, perhaps with symbolic sizes, and no memory."""
+"""Tensors whose memory does not simply hold their values: traced, transformed, wrapped, or lazily negated."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from refimpl.arrays import map_slots, slots
 
@@ -18,7 +19,34 @@ def is_traced(x: Tensor) -> bool:
 
 def are_plain(*tensors: Tensor | None) -> bool:
     """Whether kernels can be launched on their memory, with no mode, subclass or transform to be shown the call."""
-    return not (torch._C._are_functorch_transforms_active() or any(x is not None and is_traced(x) for x in tensors))
+    return not (is_transformed() or any(x is not None and (is_traced(x) or is_batched(x)) for x in tensors))
+
+
+def is_transformed() -> bool:
+    """Whether this code runs under a `torch.func` transform or forward-mode differentiation."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def is_batched(x: Tensor) -> bool:
+    """As a gradient is under `is_grads_batched=True`, which vectorized Jacobians use."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)  # type: ignore[no-any-return]
+
+
+def is_wrapper(x: Any) -> bool:
+    """Whether it is of a subclass that computes with other tensors, as DTensor does. A compiler's own are not meant."""
+    if not isinstance(x, Tensor) or type(x).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return False
+    return hasattr(x, "__tensor_flatten__") or not has_no_memory(x)
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether a flag says that it is negated, conjugated or all zeros. Only torch's own operators read those flags."""
+    return x.is_neg() or x.is_conj() or x._is_zerotensor()
+
+
+def materialized(x: Tensor) -> Tensor:
+    """The same values, in memory that holds them."""
+    return x.clone() if is_lazy(x) else x
 
 
 def has_no_memory(x: Any) -> bool:

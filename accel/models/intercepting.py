@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +40,8 @@ FUNCTIONS |= {getattr(home, op): (op, f"torch:{op}") for home in (torch, Tensor)
 
 # A mode is off inside a call that it has seen, but these make further calls. A backward repeats a checkpointed forward.
 _OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_KERNEL_MODULES = ("accel.dispatch", "accel.backends.", "accel.nested")
+_MODEL_MODULES = ("torch.nn.modules.module", "torch.utils.checkpoint", "torch.autograd.graph")
 _UNUSED = ("size_average", "reduce", "out")
 
 
@@ -82,7 +85,7 @@ class _Intercepting(TorchFunctionMode):
         if function in _OPENED and all(kind is Tensor for kind in kinds):
             with self:
                 return _unannounced(function)(*args, **kwargs)
-        if function not in FUNCTIONS:
+        if function not in FUNCTIONS or _is_inside_kernel():
             return function(*args, **kwargs)
         op = FUNCTIONS[function][0]
         self.tally._seen[op] += 1
@@ -93,6 +96,22 @@ class _Intercepting(TorchFunctionMode):
         except (Passed, InvalidInput) as error:
             self.tally._passed[op, str(error).removeprefix(f"{op}: ").partition("\n")[0].rstrip(".")] += 1
         return function(*args, **kwargs)
+
+
+def _is_inside_kernel() -> bool:
+    """Whether a kernel, forward or backward, makes the present call rather than the model.
+
+    The nearer of the two on the stack decides, since a kernel's backward may set off a checkpointed part of the model.
+    """
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module.startswith(_KERNEL_MODULES):
+            return True
+        if module in _MODEL_MODULES:
+            return False
+        frame = frame.f_back
+    return False
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def _on_all_cores(loop: Any, numbers: Array, scaled: bool, lists: Sequence[Exami
 
     ends = list(itertools.accumulate(lists[0].form.counts))
     table = np.array([ends, *(members.addresses for members in lists)], np.int64)
-    threads = min(ends[-1] // _SHARE + 1, cores())
+    threads = min(ends[-1] // _SHARE + 1, cores(), torch.get_num_threads())
     cursor = new_cursor(ends[-1], threads)
     on_all_cores(lambda _: loop(numbers, scaled, table, cursor), range(threads))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.backends.torch_backend.precision import wide
 from accel.registry import register
-from accel.traced import address
+from accel.traced import address, is_transformed
 from refimpl.layouts import ALIGNMENT, classify
 from refimpl.ops.attention import Rules
 
@@ -47,7 +47,7 @@ def attention(
         return _fused(query, key, value, _visible(query, keys, attn_mask, rules), False, rules)
     visible = _visible(query, keys, None, rules) if is_banded else None
     p, lse = probabilities(query, key, attn_mask, visible, rules)
-    out = (F.dropout(p, dropout_p) @ _grouped(wide(value), query, rules)).to(query.dtype)
+    out = (F.dropout(p, dropout_p) @ grouped(wide(value), query, rules)).to(query.dtype)
     return (out, lse.expand(out.shape[:-1]).contiguous()) if return_lse else out
 
 
@@ -62,10 +62,12 @@ def is_fused(arguments: Mapping[str, Any]) -> bool:
 def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rules: Rules) -> bool:
     """Fused kernels mishandle a scale that is not positive, and know nothing of the extensions.
 
-    Their backward is wrong on rows that a float mask hides with a large finite number.
+    Their backward is wrong on rows that a float mask hides with a large finite number. They have no
+    forward-mode derivative, which `torch.func` may ask for.
     """
     return (
-        (mask is None or mask.dtype == torch.bool)
+        not is_transformed()
+        and (mask is None or mask.dtype == torch.bool)
         and rules.softcap is None
         and not rules.return_lse
         and rules.dropout_p < 1
@@ -113,7 +115,7 @@ def _visible(query: Tensor, keys: int, mask: Tensor | None, rules: Rules) -> Ten
     return band if mask is None else band & mask
 
 
-def _grouped(x: Tensor, query: Tensor, rules: Rules) -> Tensor:
+def grouped(x: Tensor, query: Tensor, rules: Rules) -> Tensor:
     return x.repeat_interleave(query.shape[-3] // max(x.shape[-3], 1), -3) if rules.enable_gqa else x
 
 
@@ -121,7 +123,7 @@ def probabilities(
     query: Tensor, key: Tensor, mask: Tensor | None, visible: Tensor | None, rules: Rules
 ) -> tuple[Tensor, Tensor]:
     """The softmax of the scores, in float32 or wider, and the lse."""
-    s = wide(query) @ _grouped(wide(key), query, rules).mT * rules.scale_for(query.shape[-1])
+    s = wide(query) @ grouped(wide(key), query, rules).mT * rules.scale_for(query.shape[-1])
     if rules.softcap is not None:
         s = rules.softcap * torch.tanh(s / rules.softcap)
     for each in (mask, visible):

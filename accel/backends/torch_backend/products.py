@@ -17,10 +17,10 @@ from torch import Tensor
 from accel.backends.custom_operators import needs_autograd
 from accel.backends.torch_backend.precision import wide
 from accel.registry import register
-from accel.traced import are_plain
+from accel.traced import are_plain, is_batched, is_transformed
 
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
-_SETTING = threading.Lock()
+_SETTING = threading.RLock()
 _LONGEST_REACH = 2**31 - 1  # cuBLAS takes leading dimensions as 32-bit numbers
 _BFLOAT16_CAPABILITY = 8  # older cards give no float32 result for bfloat16 factors
 
@@ -42,8 +42,8 @@ def _added(own: Callable[..., Tensor], input: Tensor, a: Tensor, b: Tensor, beta
 
 
 def has_wide_results(factor: Tensor) -> bool:
-    """Whether torch can multiply such matrices, as they are, into a float32 result."""
-    if not factor.is_cuda or factor.dtype not in _NARROW or torch.version.hip is not None:
+    """Whether torch can multiply such matrices into a float32 result. No transform has a rule for that."""
+    if not factor.is_cuda or is_transformed() or factor.dtype not in _NARROW or torch.version.hip is not None:
         return False
     if factor.dtype == torch.float16:
         return not torch.backends.cuda.matmul.allow_fp16_accumulation
@@ -84,14 +84,15 @@ def _summing_in_float32(dtype: torch.dtype) -> Iterator[None]:
 
 def rounded_once(input: Tensor | None, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
     """beta · input + alpha · a @ b, rounded once, as are its gradients."""
+    if is_transformed() or is_batched(a) or is_batched(b):  # a backward may be where a transform first meets this
+        product = alpha * (wide(a) @ wide(b))
+        return (product if input is None or not beta else product + beta * wide(input)).to(a.dtype)
     is_recorded = not _is_eager(a, b) or needs_autograd(input, a, b)
     function: Any = _RoundedOnce.apply if is_recorded else _RoundedOnce.forward  # `apply` outlasts a small product
     return function(input, a, b, float(beta), float(alpha))  # type: ignore[no-any-return]
 
 
 class _RoundedOnce(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(c: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
         is_eager, has_addend = a.is_cuda and _is_eager(a, b), c is not None and beta != 0

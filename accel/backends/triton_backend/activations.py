@@ -5,6 +5,7 @@ use no library function but `exp2`.
 """
 
 # mypy: disable-error-code="untyped-decorator"
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.custom_operators import differentiable, needs_autograd, operator, recorder
+from accel.backends.custom_operators import differentiable, formula_gradients, needs_autograd, operator, recorder
+from accel.backends.torch_backend import activations as composites
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, at_most, reciprocal
 from accel.backends.triton_backend.elementwise import apply, mapped, new_bits
@@ -146,7 +148,18 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return _backward(*ctx.saved_tensors, grad, *ctx.options), None, None
 
 
-@differentiable("activation", _fake, _save, _gradients)
+def _composite_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    kind, slope = ctx.options
+    formulas: dict[str, Any] = {
+        "gelu": composites.gelu,
+        "tanh_gelu": functools.partial(composites.gelu, approximate="tanh"),
+        "mish": composites.mish,
+        "leaky_relu": functools.partial(composites.leaky_relu, negative_slope=slope),
+    }
+    return formula_gradients(formulas[kind], ctx.saved_tensors, ctx.needs_input_grad, grad)
+
+
+@differentiable("activation", _fake, _save, _gradients, _composite_gradients)
 def _activation(input: Tensor, kind: str, slope: float) -> Tensor:
     return mapped(_FORMULAS[kind][0], (input,), slope)[0]  # type: ignore[no-any-return]
 
@@ -182,7 +195,16 @@ def _signs_backward(grad: Tensor, signs: Tensor, strides: Sequence[int], slope: 
     return out
 
 
-_recorded_leaky_relu = recorder("leaky_relu", _keeping_signs, _from_signs)
+def _composite_from_signs(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    """For a gradient of ones and a slope of 0, the kernel gives the signs as numbers."""
+    (kept,) = ctx.saved_tensors
+    if ctx.strides is not None:
+        with torch.no_grad():
+            kept = _signs_backward(kept.new_ones(grad.shape, dtype=grad.dtype), kept, ctx.strides, 0.0)
+    return torch.where(kept > 0, grad, grad * ctx.slope), None
+
+
+_recorded_leaky_relu = recorder("leaky_relu", _keeping_signs, _from_signs, _composite_from_signs)
 
 
 @gives_way(activation_is_small)

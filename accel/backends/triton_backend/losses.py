@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accel.backends.custom_operators import differentiable, operator
+from accel.backends.custom_operators import differentiable, formula_gradients, operator
+from accel.backends.torch_backend import losses as composites
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.arithmetic import LOG2_E, at_least, log, reciprocal
 from accel.backends.triton_backend.elementwise import mapped, summed
@@ -98,7 +99,18 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *(next(found) if each else None for each in wanted), None, None, None, None
 
 
-@differentiable("loss", _fake, _save, _gradients)
+def _composite_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    reduction, logits = ctx.options
+
+    def loss(x: Tensor, y: Tensor, weight: Tensor | None, pos_weight: Tensor | None) -> Tensor:
+        if logits:
+            return composites.binary_cross_entropy_with_logits(x, y, weight, reduction=reduction, pos_weight=pos_weight)
+        return composites.binary_cross_entropy(x, y, weight, reduction=reduction)
+
+    return formula_gradients(loss, ctx.saved_tensors, ctx.needs_input_grad, grad)
+
+
+@differentiable("loss", _fake, _save, _gradients, _composite_gradients)
 def _forward(
     input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: str, logits: bool
 ) -> Tensor:

@@ -20,7 +20,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, wanted: str
     heads, sums = passes.attend(q, k, v, mask, seen)
     if wanted is None:
         return heads, None
-    return heads, passes.weights(q.detach(), k.detach(), sums, mask, seen.scale, wanted == "mean")
+    return heads, passes.weights(q, k, sums, mask, seen.scale, wanted == "mean")
 
 
 def _plan(

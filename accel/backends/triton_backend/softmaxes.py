@@ -9,6 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from accel.backends.custom_operators import differentiable, operator
+from accel.backends.torch_backend.precision import wide
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend import softmax_kernels as kernels
 from accel.backends.triton_backend.addressing import has_vectors, hidden, vector_length
@@ -123,7 +124,14 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return _backward(*ctx.saved_tensors, grad, *ctx.options), None, None
 
 
-@differentiable("softmax", _fake, _save, _gradients)
+def _composite_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    (dim, log), (out,) = ctx.options, ctx.saved_tensors
+    y, g = wide(out), wide(grad)
+    dx = g - y.exp() * g.sum(dim, keepdim=True) if log else y * (g - (g * y).sum(dim, keepdim=True))
+    return dx.to(out.dtype), None, None
+
+
+@differentiable("softmax", _fake, _save, _gradients, _composite_gradients)
 def _forward(input: Tensor, dim: int, log: bool) -> Tensor:
     return _run(input, None, dim, log)
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from triton import cdiv
 
 from accel.backends.custom_operators import differentiable, operator
+from accel.backends.multi_head_layer import unpadded
+from accel.backends.torch_backend.precision import wide
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.addressing import WIDE_FROM, has_vectors, hidden, vector_length
 from accel.backends.triton_backend.launching import Launch, planned
@@ -51,7 +53,14 @@ def _gradients(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
     return *_backward(*upstream, *ctx.saved_tensors), None, None
 
 
-@differentiable("qkv_transform", _new_results, _save, _gradients)
+def _composite_gradients(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+    (batch, heads, tokens, size), (lengths,) = dq.shape, ctx.saved_tensors
+    parts = (wide(dq) * _scale(size), wide(dk), wide(dv))
+    dqkv = unpadded(torch.cat([x.transpose(1, 2).reshape(batch, tokens, heads * size) for x in parts], 2), lengths)
+    return dqkv.to(dq.dtype), dqkv.sum((0, 1)).to(dq.dtype), None, None
+
+
+@differentiable("qkv_transform", _new_results, _save, _gradients, _composite_gradients)
 def _forward(qkv: Tensor, bias: Tensor, heads: int, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     results = _new_results(qkv, bias, heads, lengths)
     _plan_forward(qkv, bias, heads, lengths)(qkv, bias, lengths, *results)

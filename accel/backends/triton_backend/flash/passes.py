@@ -1,5 +1,6 @@
 """Attention's forward and backward, as operators on (B, H, length, E) operands and a 4-D mask, of any strides."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.backends.custom_operators import differentiable, needs_autograd, operator, recorder
-from accel.backends.triton_backend.flash import plans, portable
+from accel.backends.custom_operators import differentiable, formula_gradients, needs_autograd, operator, recorder
+from accel.backends.triton_backend.flash import composite, plans, portable
 from accel.backends.triton_backend.flash.operands import (
     Form,
     Pattern,
@@ -65,7 +66,12 @@ def _run_and_save(ctx: Any, q: Tensor, k: Tensor, v: Tensor, planned: tuple[Any,
     return out
 
 
-_recorded = recorder("attention", _run_and_save, lambda ctx, g: _gradients(ctx, g, None)[:4])
+_recorded = recorder(
+    "attention",
+    _run_and_save,
+    lambda ctx, g: _gradients(ctx, g, None)[:4],
+    lambda ctx, g: _composite_gradients(ctx, g, None),
+)
 
 
 def log_sums(sums: Tensor) -> Tensor:
@@ -91,7 +97,15 @@ def _gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]
     return *(next(found, None) if each else None for each in needs), *(None,) * 7
 
 
-@differentiable("attention", _fake_forward, _save, _gradients)
+def _composite_gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    (band, scale, cap), saved = ctx.settings, ctx.saved_tensors
+    formula = functools.partial(
+        composite.attention, pattern=Pattern(*band, scale, cap), sequences=Sequences(*saved[6:])
+    )  # type: ignore[call-arg]
+    return formula_gradients(formula, saved[2:6], ctx.needs_input_grad, g)
+
+
+@differentiable("attention", _fake_forward, _save, _gradients, _composite_gradients)
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
     starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None,
@@ -162,7 +176,19 @@ def _fake_weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale
     return q.new_empty(*q.shape[: 1 if average else 2], q.shape[2], k.shape[2])
 
 
-@operator("attention_weights", _fake_weights)
+def _save_for_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    q, k, _, mask, ctx.scale, ctx.average = inputs
+    ctx.save_for_backward(q, k, mask)
+
+
+def _weights_gradients(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+    """Few losses depend on the weights, so these have no kernel of their own."""
+    q, k, mask = ctx.saved_tensors
+    formula = functools.partial(composite.weights, mask=mask, scale=ctx.scale, average=ctx.average)
+    return formula_gradients(formula, (q, k), ctx.needs_input_grad, g)
+
+
+@differentiable("attention_weights", _fake_weights, _save_for_weights, _weights_gradients)
 def weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:
     """The probabilities, (B, H, L, S), or their mean over the heads, (B, L, S). A mask must be boolean."""
     tensors = readable(q), readable(k), sums, readable_mask(mask, k.shape[2])
