@@ -2,10 +2,14 @@
 
 import signal
 import sys
+from typing import Any
 
 import typer
 
 from accel.commands import bench, listing, replay, score, validate, vectors
+from accel.commands.shared import BAD_USAGE, INTERRUPTED, complain
+
+_USAGE_ERROR: Any = typer.BadParameter.__base__  # an unknown flag or command, or a bad value
 
 app = typer.Typer(
     help="Check kernels against the truth, with no reference, inputs or tolerance of your own.",
@@ -28,4 +32,10 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    app(prog_name="accel")
+    try:  # with no arguments, typer prints the help and exits
+        sys.exit(app(prog_name="accel", standalone_mode=len(sys.argv) == 1))
+    except typer.Abort:
+        sys.exit(INTERRUPTED)
+    except _USAGE_ERROR as error:
+        complain(error.format_message())
+        sys.exit(BAD_USAGE)

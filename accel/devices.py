@@ -48,6 +48,19 @@ def usable_device(name: Any) -> torch.device:
     return device
 
 
+def absent_dtypes(name: Any) -> frozenset[str]:
+    """Apple's GPUs have no double precision."""
+    return frozenset(["float64", "complex128"] if device_type(name) == "mps" else [])
+
+
+def make_current(device: torch.device) -> None:
+    """A type of which there is only ever one, such as `mps`, has no way to choose."""
+    if device.index is not None and device.type != "cpu":
+        module = torch.get_device_module(device)
+        if hasattr(module, "set_device"):
+            module.set_device(device)
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for every stream of the device."""
     if device.type != "cpu":

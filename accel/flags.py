@@ -9,6 +9,7 @@ from refimpl.errors import InvalidInput
 Flags = list[str] | None
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_LONGEST_LITERAL = 100
 _RANGE = re.compile(r"range\((\d+)(?:,(\d+))?(?:,([1-9]\d*))?\)|(\d+):(\d+)(?::([1-9]\d*))?")
 
 
@@ -34,7 +35,12 @@ def _parse_axes(flags: Flags) -> dict[str, Any]:
     axes: dict[str, Any] = {}
     for name, text in (_split("--axis", flag, "E=64,128") for flag in flags or ()):
         text = text.replace(" ", "")
-        if match := _RANGE.fullmatch(text):
+        if re.search(r"\d{21}", text):
+            raise InvalidInput(f"--axis {name} has a size of more than 20 digits.")
+        match = _RANGE.fullmatch(text)
+        if name in axes and (match or isinstance(axes[name], range)):
+            raise InvalidInput(f"--axis {name} is given twice; a range cannot be joined to other sizes.")
+        if match:
             axes[name] = range(*(int(number) for number in match.groups() if number))
         elif all(part.isdecimal() for part in text.strip("[]").split(",")):
             axes[name] = [*axes.get(name, ()), *map(int, text.strip("[]").split(","))]
@@ -70,6 +76,6 @@ def _value(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+        return text if len(text) > _LONGEST_LITERAL else ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
         return text

@@ -57,6 +57,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     needed = tuple(part for reason in noted("accel_known") for part in reason.split("; "))
     lines = [f"warning: {each}" for each in noted("accel_warning")]
     lines += [f"stale: {each}" for each in noted("accel_stale") if not each.endswith(needed)]
+    lines += [f"untested in some or all items: {'; '.join(each)}" for each in [noted("accel_untested")] if each]
     lines += [f"seed {seed} (repeat with --accel-seed={seed})" for seed in noted("accel_seed")]
     for line in lines:
         terminalreporter.write_line(f"accel: {line}")

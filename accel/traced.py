@@ -29,7 +29,7 @@ def is_transformed() -> bool:
 
 def is_batched(x: Tensor) -> bool:
     """As a gradient is under `is_grads_batched=True`, which vectorized Jacobians use."""
-    return torch._C._functorch.is_legacy_batchedtensor(x)  # type: ignore[no-any-return]
+    return torch._C._functorch.is_legacy_batchedtensor(x)
 
 
 def is_wrapper(x: Any) -> bool:

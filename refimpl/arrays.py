@@ -106,22 +106,3 @@ def map_slots(values: Mapping[str, Any], change: Any) -> dict[str, Any]:
         elif hasattr(value, "shape"):
             changed[name] = change(name, value)
     return changed
-
-
-def shares_memory(first: Any, second: Any) -> bool:
-    """Whether two arrays overlap. CPU tensors are compared with numpy arrays too."""
-    if hasattr(first, "data_ptr") and hasattr(second, "data_ptr"):
-        if first.device != second.device or not (first.numel() and second.numel()):
-            return False
-        if first.device.type != "cpu":
-            return bool(first.data_ptr() == second.data_ptr())
-    return bool(np.shares_memory(_memory(first), _memory(second)))
-
-
-def _memory(value: Any) -> Any:
-    if not hasattr(value, "data_ptr"):
-        return value
-    if value.device.type != "cpu":
-        return np.empty(0)
-    tensor = value.detach().conj() if value.is_conj() else value.detach()
-    return _bits(tensor) if tensor.element_size() == 2 else tensor.numpy()

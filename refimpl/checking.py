@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.arrays import as_numpy, shares_memory, slots, widen
+from refimpl.aliasing import refuse_overwritten_inputs
+from refimpl.arrays import as_numpy, owner, widen
 from refimpl.bounds.model import ALLOWANCES, parse_allowances
 from refimpl.calls import Call
 from refimpl.dtypes import FLOATING, FORMATS, Array, format_of, name_of, parse_dtype, round_to
 from refimpl.errors import InvalidInput, listing, unknown
 from refimpl.expectation import Expectation
 from refimpl.host_calls import cast_dtype, read_call
-from refimpl.operators import Operator, find_operator
+from refimpl.operators import find_operator
 from refimpl.results import flatten, learned, refill
 from refimpl.results import result_dtype as usual_dtype
 from refimpl.verdict import Verdict, judge_all
@@ -32,7 +33,7 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     """Judge what a kernel returned for `op(*args, **kwargs)`.
 
     The result's dtype says how finely it was stored. Parts of it that are None, or left off the end, are not judged.
-    For an operator that works in place, pass the new state as the result and a copy of the old one as the arguments.
+    If the kernel works in place, pass what it left as the result, and copies from before the call as the arguments.
 
     >>> import numpy as np
     >>> x = np.float32([-2.0, 3.0])
@@ -42,9 +43,8 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     operator, allowed = find_operator(op), parse_allowances(allow)
     parts = flatten(operator, result)
     call = read_call(operator, args, kwargs)
-    if operator.spec.in_place:
-        _refuse_updated_arguments(operator, parts, operator.bind(args, kwargs))
     results = {slot: as_numpy(part, f"the result's {slot}") for slot, part in parts.items()}
+    refuse_overwritten_inputs(call, dict(zip(operator.signature.parameters, args)) | kwargs, parts)
     if operator.is_backward and (cast := cast_dtype(operator, kwargs)):
         results = {slot: _before_widening(result, cast) for slot, result in results.items()}
     expectation = Expectation(_taught(call, results))
@@ -56,7 +56,10 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
         raise InvalidInput(f"the result holds {slot}, but this call returns only {listing(truths)}.")
     verdict = judge_all(results, expectation.truths(dtype, allowed)) if results else Verdict((), "")
     if verdict.status != "fail":
-        return verdict
+        absent = dict.fromkeys(owner(slot) for slot in truths if slot not in parts)
+        return (
+            Verdict(verdict._outputs, f"not judged, as the result lacks them: {listing(absent)}") if absent else verdict
+        )
     if not all(hasattr(part, "dtype") for part in parts.values()):
         return Verdict(verdict._outputs, "Python numbers are judged as float64; pass an array of the kernel's dtype")
     cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
@@ -127,15 +130,3 @@ def _taught(call: Call, results: Mapping[str, Array]) -> Call:
     """The call with what the oracle learns from the result, unless the caller has given that."""
     found = learned(call.operator, call.arguments, results)
     return replace(call, arguments=call.arguments | {k: x for k, x in found.items() if call.arguments[k] is None})
-
-
-def _refuse_updated_arguments(operator: Operator, parts: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
-    state = {
-        name: list(x) if isinstance(x, tuple) else x for name, x in arguments.items() if name in operator.spec.in_place
-    }
-    for slot, before in slots(state):
-        if hasattr(before, "shape") and hasattr(parts.get(slot), "shape") and shares_memory(parts[slot], before):
-            raise InvalidInput(
-                f"{operator.name}: the result's {slot} shares memory with the argument {slot}, so the state from "
-                "before the call is lost. Pass copies that were made before the kernel ran."
-            )

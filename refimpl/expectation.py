@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from refimpl.arrays import in_pieces, is_complex, map_slots, owner, slots, widen
+from refimpl.bounds.inexact import Inexact
 from refimpl.bounds.model import Model
 from refimpl.calls import Call
 from refimpl.dtypes import Array, Format, real_dtype, round_to
 from refimpl.host_calls import widened
 from refimpl.references import evaluate
 from refimpl.results import flatten, refill
+
+# What is put in the place of a NaN to see which results depend on it. The large ones get past a maximum or a minimum.
+_STAND_INS = (1.0, 1e30, -1e30)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,13 @@ def _allowance(storage: Format, value: Array, error: Any, undefined: Any) -> Arr
     return np.asarray(bound) if undefined is False else np.where(undefined, np.inf, bound)
 
 
+def _as_written(model: Model, error: Inexact, value: Array) -> Inexact:
+    """Under `flush_subnormals`, a result that is subnormal may be written as zero."""
+    if not model.flushes_subnormals:
+        return error
+    return replace(replace(error, value=value).flushed(), undefined=error.undefined)
+
+
 class Expectation:
     """The truth is computed once; the bounds, once for each model that is asked about."""
 
@@ -110,6 +121,7 @@ class Expectation:
         truths = {}
         for slot, value in self.values.items():
             error, is_exact = errors[slot], self.operator.outputs[owner(slot)].exact
+            error = error if is_exact else _as_written(model, error, value)
             truth = Truth(value, error.bound, error.variance, error.undefined, False, before.get(slot), is_exact)
             truths[slot] = self._near_odd_inputs(slot, truth) if self._odd else truth
         return truths
@@ -137,9 +149,10 @@ class Expectation:
 
     @functools.cached_property
     def _dependence(self) -> dict[str, Array]:
-        """How much each element changes when the NaNs among the inputs are 0 rather than 1."""
-        zero, one = (flatten(self.operator, evaluate(self.call, self._with_odd(x, only_nan=True))) for x in (0.0, 1.0))
-        return {slot: np.abs(one[slot] - zero[slot]) for slot in zero}
+        """The most that each element changes when the NaNs among the inputs are other numbers than 0."""
+        stand_ins = (self._with_odd(x, only_nan=True) for x in (0.0, *_STAND_INS))
+        zero, *others = (flatten(self.operator, evaluate(self.call, each)) for each in stand_ins)
+        return {slot: np.fmax.reduce([np.abs(other[slot] - zero[slot]) for other in others]) for slot in zero}
 
     def _near_odd_inputs(self, slot: str, truth: Truth) -> Truth:
         """Decide what NaN and infinity in the inputs oblige a kernel to give.

@@ -1,6 +1,7 @@
 """What a kernel says that it takes. Dispatch, case generation and the support table all read these."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,12 +11,14 @@ from refimpl.calls import Call
 from refimpl.dtypes import parse_dtype
 from refimpl.errors import InvalidInput, listing, unknown
 from refimpl.layouts import LAYOUTS
-from refimpl.operators import Operator
+from refimpl.operators import Operator, all_operators
 from refimpl.option_values import checked_option
 from refimpl.predicates import Condition, condition, fact_names
 
 Sizes = Sequence[int]  # a tuple or a range
 WORDS = ("dtypes", "axes", "layouts", "options", "allow", "where", "grad", "clobbers")
+_MOST_DIMENSIONS = 32  # numpy's limit for broadcasting
+_LARGEST_SIZE = 2**63 - 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Limits:
     where: tuple[Condition, ...] = ()
     grad: bool | None = None
     clobbers: tuple[str, ...] = ()
+    absent: frozenset[str] = frozenset()  # the dtypes that the device lacks, which no operand may have
 
     def narrowed(self, other: "Limits") -> "Limits":
         """What both take, with the allowances of either."""
@@ -43,6 +47,7 @@ class Limits:
             self.where + other.where,
             False if False in (self.grad, other.grad) else self.grad or other.grad,
             self.clobbers + other.clobbers,
+            self.absent | other.absent,
         )
 
     def holding(self, operator: Operator, names: Iterable[str]) -> "Limits":
@@ -53,7 +58,7 @@ class Limits:
         """The dtypes that an operand may have, given those of the operands before it."""
         spec = operator.spec
         words = spec.dtypes if name == spec.first else operator.operands[name].dtypes or (spec.first,)
-        valid = list(dict.fromkeys(chosen.get(word, word) for word in words))
+        valid = list(dict.fromkeys(chosen.get(word, word) for word in words if word not in self.absent))
         if name in self.dtypes:
             return [dtype for dtype in valid if dtype in self.dtypes[name]]
         # Mixed precision among the required operands has to be declared.
@@ -153,10 +158,15 @@ def _sizes(operator: Operator, name: str, value: Any) -> Sizes:
     limited = [axis for axis, each in operator.spec.axes.items() if each.sizes or each.product]
     if name not in limited:
         raise unknown("axis", name, limited, f"for {operator.name}")
-    least = operator.spec.axes[name].least
+    least, most = operator.spec.axes[name].least, _MOST_DIMENSIONS if name == "ndim" else _LARGEST_SIZE
+    value = value if isinstance(value, range) else _listed(value)
+    if isinstance(value, range):  # an open end, such as sys.maxsize, is cut short
+        value = value if value.step > 0 else value[::-1]
+        value = range(value.start, min(value.stop, most + 1), value.step) if value.start <= most else [value.start]
+    if not isinstance(value, range) and any(hasattr(size, "__index__") and size > most for size in value):
+        raise InvalidInput(f"axes[{name!r}] lists a size beyond the limit of {most:,}.")
     if isinstance(value, range) and value and min(value[0], value[-1]) >= 0 and max(value[0], value[-1]) >= least:
-        rising = value if value.step > 0 else value[::-1]
-        return rising[len(range(rising[0], least, rising.step)) :]
+        return value[len(range(value[0], least, value.step)) :]
     sizes = [] if isinstance(value, range) else _listed(value)
     if not sizes or not all(hasattr(size, "__index__") and size >= least for size in sizes):
         raise InvalidInput(f"axes[{name!r}]={value!r}; it must be a list or range of whole numbers from {least} up.")
@@ -174,7 +184,15 @@ def _values(operator: Operator, name: str, value: Any) -> tuple[Any, ...]:
     option = operator.spec.options[name]
     if option.type == "pair" and not isinstance(values[0], Iterable):
         values = [values]
-    return tuple(dict.fromkeys(checked_option(name, option, each, operator) for each in values))
+    checked = tuple(dict.fromkeys(checked_option(name, option, each, operator) for each in values))
+    for each in checked:
+        if type(each) is int and abs(each) > _LARGEST_SIZE:
+            raise InvalidInput(f"options[{name!r}] holds a whole number that does not fit in 64 bits.")
+        if (
+            each in (math.inf, -math.inf) and operator.forward in all_operators()
+        ):  # a formula of a user's may well take it
+            raise InvalidInput(f"options[{name!r}] holds {each}; it must be finite.")
+    return checked
 
 
 def _conditions(operator: Operator, value: Any) -> Iterable[Condition]:

@@ -41,6 +41,7 @@ class Shape:
 class Axis:
     about: str
     sizes: tuple[int, ...] = ()  # ordinary sizes; an axis without any is derived from the others
+    only: bool = False  # whether no other size may be tried
     plain: int = 1  # its size while something else is under test
     least: int = 0
     most: int | None = None

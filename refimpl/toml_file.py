@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import tomllib
 import types
 import typing
@@ -13,8 +14,12 @@ from typing import Any
 from refimpl.errors import InvalidInput, unknown
 
 LARGEST_FILE = 16 << 20
+DEEPEST = 32
 SHORTHANDS: dict[Any, Callable[[Any, str], Any]] = {}  # how to read the types that have a notation of their own
 
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){64}""")
+_TOO_DEEP = f"lists or tables are nested more than {DEEPEST} deep."
+_TOO_LARGE = "a whole number does not fit in 64 bits."
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -37,7 +42,7 @@ def load_table(path: Path, version: int) -> dict[str, Any]:
         raw = file.read(LARGEST_FILE + 1)
     if len(raw) > LARGEST_FILE:
         raise InvalidInput(f"the file is larger than the limit of {LARGEST_FILE >> 20} MiB.")
-    table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    table = parse(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     if "format" not in table:
         for name in (name for name, value in table.items() if type(value) is int):
             raise unknown("key", name, ["format"])
@@ -45,6 +50,31 @@ def load_table(path: Path, version: int) -> dict[str, Any]:
     if (found := table.pop("format")) != version:
         raise InvalidInput(f"format is {found!r}; this version of refimpl reads `format = {version}`.")
     return table
+
+
+def parse(text: str) -> dict[str, Any]:
+    """A table that is shallow enough to walk, with whole numbers of TOML's own range."""
+    if _LONG_KEY.search(text):  # tomllib would take quadratic time over it
+        raise InvalidInput(_TOO_DEEP)
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise InvalidInput(_TOO_DEEP) from None
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:  # Python reads no number of thousands of digits
+        raise InvalidInput(_TOO_LARGE) from None
+    _check_extent(table, 0)
+    return table
+
+
+def _check_extent(value: Any, depth: int) -> None:
+    if depth > DEEPEST:
+        raise InvalidInput(_TOO_DEEP)
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        raise InvalidInput(_TOO_LARGE)
+    for member in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_extent(member, depth + 1)
 
 
 def read(kind: Any, value: Any, key: str = "") -> Any:

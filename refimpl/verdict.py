@@ -32,6 +32,7 @@ class Judgement:
     truth: complex = math.nan  # and its truth and bound
     bound: float = math.nan
     wrong: Array | None = field(default=None, repr=False)
+    is_idle: bool = False  # its truth is what doing nothing gives: zeros, or for an update in place the old value
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,18 @@ class Verdict:
     def status(self) -> Status:
         """ "fail" if any output fails, "inconclusive" if no output is evidence either way, else "pass"."""
         seen = {each.status for each in self._outputs}
-        if "inconclusive" in seen and not any(each.status == "pass" and each.judged for each in self._outputs):
+        shown = any(each.status == "pass" and each.judged and not each.is_idle for each in self._outputs)
+        if "inconclusive" in seen and not shown:
             seen.discard("pass")
         return "fail" if "fail" in seen else "pass" if "pass" in seen else "inconclusive"
 
     @property
     def ok(self) -> bool:
         return self.status == "pass"
+
+    def _is_evidence(self, *, in_place: bool) -> bool:
+        """Whether it passes with something to judge. An update that changes nothing shows nothing about the others."""
+        return self.ok and any(each.judged and not (in_place and each.is_idle) for each in self._outputs)
 
     @property
     def usage(self) -> float:
@@ -115,7 +121,8 @@ def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Ju
         return Judgement(slot, "fail", text, usage, spread, judged)
     if doubt := _doubt(truth, bound, storage):
         return Judgement(slot, "inconclusive", f"{slot} is no evidence: {doubt}", usage, spread, judged)
-    return Judgement(slot, "pass", "", usage, spread, judged)
+    is_idle = bool(((truth.value == (0 if truth.before is None else truth.before)) | np.isinf(bound)).all())
+    return Judgement(slot, "pass", "", usage, spread, judged, is_idle=is_idle)
 
 
 def error_ratio(result: Array, truth: Truth, bound: Array, storage: Format) -> Array:

@@ -56,9 +56,15 @@ def bench(
     from accel.benchmarks.driver import Driver
     from accel.benchmarks.results import Benchmark, Request
 
+    unwritten: list[str] = []
+
     def save() -> None:
         if json and not names:
-            write_atomically(json, stored.as_json(benchmark))
+            unwritten.clear()
+            try:
+                write_atomically(json, stored.as_json(benchmark))
+            except OSError as error:  # the timings are still shown
+                unwritten.append(f"cannot write the report to {json}: {error.strerror}.")
 
     with usage_errors(), progress_bar() as progress:
         settings = parse_settings(seed=seed, timeout=timeout)
@@ -74,4 +80,7 @@ def bench(
         benchmark = Benchmark(request)
         Driver(benchmark, settings.timeout, progress, save).run(only_plan=names)
     (tables.show_names if names else tables.show)(benchmark, Console())
+    if unwritten:
+        with usage_errors():
+            raise InvalidInput(unwritten[0])
     raise typer.Exit(INTERRUPTED if benchmark.interrupted else STATUSES[benchmark.status])

@@ -1,5 +1,6 @@
 """`accel replay`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -24,7 +25,7 @@ def replay(
 ) -> None:
     """Run a saved case again, on the kernel that it names or on TARGET. Exits 1 if it still fails."""
     with usage_errors():
-        settings = parse_settings(timeout=timeout, isolate=isolate)
+        settings = replace(parse_settings(timeout=timeout, isolate=isolate), is_fresh_import=True)
         if isolate:
             warm_up()
         from accel.validation import replaying

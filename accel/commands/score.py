@@ -15,9 +15,9 @@ def score(
     only: Annotated[list[str] | None, typer.Option(help="honest, planted, an operator, or a kernel's name.")] = None,
     device: Annotated[str, typer.Option(help="Any device that torch takes.")] = "cpu",
     seed: Seed = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many seeds, counting up from the first.")] = 1,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many seeds, counting up from the first.")] = 1,
     examples: Examples = DEFAULT_EXAMPLES,
-    jobs: Annotated[int, typer.Option(min=1, help="Kernels to validate at once.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, max=1024, help="Kernels to validate at once.")] = 1,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print every kernel's findings.")] = False,
 ) -> None:
     """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 if we err."""

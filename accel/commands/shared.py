@@ -16,6 +16,7 @@ from refimpl.errors import InvalidInput
 PASSED, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 STATUSES = {"pass": PASSED, "fail": FINDINGS, "nothing judged": BAD_USAGE}
 
+_LONGEST_ERROR = 1200
 _TARGET = "A backend's name, file.py or module (whatever it registers), or file.py:name or module:name."
 Target = Annotated[str | None, typer.Argument(help=_TARGET, show_default=False)]
 Device = Annotated[str | None, typer.Option(help="Any device that torch takes.")]
@@ -47,5 +48,12 @@ def usage_errors() -> Iterator[None]:
     try:
         yield
     except (InvalidInput, BackendUnavailable) as error:
-        say(Console(stderr=True), f"error: {printable(' '.join(str(error).split()))}")
+        complain(str(error))
         raise typer.Exit(BAD_USAGE) from None
+
+
+def complain(message: str) -> None:
+    """In one line, without the middle of an absurdly long one."""
+    text, half = " ".join(message.split()), _LONGEST_ERROR // 2
+    text = text if len(text) <= _LONGEST_ERROR else f"{text[:half]} … {text[-half:]}"
+    say(Console(stderr=True), f"error: {printable(text)}")

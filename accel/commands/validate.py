@@ -37,7 +37,7 @@ from accel.validation.cluster import connect
 from accel.validation.settings import DEFAULT_EXAMPLES, DEFAULT_TIMEOUT, parse_settings
 from accel.validation.worker import warm_up
 from refimpl.errors import InvalidInput
-from refimpl.files import check_writable, write_atomically, writing
+from refimpl.files import check_writable, write_atomically
 
 
 def validate(
@@ -93,17 +93,22 @@ def validate(
             from accel.validation.entry import run_request
 
             try:
-                settings = replace(settings, heat_maps=html is not None)
+                settings = replace(settings, is_fresh_import=True, heat_maps=html is not None)
                 report = run_request(target, words(op) or [], words(device), limits, settings, cluster)
             except Interrupted as interrupted:
                 report = interrupted.report
+        wanted = {path: render for path, render in ((json, as_json), (junit, as_junit), (html, as_html)) if path}
+        unwritten = []
         try:
-            for path, render in ((json, as_json), (junit, as_junit), (html, as_html)):
-                if path:
-                    with writing(path, "the report"):
-                        write_atomically(path, render(report))
+            for path, render in wanted.items():
+                try:
+                    write_atomically(path, render(report))
+                except OSError as error:
+                    unwritten.append(f"{path}: {error.strerror}")
         finally:
             show(report, Console())
+        if unwritten:
+            raise InvalidInput(f"cannot write the report to {'; nor to '.join(unwritten)}.")
     raise typer.Exit(INTERRUPTED if report._interrupted else STATUSES[report._status])
 
 

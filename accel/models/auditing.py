@@ -17,6 +17,8 @@ from accel.models.intercepting import FUNCTIONS, Passed, intercepting
 from accel.models.samples import Sample, sample
 from accel.placement import from_numpy, to_numpy
 from accel.validation.answer_key import AnswerKey
+from accel.validation.case_store import CaseStore
+from accel.validation.messages import NO_BACKWARD
 from accel.validation.settings import Settings
 from refimpl.arrays import owner, slots
 from refimpl.bounds.model import parse_allowances
@@ -26,7 +28,6 @@ from refimpl.case_file import encode_case
 from refimpl.checking import allowance_note, curing_allowance
 from refimpl.dtypes import Array
 from refimpl.errors import InvalidInput
-from refimpl.files import check_writable, write_atomically
 from refimpl.generation.probing import Probe, Untestable, Wrong
 from refimpl.host_calls import read_call
 from refimpl.operators import Operator
@@ -39,8 +40,7 @@ def audit(*, allow: Iterable[str] = (), seed: int = 0) -> Iterator[Audit]:
 
     The model's results and random numbers stay as they are. `seed` chooses the slices of large calls.
     """
-    check_writable(Settings.folder / "case", "cases")
-    auditor = _Auditor(Audit(), parse_allowances(allow), random.Random(seed))
+    auditor = _Auditor(Audit(), parse_allowances(allow), random.Random(seed), CaseStore(Settings.folder))
     with intercepting(auditor.watch, auditor.report):
         yield auditor.report
 
@@ -61,6 +61,7 @@ class _Auditor:
     report: Audit
     allow: frozenset[str]
     rng: random.Random
+    store: CaseStore
 
     def watch(self, function: Callable[..., Any], operator: Operator, arguments: Any, in_place: bool) -> Any:
         """Nothing after the function has run may raise `Passed`, which would have it run again."""
@@ -97,7 +98,7 @@ class _Auditor:
         reached = _reached(out, [x.grad_fn for x in inputs.values()])
         if lost := [name for name, x in inputs.items() if x.grad_fn not in reached and x.numel() and out.numel()]:
             ones = torch.ones_like(out)
-            text = f"no gradient can reach `{lost[0]}`. If the kernel has no backward, declare grad=False"
+            text = f"no gradient can reach `{lost[0]}`. {NO_BACKWARD}"
             self._fail(seen, seen.sample.with_upstream(ones, tuple(lost)), "no gradient", text)
         if out.requires_grad:
             upstreams: list[Any] = []
@@ -123,6 +124,7 @@ class _Auditor:
 
         verdict = judge(self.allow)
         self.report._judged["inconclusive" if verdict.status == "inconclusive" else direction] += 1
+        self.report._is_call_judged = direction == "forward" and verdict.status != "inconclusive"
         if wrong := [each for each in verdict._outputs if each.status == "fail"]:
             kind = frozenset(owner(each.slot) for each in wrong)
             cure = self._place(seen, kind) not in self.report._failures and curing_allowance(judge, self.allow)
@@ -139,10 +141,9 @@ class _Auditor:
         target = FUNCTIONS[seen.function][1]
         about = {"name": target, "target": target, "device": str(seen.device), "allow": sorted(self.allow)}
         content = encode_case(case, about)
-        path = Settings.folder / f"{case.op}-{hashlib.sha256(content).hexdigest()[:8]}.safetensors"
-        write_atomically(path, content)
+        path, trouble = self.store.save(f"{case.op}-{hashlib.sha256(content).hexdigest()[:8]}.safetensors", content)
         summary = f"{' · '.join(place[:3])}\n{text}\ncase: {case._describe()}"
-        self.report._failures[place] = Failure(case.op, summary, path)
+        self.report._failures[place] = Failure(case.op, summary, path, _unsaved=trouble)
 
 
 def _reached(out: torch.Tensor, ends: Sequence[Any]) -> set[Any]:

@@ -60,6 +60,9 @@ class Tally:
     def calls(self) -> int:
         return self._seen.total()
 
+    def _note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Shown every call of a torch function, supported or not, once it has run."""
+
     def _lines(self, taken: str, passed: str) -> list[str]:
         lines = []
         for op, count in self._seen.items():
@@ -85,6 +88,11 @@ class _Intercepting(TorchFunctionMode):
         if function in _OPENED and all(kind is Tensor for kind in kinds):
             with self:
                 return _unannounced(function)(*args, **kwargs)
+        result = self._call(function, args, kwargs)
+        self.tally._note(function, args, kwargs, result)
+        return result
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function not in FUNCTIONS or _is_inside_kernel():
             return function(*args, **kwargs)
         op = FUNCTIONS[function][0]

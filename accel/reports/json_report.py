@@ -53,7 +53,7 @@ def _cell(cell: Cell) -> dict[str, Any]:
         for knob, values in cell.tried.items()
     }
     return {name: getattr(cell, name) for name in names} | {
-        "untested": [*cell.held, *cell.untested],
+        "untested": [*cell.held, *cell.left_out, *cell.untested],
         "refusals": cell.refusals,
         "covered": cell.purposes,
         "tried": tried,

@@ -1,4 +1,4 @@
-"""Reports as JUnit XML: a test case for each kernel and dtype."""
+"""Reports as JUnit XML, by Jenkins's junit-10.xsd: a test case for each kernel and dtype."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -23,6 +23,7 @@ def as_junit(report: Report) -> bytes:
     _add(suite, "system-out").text = "\n".join(map(printable, [*remarks(report), last_line(report)]))
     for name, path in _COUNTS.items():
         root.attrib[name] = suite.attrib[name] = str(len(suite.findall(path)))
+    del root.attrib["skipped"]  # the schema has it for one suite only
     indent(root)
     return bytes(tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from accel.reports.report import Cell, Report
+from refimpl.errors import listing
 from refimpl.operators import find_operator
 
 USAGE = "Each figure is the largest share of the bound that was used. A last rounding alone can use nearly all."
@@ -15,14 +16,14 @@ def remarks(report: Report) -> Iterator[str]:
     rows, cells = report._rows, report._cells
     if purposes := sum((cell.purposes for cell in cells), Counter[str]()):
         yield "covered: " + ", ".join(f"{purpose} {count:,}" for purpose, count in purposes.items())
+    shared = not_run(report)
+    if shared:
+        yield f"not run: {'; '.join(shared)}"
     for (op, kernel, _), own in rows.items():
         if len(rows) == 1 and (sizes := _sizes(own)):
             yield f"sizes: {sizes}"
-        held = own[0].held
-        values = [each for each in held if "=" in each]
-        untested = [f"values other than {', '.join(values)}"] * bool(values) + [
-            each for each in held if "=" not in each
-        ]
+        untested = [f"values other than {', '.join(own[0].held)}"] if own[0].held else []
+        untested += [each for each in own[0].left_out if each not in shared]
         untested += [
             f"{what} ({count:,} cases)" for what, count in sum((c.untested for c in own), Counter[str]()).items()
         ]
@@ -30,6 +31,17 @@ def remarks(report: Report) -> Iterator[str]:
             yield f"untested in {op} · {kernel}: {'; '.join(untested)}"
         for text, count in sum((cell.refusals for cell in own), Counter[str]()).most_common(_MOST_REFUSALS):
             yield f"refused by {op} · {kernel}, {count:,} times: {text}"
+        if thin := [cell.dtype for cell in own if cell.thin and cell.status == "nothing judged"]:
+            yield (
+                f"no evidence for {op} · {kernel} in {listing(thin)}: no case with several elements along each axis "
+                "passed. If it is meant for fewer, or for other sizes than were found, declare them in its limits"
+            )
+
+
+def not_run(report: Report) -> list[str]:
+    """What was left out for every kernel."""
+    first, *others = [cell.left_out for cell in report._cells] or [[]]
+    return [each for each in first if all(each in other for other in others)]
 
 
 def _sizes(cells: list[Cell]) -> str:

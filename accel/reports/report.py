@@ -40,6 +40,7 @@ class Finding:
     _is_error: bool = True
     _entry: "Entry | None" = None  # the known failure that would accept it
     _heat_map: HeatMap | None = None
+    _unsaved: str | None = None  # why nothing is at `path`
 
     @property
     def _level(self) -> str:
@@ -48,7 +49,8 @@ class Finding:
     def __str__(self) -> str:
         title = f"{self._level.upper()}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
         lines = [self.summary, f"smallest case: {self.case._describe()}", *(f"cause: {cause}" for cause in self.causes)]
-        lines += [*self.notes, f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
+        files = [f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
+        lines += [*self.notes, *([self._unsaved] if self._unsaved else files)]
         lines += [] if self.reason is None else [f"reason: {self.reason}"]
         return "\n  ".join(map(printable, [f"{title} · {self.count} case{'s' * (self.count != 1)}", *lines]))
 
@@ -68,14 +70,16 @@ class Cell:
     inconclusive: int = 0
     failed: int = 0
     refused: int = 0
-    evidence: int = 0  # passing cases that had something to judge
+    evidence: int = 0  # passing cases that had something to judge, and several elements along each axis
+    thin: int = 0  # those that had something to judge, but fewer elements
     errors: int = 0
     warnings: int = 0
     known: int = 0
     usage: float = 0.0  # over the cases that passed
     spread: float | None = None
     findings: list[Finding] = field(default_factory=list, compare=False, repr=False)  # of every level
-    held: list[str] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)  # the options that kept one value
+    left_out: list[str] = field(default_factory=list)  # the rest of what was never asked of the kernel
     untested: Counter[str] = field(default_factory=Counter)
     refusals: Counter[str] = field(default_factory=Counter)
     purposes: Counter[str] = field(default_factory=Counter)
@@ -90,9 +94,9 @@ class Cell:
         """The status as a support table has it."""
         if self.status == "pass" and self.warnings:
             return "warn"
-        return "refused" if self.status == "nothing judged" and self.refused else self.status
+        return "refused" if self.status == "nothing judged" and self.refused and not self.thin else self.status
 
-    def count(self, space: "Space", planned: "Planned", outcome: "Outcome") -> None:
+    def count(self, space: "Space", planned: "Planned", outcome: "Outcome", *, is_thin: bool) -> None:
         if outcome.status == "untested":
             self.untested[outcome.text] += 1
         elif outcome.symptom == "refusal":
@@ -103,6 +107,9 @@ class Cell:
             for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
                 self.tried[knob].add(planned.recipe[knob])
             self._judged(outcome)
+            if outcome.status == "pass" and outcome.verdict._is_evidence(in_place=bool(space.spec.in_place)):
+                self.evidence += not is_thin
+                self.thin += is_thin
 
     def _judged(self, outcome: "Outcome") -> None:
         self.failed += outcome.status == "fail"
@@ -113,7 +120,6 @@ class Cell:
         if outcome.status == "pass":
             verdict = outcome.verdict
             self.passed += 1
-            self.evidence += any(each.judged for each in verdict._outputs)
             self.usage = max(self.usage, verdict.usage)
             self.spread = self.spread if verdict.spread is None else max(self.spread or 0.0, verdict.spread)
 

@@ -74,7 +74,7 @@ def mark(name: str, device: str, settings: Settings) -> Mark:
             rejected.update(list(rejecting(outcome, set(RULES) - rejected - {OURS})))
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = replace(settings, folder=Path(folder), environment=interpreted)
+        settings = replace(settings, folder=Path(folder), environment=interpreted, is_fresh_import=True)
         report = run_campaign(placed, settings, watch=watch)
     found = report.findings + [each for each in report.warnings if _WARNED_ONLY & set(entry.causes) & set(each._tags)]
     on_randn: set[str] = set()

@@ -10,10 +10,14 @@ from accel.reports.report import Report
 from accel.reports.text import printable
 from accel.testing.saved import replay_saved
 from accel.validation.campaign import run_campaign
+from accel.validation.interpreter import MISCOMPUTED, TRUNCATED
 from accel.validation.settings import Settings
+from refimpl.dtypes import FLOATING
 from refimpl.errors import InvalidInput
 
 Properties = list[tuple[str, Any]]
+
+_NEED_A_GPU = (MISCOMPUTED, TRUNCATED)
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,14 +42,23 @@ class KernelTest:
 
 def _remarks(report: Report) -> Properties:
     warnings = [f"{each.op} · {each.kernel} · {each.dtypes[0]}: {each.summary}" for each in report.warnings]
-    kinds = {"warning": warnings, "known": [str(each.reason) for each in report.known], "stale": report.stale}
+    # Each dtype is an item of its own.
+    skipped = [each for cell in report._cells for each in (*cell.left_out, *cell.untested) if each not in FLOATING]
+    kinds = {
+        "untested": skipped,
+        "warning": warnings,
+        "known": [str(each.reason) for each in report.known],
+        "stale": report.stale,
+    }
     return [(f"accel_{kind}", printable(text)) for kind, texts in kinds.items() for text in texts]
 
 
 def _conclude(report: Report) -> None:
     __tracebackhide__ = True
     (cell,) = report._cells
-    if not report.ok and not report.findings and cell.refused:
+    if not report.ok and not report.findings and (excuse := next(filter(cell.untested.get, _NEED_A_GPU), None)):
+        pytest.skip(f"untested: {excuse}")
+    if not report.ok and not report.findings and cell.refused and not cell.thin:
         pytest.skip(printable(f"the kernel refuses {cell.dtype}: {cell.refusals.most_common(1)[0][0]}"))
     if not report.ok:
         pytest.fail(str(report), pytrace=False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from accel.validation.messages import NO_BACKWARD, NO_GRADIENT
 from refimpl.bounds.model import LONGEST_SUM
 from refimpl.calls import inspect_call
 from refimpl.case import Case
@@ -19,7 +20,6 @@ from refimpl.operators import UPSTREAM
 from refimpl.results import flatten, learned, result_dtype
 from refimpl.verdict import Judgement, Verdict, failure, judge
 
-NO_GRADIENT = "no gradient"
 _SAMPLED_FROM = 1 << 23  # the work above which only some heads are judged
 _Results = Mapping[str, Array]
 
@@ -64,6 +64,9 @@ class AnswerKey:
                 merged[slots[0]] = functools.reduce(add, (parts[1][slot] for slot in slots))
         return merged
 
+    def forward_only(self) -> "AnswerKey":
+        return AnswerKey(replace(self.case, _requires_grad=()), self._learned)
+
     def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
         truths = truths or self.knowing(results).truths(allow)
         judged = [self._judge(slot, results.get(slot), truth) for slot, truth in truths.items()]
@@ -100,7 +103,7 @@ class AnswerKey:
         if not (np.abs(truth.value) > truth.bound(format_of(self.dtypes[slot]))).any():
             return None  # to autograd, no gradient is a gradient of zero
         name = self.operator.backward.outputs[slot].like
-        return failure(slot, f"{NO_GRADIENT} reached `{name}`. If the kernel has no backward, declare grad=False")
+        return failure(slot, f"{NO_GRADIENT} reached `{name}`. {NO_BACKWARD}")
 
 
 def _averaged(truth: Truth, dimensions: tuple[int, ...], storage: Format) -> Truth:

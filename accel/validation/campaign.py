@@ -48,7 +48,7 @@ class _Counter:
     def show(self, text: str, more: int = 0) -> None:
         self.done += more
         if self.progress:
-            self.progress(text, self.done, self.total)
+            self.progress(text, self.done, max(self.total, self.done))  # refusals lead to further cases
 
 
 def run_campaign(
@@ -124,7 +124,7 @@ def _run_here(run: KernelRun, counter: _Counter, watch: Watch | None) -> None:
             run.note(unit, record)
             counter.show(title, 1)
             if watch and record.outcome:
-                watch(unit.cases[record.position], record.outcome)
+                watch(record.planned, record.outcome)
 
 
 def _share(runs: Sequence[KernelRun], execute: Executor, counter: _Counter) -> None:

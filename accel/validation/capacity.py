@@ -17,7 +17,7 @@ from refimpl.spec import Shape
 LARGEST_COST = 1 << 32
 # Bytes for each number of the operands and outputs: copies of it, and in float64 its truth, bound and error. Of a large
 # case with a matrix of scores, only some heads have those.
-_BYTES, _BYTES_IF_SAMPLED = 48, 12
+BYTES, _BYTES_IF_SAMPLED = 48, 12
 
 
 def machine_memory() -> float:
@@ -36,7 +36,7 @@ def footprint(operator: Operator, sizes: Mapping[str, Any]) -> int:
     spec = operator.spec
     shapes = [each.shape for name, each in spec.operands.items() if name in operator.required]
     numbers = sum(_size(shape, sizes) for shape in (*shapes, *(each.shape for each in spec.outputs.values())))
-    return numbers * (_BYTES_IF_SAMPLED if spec.work else _BYTES)
+    return numbers * (_BYTES_IF_SAMPLED if spec.work else BYTES)
 
 
 def _size(shape: Shape, sizes: Mapping[str, Any]) -> int:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.devices import synchronize
+from accel.devices import make_current, synchronize
 from accel.placement import from_numpy, to_numpy
+from accel.validation.interpreter import watching_interpreter
 from accel.validation.memory import FreshMemory, Guarded
-from accel.validation.messages import Poison, Problem, Request, Response, Setup
+from accel.validation.messages import NO_BACKWARD, NO_GRADIENT, Poison, Problem, Request, Response, Setup
 from refimpl.arrays import map_slots, owner, slots
 from refimpl.case import Case
 from refimpl.dtypes import NAMES, Array, name_of
@@ -44,18 +45,18 @@ class Executor:
         self.function, self.setup, self.device = function, setup, torch.device(setup.device)
         self._operands: dict[tuple[Any, ...], Guarded] = {}
         self._fresh = FreshMemory()
-        if self.device.index is not None and self.device.type != "cpu":
-            torch.get_device_module(self.device).set_device(self.device)
+        make_current(self.device)
 
-    def run(self, request: Request) -> Response:
+    def run(self, request: Request, on_interpreting: Callable[[], None] = lambda: None) -> Response:
         response, case = Response(), request.case
         try:
-            for earlier in case._earlier:
-                with contextlib.suppress(Exception):  # only the last call is on trial
-                    for poison in request.poisons:
-                        self._call(earlier, poison, request.saved)
-            for poison in request.poisons:
-                response.results += self._call(case, poison, request.saved)
+            with watching_interpreter(response.interpretation, on_interpreting):
+                for earlier in case._earlier:
+                    with contextlib.suppress(Exception):  # only the last call is on trial
+                        for poison in request.poisons:
+                            self._call(earlier, poison, request.saved, Response())
+                for poison in request.poisons:
+                    self._call(case, poison, request.saved, response)
         except _Found as found:
             response.problem = found.args[0]
         except (Exception, SystemExit) as error:
@@ -73,7 +74,7 @@ class Executor:
             return False
         return True
 
-    def _call(self, case: Case, poison: Poison, saved: Mapping[str, Array]) -> list[dict[str, Array]]:
+    def _call(self, case: Case, poison: Poison, saved: Mapping[str, Array], response: Response) -> None:
         operator, fresh = case._operator, self._fresh
         fresh.poison, fresh.guards = poison.fresh, []
         operands = self._load(case, poison.guards)
@@ -94,18 +95,25 @@ class Executor:
                 result = self.setup.convention.call(self.function, operator, arguments)
             if case._invalid:
                 synchronize(self.device)
-                return [{}]
+                response.results.append({})
+                return
             outputs = self._outputs(case, result, values)
             results = self._read(case, outputs)
             if case._requires_grad and not case._no_grad:
-                with _poisoning(fresh, case):
-                    gradients = self._gradients(case, outputs, values)
-                results = [a | b for a, b in zip(results, self._read(case, gradients))]
+                try:
+                    with _poisoning(fresh, case):
+                        gradients = self._gradients(case, outputs, values)
+                except Exception as error:
+                    response.backward_problem = _in_backward(describe_error(error))
+                    if response.backward_problem.symptom == "out of memory" or not self._device_works():
+                        raise
+                else:
+                    results = [a | b for a, b in zip(results, self._read(case, gradients))]
         may_change = {*operator.spec.in_place, *self.setup.clobbers}
         damage = (each.damage(slot, may_change=owner(slot) in may_change) for slot, each in operands.items())
         if problem := next(filter(None, damage), None) or fresh.damage():
             raise _Found(problem)
-        return results
+        response.results += results
 
     def _load(self, case: Case, poison: float) -> dict[str, Guarded]:
         """Within a request, an operand keeps its address for as long as it keeps its shape and strides."""
@@ -184,6 +192,13 @@ def _by_parts(extreme: Callable[[Tensor, int], Tensor], repeats: Tensor) -> Tens
 
 def _poisoning(fresh: FreshMemory, case: Case) -> Any:
     return contextlib.nullcontext() if case._tiling else fresh.active()
+
+
+def _in_backward(problem: Problem) -> Problem:
+    """Once the forward has taken a call that needs gradients, it is too late to refuse it."""
+    if problem.symptom != "refusal":
+        return problem
+    return Problem(NO_GRADIENT, f"{NO_GRADIENT}, since the backward raised {problem.text.rstrip('.')}. {NO_BACKWARD}")
 
 
 def describe_error(error: BaseException) -> Problem:

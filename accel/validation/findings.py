@@ -2,21 +2,22 @@
 
 import hashlib
 import shlex
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accel.registry import Kernel
 from accel.reports.report import Cell, Finding
 from accel.reports.script import standalone_script
+from accel.validation.case_store import CaseStore
 from accel.validation.definitions import origin
 from accel.validation.grouping import Fault
 from accel.validation.known import entry_for
 from accel.validation.settings import Settings
 from accel.validation.trial import Outcome
 from refimpl.case_file import encode_case
-from refimpl.errors import InvalidInput, listing
-from refimpl.files import check_writable, write_atomically
+from refimpl.errors import listing
+from refimpl.files import write_atomically
 
 _MOST_LISTED = 6
 _EXCLUDABLE = ("exception", "refusal", "crash", "timeout", "out of memory")  # what a missing limit looks like
@@ -26,8 +27,7 @@ class Archive:
     """One kernel's saved cases. Those saved before shrinking are removed once smaller ones stand for them."""
 
     def __init__(self, kernel: Kernel, device: str, settings: Settings) -> None:
-        self.kernel, self.device, self.folder = kernel, device, settings.folder
-        self._provisional: set[Path] = set()
+        self.kernel, self.device, self.store = kernel, device, CaseStore(settings.folder)
         self._kept: set[Path] = set()
         self._about: dict[str, Any] = {
             "name": kernel.name,
@@ -39,33 +39,29 @@ class Archive:
             **origin(kernel.operator),
         }
 
-    def save(self, outcome: Outcome, **finding: Any) -> Path:
-        try:
-            check_writable(self.folder / "case", "cases")
-        except InvalidInput:  # a read-only working folder is no reason to lose a failure
-            self.folder = Path(tempfile.mkdtemp(prefix="accel-failures-"))
+    def save(self, outcome: Outcome, **finding: Any) -> tuple[Path, str | None]:
         content = encode_case(outcome.case, self._about | finding)
         digest = hashlib.sha256(content + outcome.text.encode(errors="replace")).hexdigest()
-        path = self.folder / f"{outcome.case.op}-{digest[:8]}.safetensors"
-        if not path.exists():
-            self._provisional.add(path)
-        write_atomically(path, content)
-        return path
+        return self.store.save(f"{outcome.case.op}-{digest[:8]}.safetensors", content)
 
-    def keep(self, outcome: Outcome, **finding: Any) -> tuple[Path, str]:
-        """The case's path, and its standalone script, which is saved beside it."""
-        path = self.save(outcome, **finding)
+    def keep(self, outcome: Outcome, **finding: Any) -> tuple[Path, str, str | None]:
+        """The case's path; its standalone script, which is saved beside it; and why it is not saved, if so."""
+        path, trouble = self.save(outcome, **finding)
         self._kept.add(path)
         script = standalone_script(self.kernel, self.device, outcome, path)
-        write_atomically(path.with_suffix(".py"), script.encode())
-        return path, script
+        try:
+            write_atomically(path.with_suffix(".py"), script.encode())
+        except OSError as error:
+            trouble = trouble or f"the case is {path}, but its script could not be saved: {error.strerror}"
+        return path, script, trouble
 
     def tidy(self) -> None:
-        for path in self._provisional - self._kept:
+        for path in self.store.created - self._kept:
             path.unlink(missing_ok=True)
 
 
-def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
+def write_up(fault: Fault, archive: Archive, cells: list[Cell], carried: Sequence[str]) -> Finding:
+    """`carried` names the caller's state and settings that the worker took over."""
     kernel, shown = archive.kernel, fault.shown
     failures = [each for each in fault.failures if each.counted] or fault.failures
     dtypes = tuple(dict.fromkeys([fault.first.space.dtype, *(each.space.dtype for each in failures)]))
@@ -86,8 +82,10 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
         notes.append("the kernel refused a call that its limits admit, so its declaration is wrong")
     if advice and (shown.symptom in _EXCLUDABLE or advice[0].startswith("clobbers")):
         notes.append(f"if it is not meant for this, declare {advice[0]}")
+    if carried:
+        notes.append(f"it ran with the caller's {listing(carried[:_MOST_LISTED])}, which a replay does not set")
     entry = entry_for(fault, kernel, archive.device, dtypes)
-    path, script = archive.keep(shown, suite=fault.first.suite, causes=entry.causes)
+    path, script, trouble = archive.keep(shown, suite=fault.first.suite, causes=entry.causes)
     return Finding(
         op=kernel.operator.name,
         kernel=kernel.name,
@@ -106,4 +104,5 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell]) -> Finding:
         _tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
         _heat_map=fault.heat_map,
         _entry=entry,
+        _unsaved=trouble,
     )

@@ -38,12 +38,19 @@ class Fault:
     def identities(self) -> set[str]:
         return {cause.identity for causes in self.claims for cause in causes if cause.identity}
 
+    def may_take(self, failure: Failure) -> bool:
+        """A warning must not make an error of a dtype that has none, and an error must not become a warning."""
+        if (failure.suite == "extreme") == (self.first.suite == "extreme"):
+            return True
+        return failure.suite == "extreme" and any(each.space.dtype == failure.space.dtype for each in self.failures)
+
     def claim(self, space: Space, recipe: Recipe, outcome: Outcome | None) -> list[Cause] | None:
         """The conditions by which this fault would fail a recipe, if it would."""
         for causes in self.claims:
             conditions = [cause for cause in causes if cause.holds]
             is_alike = outcome is not None and outcome.kind == self.first.outcome.kind
-            is_specific = any(cause.identity for cause in conditions)
+            # A backward that raises is no reason for a wrong forward in the same call.
+            is_specific = any(cause.identity and (outcome is None or cause.limit != "grad") for cause in conditions)
             if (is_alike or is_specific) and all(cause.holds(space, recipe) for cause in conditions if cause.holds):
                 return conditions
         return None
@@ -72,7 +79,7 @@ class Grouper:
         self.pending.clear()
 
     def _claimed(self, failure: Failure) -> bool:
-        for fault in self.faults:
+        for fault in (each for each in self.faults if each.may_take(failure)):
             conditions = fault.claim(failure.space, failure.recipe, failure.outcome)
             if conditions is not None:
                 fault.failures.append(failure)
@@ -112,7 +119,7 @@ class Grouper:
             note = "did not repeat in a new process, even after the same earlier calls"
             fault = Fault(failure, failure.outcome, [Cause(note, "unrepeatable", "unrepeatable")])
         fault.claims.append(fault.causes)
-        twin = next((each for each in self.faults if _are_one(each, fault)), None)
+        twin = next((each for each in self.faults if each.may_take(failure) and _are_one(each, fault)), None)
         if twin:
             twin.claims += fault.claims
         else:
@@ -144,7 +151,9 @@ class Grouper:
             return None
 
         def avoid(each: Recipe) -> bool:
-            return any(fault.claim(failure.space, each, None) is not None for fault in self.faults)
+            return any(
+                fault.claim(failure.space, each, None) is not None for fault in self.faults if fault.may_take(failure)
+            )
 
         original, recipe = recipe, shrink(lab, recipe, avoid)
         lab.allot(*_SHOW)
@@ -169,7 +178,7 @@ def _oddness(failure: Failure) -> tuple[int, ...]:
     space, recipe = failure.space, failure.recipe
     odd = sum(recipe[knob] != value for knob, value in space.plain.items() if knob != "seed")
     is_marginal = bool(failure.outcome.wrong) and failure.outcome.verdict.usage < 4 * CLEAR
-    return failure.suite != "core", is_marginal, odd, cost(space, recipe) // 10_000
+    return failure.suite == "extreme", failure.suite != "core", is_marginal, odd, cost(space, recipe) // 10_000
 
 
 def _are_one(first: Fault, second: Fault) -> bool:

@@ -17,6 +17,11 @@ from multiprocessing.connection import Connection
 import torch.fx.experimental.symbolic_shapes  # noqa: F401  (autograd imports it at its first backward, in about a second)
 
 from accel.validation.execution import Executor
+from accel.validation.interpreter import Interpretation
+from accel.validation.loading import loading_kernel
+from accel.validation.messages import Survey, Surveyed
+from accel.validation.module_state import find, summary
+from accel.validation.torch_settings import apply_settings, replaced_operators
 
 
 def host(control: socket.socket) -> None:
@@ -75,9 +80,15 @@ def serve(channel: int) -> None:
     try:
         os.chdir(folder)
         executor = Executor(parcel.open(), setup)
+        changed = apply_settings(setup.torch_settings)  # after the import, which may set some that the caller has reset
     except (Exception, SystemExit) as error:
         connection.send("".join(traceback.format_exception_only(error)).strip())
         return
     connection.send(None)
     while True:
-        connection.send(executor.run(connection.recv()))
+        if isinstance(request := connection.recv(), Survey):
+            with loading_kernel():
+                summaries = {path: summary(find(path)) for path in request.paths}
+            connection.send(Surveyed(summaries, replaced_operators(), changed))
+        else:
+            connection.send(executor.run(request, lambda: connection.send(Interpretation(ran=True))))

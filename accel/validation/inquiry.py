@@ -73,9 +73,8 @@ class Inquiry:
         if fault.first.space in self.examiner.passing:
             return False
         operator, limits = self.kernel.operator, replace(self.kernel.limits, dtypes={})
-        for space in (
-            Space(operator, limits, dtype) for dtype in operator.spec.dtypes if dtype != fault.first.space.dtype
-        ):
+        others = [each for each in operator.spec.dtypes if each not in (fault.first.space.dtype, *limits.absent)]
+        for space in (Space(operator, limits, dtype) for dtype in others):
             for planned in plan(space, ["core"], 0)[:1]:
                 outcome = self.examiner.run(space, planned.recipe)
                 if outcome and outcome.symptom != "refusal":

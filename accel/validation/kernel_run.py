@@ -10,8 +10,10 @@ from accel.validation.findings import Archive, write_up
 from accel.validation.grouping import Fault
 from accel.validation.inquiry import Inquiry
 from accel.validation.known import Ledger
+from accel.validation.omissions import held_options, left_out
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
+from accel.validation.steering import PURPOSE as STEERED
 from accel.validation.trial import Examiner, Outcome
 from accel.validation.units import Record, Unit
 from refimpl.generation.settling import cost
@@ -35,6 +37,7 @@ class KernelRun:
         self.kernel, self.device, self.units, self.settings = kernel, device, units, settings
         self.spaces, self.title = [unit.space for unit in units], f"{kernel.operator.name} · {kernel.name}"
         self.examiner = Examiner(kernel, make_runner(kernel, device, settings), settings.timeout)
+        self.caveats = self.examiner.runner.caveats
         self.archive = Archive(kernel, device, settings)
         self.inquiry = Inquiry(kernel, self.examiner, self.archive.save, settings.heat_maps)
         self.cells = [Cell(kernel.operator.name, kernel.name, device, space.dtype) for space in self.spaces]
@@ -45,22 +48,25 @@ class KernelRun:
 
     def note(self, unit: Unit, record: Record) -> None:
         self.has_begun, self.examiner.pace = True, self.examiner.pace.joined(record.pace)
-        tally, space, planned = self._tallies[unit], unit.space, unit.cases[record.position]
+        tally, space, planned = self._tallies[unit], unit.space, record.planned
         if (outcome := record.light().outcome) is None:
             return
-        tally.cell.count(space, planned, outcome)
+        if record.earlier is not None:
+            history = tally.ran[len(tally.ran) - record.earlier :] if outcome.status == "fail" else []
+            tally.ran.append((space, planned.recipe))
+        if outcome.symptom == "refusal" and planned.purpose == STEERED:
+            return  # a guess at what the kernel takes
+        tally.cell.count(space, planned, outcome, is_thin=space.thin_axes(planned.recipe) > unit.thinnest)
         if record.is_first_pass:
             self.examiner.passing[space] = planned.recipe
         if outcome.status == "fail":
-            history = tuple(tally.ran[len(tally.ran) - record.earlier :])
-            tally.failures.append(Failure(space, planned.recipe, planned.suite, outcome, history))
+            tally.failures.append(Failure(space, planned.recipe, planned.suite, outcome, tuple(history)))
             if outcome.symptom in _FATAL and outcome.symptom not in self._fatal:
                 self._fatal.add(outcome.symptom)
                 self.archive.save(outcome)
         elif outcome.unsteady:
             unsteady = Outcome("fail", outcome.case, "unsteady", outcome.unsteady)
             tally.unsteady.append(Failure(space, planned.recipe, planned.suite, unsteady))
-        tally.ran.append((space, planned.recipe))
 
     def collect(self) -> Inquiry:
         """Hand the failures over, in the order of the units."""
@@ -80,7 +86,7 @@ class KernelRun:
             first = min(self.unsteady, key=lambda each: cost(each.space, each.recipe))
             faults.append(Fault(first, first.outcome, failures=self.unsteady))
         for fault in faults:
-            finding = write_up(fault, self.archive, self.cells)
+            finding = write_up(fault, self.archive, self.cells, self.examiner.runner.carried)
             is_error = finding.symptom != "unsteady" and (finding.suite != "extreme" or self.settings.strict)
             report._add(
                 replace(finding, _is_error=is_error, reason=ledger.reason_for(finding, self.kernel)), self.cells
@@ -89,14 +95,6 @@ class KernelRun:
             ledger.cover(self.kernel, self.cells, self.settings.suites)
         self.archive.tidy()
         for cell, space in zip(self.cells, self.spaces):
-            cell.held = _held(space)
+            cell.held = held_options(space)
+            cell.left_out = [*left_out(space, self.kernel.dtypes, self.device, self.settings.suites), *self.caveats]
         report._cells += self.cells
-
-
-def _held(space: Space) -> list[str]:
-    """What a pass says nothing about: options that kept one value, and gradients that were never asked for."""
-    operator = space.operator
-    options = [f"{name}={space.knobs[name][0]!r}" for name in operator.kernel_options if len(space.knobs[name]) == 1]
-    if not (operator.upstream or operator.spec.in_place):
-        return [*options, "gradients, which the operator does not define"]
-    return options + ["gradients"] * (bool(operator.upstream) and not operator.is_backward and not space.has_gradients)

@@ -10,6 +10,7 @@ from accel.reports.report import Cell, Finding
 from accel.reports.text import printable
 from accel.validation.grouping import Fault
 from accel.validation.known_file import Entry, KnownList
+from accel.validation.messages import NO_GRADIENT
 from refimpl.operators import find_operator
 
 _WORDY = ("exception", "refusal", "crash", "bad result", "fallback")  # symptoms that only their text tells apart
@@ -114,11 +115,16 @@ def _matches(entry: Entry, finding: Finding) -> bool:
     causes = finding._entry and finding._entry.causes
     return (
         entry.suite in (None, finding.suite)
-        and entry.symptom in (None, finding.symptom)
+        and (entry.symptom in (None, finding.symptom) or _is_missing_backward(entry, finding))
         and (entry.causes is None or set(entry.causes) == set(causes or ()))
         and (entry.message is None or _fits(f"*{entry.message}*", finding.summary))
         and (entry.dtypes is None or bool(set(entry.dtypes) & set(finding.dtypes)))
     )
+
+
+def _is_missing_backward(entry: Entry, finding: Finding) -> bool:
+    """Lists of the first release call it a refusal, and give the backward's error as the message."""
+    return (entry.symptom, finding.symptom) == ("refusal", NO_GRADIENT) and entry.message is not None
 
 
 def _was_tried(cause: str, cell: Cell) -> bool:

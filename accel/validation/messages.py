@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from accel.calling import Convention
+from accel.validation.interpreter import Interpretation
 from refimpl.case import Case
 from refimpl.dtypes import Array
+
+NO_GRADIENT = "no gradient"
+NO_BACKWARD = "If the kernel has no backward, declare grad=False"
 
 
 class Poison(NamedTuple):
@@ -26,6 +30,7 @@ class Setup:
     device: str
     clobbers: tuple[str, ...] = ()
     forbidden: tuple[str, ...] = ()  # parts of the names of torch operators that the kernel must not call
+    torch_settings: dict[str, Any] = field(default_factory=dict)  # the caller's, for a worker to take on
 
 
 @dataclass(frozen=True)
@@ -45,4 +50,18 @@ class Problem(NamedTuple):
 class Response:
     results: list[dict[str, Array]] = field(default_factory=list)  # one for each call, by slot
     problem: Problem | None = None
+    backward_problem: Problem | None = None  # what the backward raised. The results then hold the forward's alone
+    interpretation: Interpretation = field(default_factory=Interpretation)
     needs_restart: bool = False
+
+
+class Survey(NamedTuple):
+    """Asks what a worker holds once it has loaded the kernel."""
+
+    paths: tuple[tuple[str, ...], ...]
+
+
+class Surveyed(NamedTuple):
+    summaries: dict[tuple[str, ...], str]
+    replaced: frozenset[str]  # those of torch's operators that have kernels from Python
+    settings: list[str]  # torch's, that it had to change to be as the caller's

@@ -4,11 +4,13 @@ import importlib.abc
 import importlib.machinery
 import pickle
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from accel.validation.loading import loading_kernel, script_spec
+from accel.validation.module_state import Path, assign, dotted, find, summary
 from refimpl.defining.definition import adopt
+from refimpl.errors import InvalidInput
 
 
 @dataclass(frozen=True)
@@ -16,13 +18,24 @@ class Parcel:
     pickled: bytes
     files: dict[str, str]  # where the kernel's modules lie, for those that `sys.path` does not lead to
     definitions: tuple[bytes, ...] = ()  # those of the users' operators that it names, pickled
+    state: bytes = b""  # the values, by path, that the sender holds and an import does not give
+    code: dict[Path, str] = field(default_factory=dict)  # the summaries of the code that the sender holds
 
     def open(self) -> Any:
         sys.meta_path.insert(0, _Finder(self.files))
         with loading_kernel():
             for definition in self.definitions:
                 adopt(pickle.loads(definition))
-            return pickle.loads(self.pickled)
+            content = pickle.loads(self.pickled)
+            for path, value in pickle.loads(self.state).items() if self.state else ():
+                assign(path, value)
+            for path in (path for path, held in self.code.items() if summary(find(path)) != held):
+                raise InvalidInput(edited(path))
+            return content
+
+
+def edited(path: Path) -> str:
+    return f"the file of {dotted(path)} has changed since it was imported. Reload it to judge the new code"
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 
 from accel.registry import Kernel
-from accel.validation.capacity import LARGEST_COST, check_memory, footprint
+from accel.validation.capacity import BYTES, LARGEST_COST, check_memory, footprint
 from accel.validation.kernel_run import KernelRun
 from accel.validation.settings import Settings
 from accel.validation.units import Unit
 from refimpl.errors import InvalidInput
+from refimpl.generation.building import largest_output
 from refimpl.generation.chance import draw_recipes
 from refimpl.generation.plan import Planned, plan
 from refimpl.generation.settling import cost
 from refimpl.generation.space import Recipe, Space
+from refimpl.operators import all_operators
 
 
 def plan_runs(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list[KernelRun]:
@@ -20,7 +22,7 @@ def plan_runs(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list
     drawn = iter(draw_recipes([space for own in spaces for space in own], examples, settings.seed))
     runs = []
     for (kernel, device), own in zip(kernels, spaces):
-        units = [_unit(space, device, settings, next(drawn)) for space in own]
+        units = [_unit(kernel, space, device, settings, next(drawn)) for space in own]
         if "core" in settings.suites and not any(unit.cases for unit in units):
             named = ", ".join([*(f"axes[{a!r}]" for a in kernel.limits.axes), *(c.name for c in kernel.limits.where)])
             raise InvalidInput(
@@ -30,11 +32,17 @@ def plan_runs(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list
     return runs
 
 
-def _unit(space: Space, device: str, settings: Settings, drawn: Sequence[Recipe]) -> Unit:
+def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, drawn: Sequence[Recipe]) -> Unit:
     cases = plan(space, settings.suites, settings.seed, on_accelerator=not device.startswith("cpu"))
     if cases:
         _check_size(space, max((each.recipe for each in cases), key=lambda each: cost(space, each)), settings)
-    return Unit.of(space, cases + [Planned(recipe, "core", "random") for recipe in drawn])
+    if (
+        any(type(x) is int for values in space.limits.options.values() for x in values)
+        and kernel.operator.forward in all_operators()
+    ):
+        _check_outputs(space, [each.recipe for each in cases if not each.recipe["invalid"]])
+    cases += [Planned(recipe, "core", "random") for recipe in drawn]
+    return Unit.of(space, cases, may_refuse=kernel.backend is None)
 
 
 def _check_size(space: Space, largest: Recipe, settings: Settings) -> None:
@@ -46,3 +54,8 @@ def _check_size(space: Space, largest: Recipe, settings: Settings) -> None:
         )
     if not settings.scheduler:
         check_memory(footprint(space.operator, space.spec.with_products(largest)), f"the case with {sizes}")
+
+
+def _check_outputs(space: Space, recipes: Sequence[Recipe]) -> None:
+    size = max((largest_output(space, recipe) for recipe in recipes), default=0)
+    check_memory(size * BYTES, f"a result of {size:,} numbers, which the options ask for,")

@@ -1,12 +1,16 @@
 """Choosing where a kernel runs."""
 
+from dataclasses import replace
+
 import torch
 
-from accel.registry import Kernel
+from accel.registry import BUILT_IN, Kernel
 from accel.validation.execution import Executor
+from accel.validation.matching import match_caller
 from accel.validation.messages import Request, Response, Setup
 from accel.validation.settings import Settings
 from accel.validation.shipping import entry_point, pack
+from accel.validation.torch_settings import read_settings
 from accel.validation.worker import Runner, Worker
 
 
@@ -17,6 +21,8 @@ class InProcess:
 
     def __init__(self, executor: Executor) -> None:
         self.executor, self.setup, self._response = executor, executor.setup, Response()
+        self.carried: list[str] = []
+        self.caveats: list[str] = []
 
     def send(self, request: Request) -> None:
         with torch.inference_mode(False), torch.autocast(self.executor.device.type, enabled=False):
@@ -32,6 +38,10 @@ class InProcess:
 def make_runner(kernel: Kernel, device: str, settings: Settings) -> Runner:
     forbidden = kernel.operator.spec.torch_operators if settings.forbid_torch else ()
     setup = Setup(kernel.convention, device, kernel.limits.clobbers, forbidden)
-    if settings.isolate:
-        return Worker(kernel.name, pack(kernel), setup, settings.environment)
-    return InProcess(Executor(entry_point(kernel), setup))
+    if not settings.isolate:
+        return InProcess(Executor(entry_point(kernel), setup))
+    setup = replace(setup, torch_settings=read_settings(for_this_machine=not settings.scheduler))
+    worker = Worker(kernel.name, pack(kernel), setup, settings.environment)
+    if kernel.backend not in BUILT_IN:
+        match_caller(kernel, worker, settings)
+    return worker

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from accel.devices import device_type, present_devices, usable_device
+from accel.devices import absent_dtypes, device_type, present_devices, usable_device
 from accel.registry import BUILT_IN, Kernel, kernels_of, make_kernel, name_of_function, registered, why_unavailable
 from accel.validation.targets import as_function, load_target, target_of
 from refimpl.dtypes import parse_dtype
 from refimpl.errors import InvalidInput, listing
-from refimpl.limits import parse_limits
+from refimpl.limits import Limits, parse_limits
 from refimpl.operators import Operator, all_operators, defined_operators, find_operator
 
 Target = str | Callable[..., Any] | None
@@ -116,7 +116,9 @@ def _device_for(kernel: Kernel, choice: Sequence[str]) -> str | None:
 
 
 def _within_device(kernel: Kernel, device: str) -> Kernel:
-    """Apple's GPUs have no float64, which is no fault of a kernel's."""
-    if not device.startswith("mps") or kernel.dtypes == ["float64"]:
+    """A dtype that the device lacks is no fault of a kernel's."""
+    if not (absent := absent_dtypes(device)):
         return kernel
-    return kernel.narrowed(parse_limits(kernel.operator, dtypes=[each for each in kernel.dtypes if each != "float64"]))
+    if absent.issuperset(kernel.dtypes):
+        raise InvalidInput(f"{device} has no {listing(kernel.dtypes, 'or')}, and {kernel.name} is asked for no other.")
+    return kernel.narrowed(Limits(absent=absent))

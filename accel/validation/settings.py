@@ -31,6 +31,7 @@ class Settings:
     known: KnownList | None = None
     scheduler: str | None = None
     devices: tuple[str, ...] = ()  # all that were named; those of one type share its work
+    is_fresh_import: bool = False  # the kernel's modules are as a worker's import leaves them, as on the command line
     heat_maps: bool = False  # they take further runs of the kernel
 
 

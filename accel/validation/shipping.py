@@ -106,6 +106,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj.__name__.startswith("torch.ops."):
                 return _torch_operator, (obj.__name__.removeprefix("torch.ops."),)
             return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, type) and (name := _torch_class_name(obj)):
+            return getattr, (torch._C, name)
         if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
             return _reduce_triton(obj)
         return super().reducer_override(obj)
@@ -113,6 +115,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_scipys(function: Any) -> bool:
     return getattr(special, function.__name__, None) is function
+
+
+def _torch_class_name(kind: type) -> str | None:
+    """Its name in `torch._C`, if its module does not have it by its own name, as is the case with `SDPBackend`."""
+    if not kind.__module__.startswith("torch") or hasattr(sys.modules.get(kind.__module__), kind.__qualname__):
+        return None
+    return next((name for name, each in vars(torch._C).items() if each is kind), None)
 
 
 def _torch_operator(name: str) -> Any:

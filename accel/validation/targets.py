@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -100,7 +101,7 @@ def _is_in(kernel: Kernel, module: ModuleType) -> bool:
 
 def import_place(place: str) -> ModuleType:
     is_file = place.endswith(".py") or "/" in place
-    if is_file and not Path(place).is_file():
+    if is_file and not os.path.isfile(place):
         raise InvalidInput(
             f"the target {place} is not a file. A target is a backend, file.py, a module, or either with :NAME."
         )

@@ -8,14 +8,16 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from accel.validation.answer_key import NO_GRADIENT, AnswerKey, parts_to_judge, saved_outputs
-from accel.validation.messages import BOTH_POISONS, Poison, Problem, Request, Response
+from accel.validation.answer_key import AnswerKey, parts_to_judge, saved_outputs
+from accel.validation.interpreter import MISCOMPUTED, TOO_SLOW, TRUNCATED, TRUNCATION, Interpretation
+from accel.validation.messages import BOTH_POISONS, NO_GRADIENT, Poison, Problem, Request, Response
 from accel.validation.worker import Runner
 from refimpl.arrays import owner, slots, widen
 from refimpl.case import Case
-from refimpl.dtypes import Array, format_of
+from refimpl.dtypes import Array, format_of, name_of
 from refimpl.generation.building import build, next_step
 from refimpl.generation.probing import Probe, Untestable, Wrong
+from refimpl.generation.settling import cost
 from refimpl.generation.space import Recipe, Space
 from refimpl.limits import Limits
 from refimpl.verdict import Judgement, Verdict
@@ -37,6 +39,7 @@ class Outcome:
     results: Mapping[str, Array] = field(default_factory=dict)
     unsteady: str = ""  # how two identical calls differed, though both were inside the bound
     unreturned: tuple[str, ...] = ()
+    is_too_slow: bool = False  # for Triton's interpreter, in which it timed out
 
     @property
     def wrong(self) -> list[Judgement]:
@@ -77,6 +80,7 @@ class Examiner:
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
         self.pace = Pace()
+        self._was_refused = False  # the last case. The next may well be, so its truth is not computed ahead
 
     def restart(self) -> None:
         if not self.runner.is_fresh:
@@ -102,6 +106,8 @@ class Examiner:
                 if step.status == "fail"
                 else replace(step, verdict=Verdict(outcome.verdict._outputs + step.verdict._outputs))
             )
+        if outcome.is_too_slow and space in self.passing and cost(space, recipe) <= cost(space, self.passing[space]):
+            return Outcome("fail", case, "timeout", "no result, though a case as large had one in good time")
         if outcome.status == "pass" and not case._invalid and all(recipe[axis] for axis in space.free_axes):
             self.passing.setdefault(space, recipe)
         return outcome
@@ -114,23 +120,28 @@ class Examiner:
         except Wrong as error:
             return Outcome("fail", case, "wrong", str(error))
         except _ProbeFailed as failed:
-            return self._failed(case, failed.args[0])
+            return self._failed(case, failed.args[0], failed.args[1])
         saved = {} if case._invalid else saved_outputs(case, self.runner.setup.convention.saved)
         self._send(Request(case, poisons[: 1 if _is_huge(case) or case._invalid else None], saved))
         whole: Any = [(case, lambda results: results)]
         parts = [] if case._invalid else whole if learned else list(parts_to_judge(case))
         keys = [(AnswerKey(part, learned), select) for part, select in parts]
-        for key, _ in [] if case._operator.spec.learned else keys:
+        for key, _ in [] if case._operator.spec.learned or self._was_refused else keys:
             key.truths(self.allow)
         response = self._receive()
+        self._was_refused = response.problem is not None and response.problem.symptom == "refusal"
         if response.problem:
-            return self._failed(case, response.problem)
+            return self._failed(case, response.problem, response.interpretation)
         if case._invalid:
             return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case._invalid}", "invalid")
+        if response.backward_problem:
+            keys = [(key.forward_only(), select) for key, select in keys]
         outcomes = [self._judged(case, key, [select(each) for each in response.results]) for key, select in keys]
-        return next(
-            (each for each in outcomes if each.status == "fail"), max(outcomes, key=lambda each: each.verdict.usage)
-        )
+        worst = max(outcomes, key=lambda each: (each.status == "fail", each.verdict.usage))
+        outcome = _without_interpreters_faults(worst, response.interpretation)
+        if response.backward_problem and outcome.status != "fail":
+            return self._failed(case, response.backward_problem, response.interpretation)
+        return outcome
 
     def _send(self, request: Request) -> None:
         self.runner.send(request)
@@ -145,7 +156,9 @@ class Examiner:
             self.pace = self.pace.joined(Pace(time.monotonic() - self._started))
         return response
 
-    def _failed(self, case: Case, problem: Problem) -> Outcome:
+    def _failed(self, case: Case, problem: Problem, interpretation: Interpretation) -> Outcome:
+        if problem.symptom == "timeout" and interpretation.ran:
+            return Outcome("untested", case, text=TOO_SLOW, is_too_slow=True)
         if case._invalid and problem.symptom in ("exception", "refusal"):
             return Outcome("pass", case)
         if case._invalid:
@@ -196,7 +209,8 @@ class Examiner:
             response = self._receive()
             output = None if response.problem else response.results[0].get(next(iter(operator.outputs)))
             if output is None:
-                raise _ProbeFailed(response.problem or Problem("bad result", "the kernel returned no output"))
+                problem = response.problem or Problem("bad result", "the kernel returned no output")
+                raise _ProbeFailed(problem, response.interpretation)
             return output
 
         try:
@@ -207,6 +221,20 @@ class Examiner:
 
 class _ProbeFailed(Exception):
     """Carries a Problem out of a probe."""
+
+
+def _without_interpreters_faults(outcome: Outcome, interpretation: Interpretation) -> Outcome:
+    """A wrong result that Triton's interpreter may have caused says nothing of the kernel."""
+    if outcome.symptom != "wrong" or not interpretation.ran:
+        return outcome
+    if interpretation.computed_in_bfloat16:
+        return Outcome("untested", outcome.case, text=MISCOMPUTED)
+    is_narrow = any(name_of(x.dtype) == "bfloat16" for x in outcome.results.values())
+    return (
+        Outcome("untested", outcome.case, text=TRUNCATED)
+        if is_narrow and outcome.verdict.usage <= TRUNCATION
+        else outcome
+    )
 
 
 def _is_huge(case: Case) -> bool:

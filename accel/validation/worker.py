@@ -11,10 +11,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import IO, Protocol
 
-from accel.validation.messages import Problem, Request, Response, Setup
+from accel.caches import ensure_triton_cache
+from accel.validation.interpreter import Interpretation
+from accel.validation.messages import Problem, Request, Response, Setup, Survey, Surveyed
 from accel.validation.parcel import Parcel
 from refimpl.errors import InvalidInput
 
@@ -28,6 +31,8 @@ class Runner(Protocol):
 
     is_fresh: bool
     setup: Setup
+    carried: list[str]  # the state and the settings that it was given to be as the caller is
+    caveats: list[str]  # where it is not as the caller is
 
     def send(self, request: Request) -> None: ...
     def receive(self, timeout: float) -> Response: ...
@@ -39,7 +44,7 @@ class _Host:
         self.owner, self.environment, self.lock = os.getpid(), _environment(), threading.Lock()
         self.workers = 0
         self.control, theirs = socket.socketpair()
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.log = _new_log()
         code = f"import socket; from accel.validation.host import host; host(socket.socket(fileno={theirs.fileno()}))"
         with theirs:
             self.process = subprocess.Popen(
@@ -85,6 +90,7 @@ def warm_up() -> _Host:
     """Start the host, unless it runs already. It imports torch while this process gets on with something else."""
     if os.name != "posix":
         raise InvalidInput("the worker process needs Linux or macOS; pass isolate=False.")
+    ensure_triton_cache()
     if not (_hosts and _hosts[0].is_usable()):
         for stale in _hosts:
             if not stale.workers:
@@ -106,6 +112,17 @@ def python_command(code: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[:] = {_path()!r}; {code}"]
 
 
+def _new_log() -> IO[bytes]:
+    """A file for what a process prints. On Linux it is in memory, so that a full disk fails no `print`."""
+    if not hasattr(os, "memfd_create"):
+        return tempfile.TemporaryFile("a+b")
+    import fcntl
+
+    descriptor = os.memfd_create("accel-log")
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+    return open(descriptor, "a+b")
+
+
 def _tail(log: IO[bytes]) -> str:
     """The last thing that a process said, leaving out faulthandler's stack."""
     size = os.fstat(log.fileno()).st_size
@@ -118,11 +135,13 @@ class Worker:
     def __init__(self, name: str, parcel: Parcel, setup: Setup, environment: Mapping[str, str]) -> None:
         self.name, self.parcel, self.setup, self.environment = name, parcel, setup, dict(environment)
         self.is_fresh = True
+        self.carried: list[str] = []
+        self.caveats: list[str] = []
         self._connection: Connection | None = None
         self._sent = 0.0
 
     def _start(self) -> Connection:
-        self._host, self._log = warm_up(), tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._host, self._log = warm_up(), _new_log()
         ours, theirs = socket.socketpair()
         with theirs:
             self._host.workers += 1
@@ -140,6 +159,18 @@ class Worker:
             )
         return connection
 
+    def survey(self, survey: Survey) -> Surveyed:
+        """In a process of its own, which touches no device: this machine may have none."""
+        setup, self.setup = self.setup, replace(self.setup, device="cpu")
+        try:
+            (connection := self._start()).send(survey)
+            return connection.recv()  # type: ignore[no-any-return]
+        except (EOFError, OSError):
+            raise InvalidInput(f"{self.name} could not be loaded in the worker process: {self._died().text}.") from None
+        finally:
+            self.setup = setup
+            self.stop()
+
     def send(self, request: Request) -> None:
         connection = self._connection or self._start()
         self.is_fresh = False
@@ -150,11 +181,15 @@ class Worker:
 
     def receive(self, timeout: float) -> Response:
         assert self._connection
+        response: Response | Interpretation = Interpretation()
         try:
-            if not self._connection.poll(max(self._sent + timeout - time.monotonic(), 0)):
-                self.stop()
-                return Response(problem=Problem("timeout", f"no result after {timeout:.3g} s"))
-            response: Response = self._connection.recv()
+            while isinstance(response, Interpretation):  # the worker says so when Triton's interpreter starts
+                if not self._connection.poll(max(self._sent + timeout - time.monotonic(), 0)):
+                    self.stop()
+                    return Response(
+                        problem=Problem("timeout", f"no result after {timeout:.3g} s"), interpretation=response
+                    )
+                response = self._connection.recv()
         except (EOFError, OSError):
             return Response(problem=self._died())
         if response.needs_restart:
@@ -177,6 +212,7 @@ class Worker:
             self._host.workers -= 1
             connection.close()
             self._log.close()
+            del self._host, self._log  # so that it can be sent to a job
 
     def stop(self) -> None:
         """End the process. The next request starts a new one."""

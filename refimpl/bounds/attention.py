@@ -143,7 +143,7 @@ class _Heads:
         no_query = np.empty((*leading, 0, 0))
         self.k, self.v = (self.flattened(x.moved(lambda a: spread_heads(no_query, a, a, rules)[1])) for x in (k, v))
         self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
-        is_plain = not (rules.dropout_p or prescalings(self.model)) and rules.softcap is None
+        is_plain = not (rules.dropout_p or rules.softcap or prescalings(self.model) or self.model.flushes_subnormals)
         self._twin_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
         self._only_twin, self._scratch = self._twin_serves, Scratch()
 

@@ -61,7 +61,10 @@ class RowSums:
         """A row's sum may be taken over its rounded probabilities, of which there are `visible`."""
         if not self.model.is_narrow:
             return out
-        share = self.model.storage.unit + self.model.storage.underflow * visible
+        storage = self.model.storage
+        share = (
+            storage.unit + (storage.smallest_normal if self.model.flushes_subnormals else storage.underflow) * visible
+        )
         return out.plus_error(share * (np.abs(out.value) + out.bound), 0.0)
 
     def _delta(self, g: Inexact, by_keys: Inexact) -> Inexact:

@@ -7,7 +7,7 @@ function is in `propagation`.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ from refimpl.dtypes import Array, round_to
 from refimpl.errors import InvalidInput
 
 RULES: dict[Any, Callable[..., Any]] = {}
+
+
+class Chain(NamedTuple):
+    """What `orders` keeps of the terms of a sum, or the factors of a product, that a value was made of."""
+
+    kind: Literal["sum", "product"]
+    length: int
+    least: Any  # the smallest magnitude of a partial product
+    most: Any  # the largest of a partial sum or product
 
 
 @dataclass(eq=False)
@@ -29,6 +38,7 @@ class Inexact:
     is_setting: bool = False  # computed from options alone, as on a host, so never in the storage type
     undefined: Any = False  # where kernels have no agreed answer
     is_truth: bool = False  # a result whose value is as exact as the reference's, which then need not run
+    chain: Chain | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,6 +103,14 @@ class Inexact:
             result.bound = np.where(size > storage.largest, np.inf, result.bound)
         return result
 
+    def flushed(self) -> "Inexact":
+        """As a matrix unit reads it. Under `flush_subnormals`, what may be subnormal may become zero."""
+        if not self.model.flushes_subnormals:
+            return self
+        size, smallest = np.abs(self.value), self.model.storage.smallest_normal
+        lost = np.where(size - self.bound < smallest, np.minimum(size + self.bound, smallest), 0.0)
+        return self.plus_error(lost, lost * lost)
+
     def except_at(self, undefined: Any) -> "Inexact":
         """As a result, of which these elements are not to be judged."""
         return replace(self, undefined=undefined)
@@ -106,7 +124,7 @@ class Inexact:
         return _rule(function)(*args, **kwargs)
 
     def __neg__(self) -> "Inexact":
-        return Inexact(self.model, -self.value, self.bound, self.variance, self.is_setting)
+        return Inexact(self.model, -self.value, self.bound, self.variance, self.is_setting, chain=self.chain)
 
     def __add__(self, other: Any) -> "Inexact":
         return _apply(np.add, self, other)
@@ -177,10 +195,13 @@ def lift_all(*values: Any) -> list[Inexact]:
 
 def either(first: Inexact, *others: Inexact) -> Inexact:
     """One quantity by several honest formulas. One's bound would reject another, so each element gets the widest."""
-    bound = first.bound
+    bound, chain = first.bound, first.chain
     for other in others:
         bound = np.fmax(bound, other.bound)
-    return Inexact(first.model, first.value, bound, None, first.is_setting)
+        if chain and other.chain and chain.kind == other.chain.kind:
+            extremes = np.fmin(chain.least, other.chain.least), np.fmax(chain.most, other.chain.most)
+            chain = Chain(chain.kind, max(chain.length, other.chain.length), *extremes)
+    return Inexact(first.model, first.value, bound, None, first.is_setting, chain=chain)
 
 
 def _rule(function: Any) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ ALLOWANCES = {
     "approx_tanh": "hardware tanh",
     "narrow_accumulator": "partial sums are rounded to the storage type",
     "narrow_intermediates": "each operation's result is rounded to the storage type",
+    "flush_subnormals": "subnormal float16 results, and operands of matrix products, become zero",
 }
 
 # In units of u, the working type's unit roundoff. One ulp is at most 2u.
@@ -73,6 +74,11 @@ class Model:
     @functools.cached_property
     def narrow_accumulator(self) -> bool:
         return self.is_narrow and "narrow_accumulator" in self.allow
+
+    @functools.cached_property
+    def flushes_subnormals(self) -> bool:
+        """The other types may be flushed without an allowance."""
+        return self.storage.name == "float16" and "flush_subnormals" in self.allow
 
     def sum_error(self, terms: int, *, matrix: bool = False) -> tuple[float, float]:
         """The error of a sum in any order, as shares of the sum of magnitudes: the worst, and the typical."""

@@ -14,6 +14,7 @@ from scipy import special
 from refimpl.bounds import model as constants
 from refimpl.bounds.inexact import RULES, Inexact, is_zero, lift_all
 from refimpl.bounds.model import Model
+from refimpl.bounds.orders import in_any_order_of_factors, in_any_order_of_terms
 from refimpl.dtypes import Array
 
 
@@ -49,12 +50,12 @@ def _least(x: Inexact) -> Any:
 
 @rule(np.add)
 def add(a: Inexact, b: Inexact) -> Inexact:
-    return _linear(a.value + b.value, (a, 1), (b, 1)).rounded()
+    return in_any_order_of_terms(_linear(a.value + b.value, (a, 1), (b, 1)).rounded(), a, b)
 
 
 @rule(np.subtract)
 def subtract(a: Inexact, b: Inexact) -> Inexact:
-    return _linear(a.value - b.value, (a, 1), (b, 1)).rounded()
+    return in_any_order_of_terms(_linear(a.value - b.value, (a, 1), (b, 1)).rounded(), a, b)
 
 
 def exact_product(a: Inexact, b: Inexact) -> Inexact:
@@ -67,13 +68,14 @@ def exact_product(a: Inexact, b: Inexact) -> Inexact:
 
 @rule(np.multiply)
 def multiply(a: Inexact, b: Inexact) -> Inexact:
-    return exact_product(a, b).rounded()
+    return in_any_order_of_factors(exact_product(a, b).rounded(), a, b)
 
 
 @rule(np.divide)
 def divide(a: Inexact, b: Inexact) -> Inexact:
     value, least = a.value / b.value, _least(b)
-    return _linear(value, (a, lambda: 1 / least), (b, lambda: np.abs(value) / least)).rounded(constants.DIVISION)
+    result = _linear(value, (a, lambda: 1 / least), (b, lambda: np.abs(value) / least)).rounded(constants.DIVISION)
+    return in_any_order_of_factors(result, a, b, divides=True)
 
 
 @rule(np.sqrt)
@@ -189,7 +191,7 @@ def matmul(a: Inexact, b: Inexact) -> Inexact:
 
 def partial_product(a: Inexact, b: Inexact, terms: int) -> Inexact:
     """Some terms of a matrix product whose sums have `terms` in all. The parts' errors simply add up."""
-    worst, typical = a.model.sum_error(terms, matrix=True)
+    a, b, (worst, typical) = a.flushed(), b.flushed(), a.model.sum_error(terms, matrix=True)
     size_a, size_b = np.abs(a.value), np.abs(b.value)
     size = size_a @ size_b
     bound = worst * size

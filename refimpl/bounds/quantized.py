@@ -42,6 +42,8 @@ def _block(model: Model, x: Array, codes: Array, group_size: int, scales_and_zer
     worst, typical = (each + _DEQUANTIZING * model.unit for each in model.sum_error(terms, matrix=True))
     bound = worst * size + _flushed(model, x, parts)
     variance = (typical * size) ** 2 / 3 if has_spread else None
+    if has_spread and model.flushes_subnormals:
+        variance = variance + np.square(given(model, x).flushed().bound * np.ones(x.shape)) @ np.square(parts.T)
     if model.is_narrow:
         products = ((in_groups(codes, group_size) - MIDDLE_CODE) * scales).reshape(codes.shape)
         stored, squares = _storing_error(model, weights, products, parts)
@@ -66,7 +68,8 @@ def _storing_error(model: Model, weights: Array, products: Array, parts: Array) 
     if model.narrow_intermediates:
         first = first + Inexact(model, parts).stored().bound
     second = np.where((first == 0) & is_held(weights), 0.0, Inexact(model, np.abs(weights) + first).stored().bound)
-    return first + second, np.square(first) + np.square(second)
+    flushed = Inexact(model, weights, first + second).flushed().bound - (first + second)
+    return first + second + flushed, np.square(first) + np.square(second) + 3 * np.square(flushed)
 
 
 def _offset_error(model: Model, size_x: Array, scales: Array, terms: int) -> tuple[Array, Array]:
@@ -85,7 +88,7 @@ def _offset_error(model: Model, size_x: Array, scales: Array, terms: int) -> tup
 def _flushed(model: Model, x: Array, parts: Array) -> Any:
     """What is lost below the working type's range: in the terms, in a scale times a code and a zero, and in x."""
     lost = x.shape[1] * product_underflow(model) + 2 * MIDDLE_CODE * model.working.underflow * np.abs(x).sum(1)[:, None]
-    held = given(model, x)
+    held = given(model, x).flushed()
     return lost if held.is_exact else lost + held.bound @ parts.T
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from refimpl.bounds.inexact import Inexact, lift
+from refimpl.bounds.inexact import Chain, Inexact, lift
 from refimpl.bounds.model import Model
 from refimpl.dtypes import Array, round_to
 from refimpl.errors import InvalidInput
@@ -48,11 +48,15 @@ class Carried(NDArrayOperatorsMixin):
     A comparison's value is boolean, and its bound is 1 where rounding could turn it the other way.
     """
 
-    __slots__ = ("bound", "is_setting", "model", "value")
+    __slots__ = ("bound", "chain", "is_setting", "model", "unrounded", "value")
 
     def __init__(self, model: Model, value: Any, bound: Any, is_setting: bool = False) -> None:
         self.model, self.value, self.is_setting = model, np.asarray(value), is_setting
         self.bound: Array = np.asarray(bound) if np.shape(bound) == self.shape else np.full(self.shape, bound)
+        self.chain: Chain | None = None
+        self.unrounded: Array | None = (
+            None  # the value where one operation on exact operands gives it exactly, else NaN
+        )
         if _steps(self.value) != _steps(self.bound):  # or one reshape would be a view, and the other a copy
             self.value, self.bound = self.value.copy(), self.bound.copy()
         if (sizes := SIZES.get()) is not None:
@@ -62,12 +66,20 @@ class Carried(NDArrayOperatorsMixin):
     def of(cls, x: Inexact) -> "Carried":
         """A fresh result, which shares no memory with its operands. An error that is NaN has no bound."""
         bound = np.where(np.isnan(x.bound), np.inf, x.bound)
-        return cls(x.model, np.array(x.value, order="C"), np.array(x.in_full(bound), order="C"), x.is_setting)
+        result = cls(x.model, np.array(x.value, order="C"), np.array(x.in_full(bound), order="C"), x.is_setting)
+        result.chain = x.chain
+        return result
+
+    @property
+    def doubt(self) -> Array:
+        """The bound that a comparison or a step goes by: an exact tie goes the same way in every kernel."""
+        return self.bound if self.unrounded is None else np.where(self.value == self.unrounded, 0.0, self.bound)
 
     @property
     def inexact(self) -> Inexact:
         bound = self.bound if self.bound.any() else 0.0
-        return Inexact(self.model, self.value.astype(np.float64, copy=False), bound, None, self.is_setting)
+        value = self.value.astype(np.float64, copy=False)
+        return Inexact(self.model, value, bound, None, self.is_setting, chain=self.chain)
 
     def moved(self, move: Callable[[Array], Any]) -> "Carried":
         return Carried(self.model, move(self.value), move(self.bound), self.is_setting)
@@ -126,6 +138,7 @@ class Carried(NDArrayOperatorsMixin):
         if self.dtype == bool and new.dtype != bool:
             new = new.astype(bool)
         self.value[index], self.bound[index] = new.value, new.bound
+        self.chain = new.chain if index is ... and new.shape == self.shape else None
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         raise LosesBound(

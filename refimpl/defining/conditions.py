@@ -11,7 +11,7 @@ from refimpl.errors import InvalidInput
 
 
 def _compared(function: Any, a: Carried, b: Carried) -> Carried:
-    x, y, reach = a.inexact.value, b.inexact.value, a.bound + b.bound
+    x, y, reach = a.inexact.value, b.inexact.value, a.doubt + b.doubt
     is_open = (reach > 0) & ~(np.abs(x - y) > reach)
     return Carried(a.model, function(x, y), is_open.astype(np.float64), a.is_setting and b.is_setting)
 

@@ -104,6 +104,8 @@ def _fill_axis(name: str, axis: Table, usual: dict[str, Any], plain: int, least:
         lists = {key: [n for n in usual.get(key, ()) if least <= n <= most] for key in ("sizes", "long")}
         tiles = int(min(usual.get("tiles", 0), most / 1.5))  # half a tile more is tried too
         axis |= usual | lists | {"sizes": lists["sizes"] or [least], "tiles": tiles} | dict(axis)
+    else:
+        axis.setdefault("only", not axis.keys() & {"tiles", "long"})
     sizes = read(tuple[int, ...], axis["sizes"], f"axes.{name}.sizes")
     if not sizes or min(sizes) < 0:
         raise InvalidInput(f"`axes.{name}.sizes` is {list(sizes)}; it must hold sizes from 0 up.")

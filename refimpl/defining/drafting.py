@@ -6,7 +6,6 @@ import keyword
 import math
 import os
 import re
-import tomllib
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +20,7 @@ from refimpl.generation.space import RESTING
 from refimpl.operators import BACKWARD, UPSTREAM
 from refimpl.spec import Spec
 from refimpl.spec_file import FORMAT, extended, spec_table
-from refimpl.toml_file import typed
+from refimpl.toml_file import parse, typed
 
 Table = dict[str, Any]
 
@@ -47,7 +46,7 @@ def read_table(spec: Any) -> Table:
         return spec_table(Path(spec))
     if not isinstance(spec, str | Mapping):
         raise InvalidInput(f"the spec is a {type(spec).__name__}; it must be a path, TOML text or a dict.")
-    table: Table = tomllib.loads(spec) if isinstance(spec, str) else _as_toml(spec)
+    table: Table = parse(spec) if isinstance(spec, str) else _as_toml(spec)
     if (found := table.pop("format", FORMAT)) != FORMAT:
         raise InvalidInput(f"format is {found!r}; this version of refimpl reads `format = {FORMAT}`.")
     return extended(table, Path.cwd())

@@ -16,6 +16,7 @@ from refimpl.bounds import inexact, propagation
 from refimpl.bounds.inexact import Inexact
 from refimpl.bounds.model import COSINE_ABSOLUTE, SINE_ABSOLUTE
 from refimpl.defining.carried import RULES, Carried, carry, rule
+from refimpl.dtypes import round_to
 
 # In units of u, as in `bounds.model`.
 SINE_SLOPE = 3.0  # the hardware takes x / 2π: one rounding of the constant, and two for a product that is truncated
@@ -39,21 +40,59 @@ def _lifted(propagate: Callable[..., Inexact]) -> Callable[..., Carried]:
     return apply
 
 
+def _correctly_rounded(propagate: Callable[..., Inexact], a: Carried, b: Carried) -> Carried:
+    """An addition or a multiplication of exact operands is exact, if the type that it is rounded to holds the result.
+
+    Only a zero loses its bound, since a kernel may still take a longer formula in another order.
+    """
+    result, model = _lifted(propagate)(a, b), a.model
+    is_exact = (a.bound == 0) & (b.bound == 0)
+    if (result.chain and result.chain.length > 2) or not is_exact.any():
+        return result
+    result.bound[is_exact & (result.value == 0)] = 0.0
+    if model.working.name != "float64":  # or the oracle could not tell whether it had rounded
+        held_in = model.storage if model.narrow_intermediates else model.working
+        is_held = (round_to(result.value, held_in.name) == result.value) & (
+            abs(result.value) >= held_in.smallest_normal
+        )
+        result.unrounded = np.where(is_exact & is_held, result.value, np.nan)
+    return result
+
+
+def _is_exact_zero(x: Carried) -> Any:
+    return (x.value == 0) & (x.bound == 0)
+
+
 _INHERITED: tuple[Any, ...] = (
-    *(np.subtract, np.negative, np.absolute, np.maximum, np.minimum, np.sqrt, np.exp, np.log, np.tanh),
-    *(special.erf, special.expit),
+    *(np.negative, np.absolute, np.maximum, np.minimum, np.exp, np.log, np.tanh, special.erf, special.expit),
 )
 RULES.update({each: _lifted(inexact.RULES[each]) for each in _INHERITED})
 
 
 @rule(np.add)
 def add(a: Carried, b: Carried) -> Any:
-    return a | b if a.dtype == b.dtype == bool else _lifted(propagation.add)(a, b)
+    return a | b if a.dtype == b.dtype == bool else _correctly_rounded(propagation.add, a, b)
+
+
+@rule(np.subtract)
+def subtract(a: Carried, b: Carried) -> Carried:
+    return _correctly_rounded(propagation.subtract, a, b)
+
+
+@rule(np.sqrt)
+def sqrt(x: Carried) -> Carried:
+    result = _lifted(propagation.sqrt)(x)
+    result.bound[_is_exact_zero(x)] = 0.0
+    return result
 
 
 @rule(np.multiply)
 def multiply(a: Carried, b: Carried) -> Any:
-    return a & b if a.dtype == b.dtype == bool else _lifted(propagation.multiply)(a, b)
+    if a.dtype == b.dtype == bool:
+        return a & b
+    result = _correctly_rounded(propagation.multiply, a, b)
+    result.bound[(_is_exact_zero(a) | _is_exact_zero(b)) & np.isfinite(result.bound)] = 0.0
+    return result
 
 
 @rule(np.reciprocal)
@@ -73,7 +112,9 @@ def divide(a: Carried, b: Carried) -> Carried:
 def _valued(x: Carried, value: Any) -> Carried:
     """A composition's bound, around the value that the function itself gives."""
     bound = np.where(np.isfinite(value) | (value == x.value), x.bound, np.inf)
-    return Carried(x.model, value, bound, x.is_setting)
+    result = Carried(x.model, value, bound, x.is_setting)
+    result.chain, result.unrounded = x.chain, x.unrounded
+    return result
 
 
 def _composed(function: Any, formula: Callable[..., Any]) -> None:
@@ -135,7 +176,7 @@ RULES[np.cos] = _lifted(functools.partial(_wave, np.cos, np.sin))
 
 def _stepped(function: Any, x: Carried) -> Carried:
     """A rising staircase is exact, but an error may reach another step."""
-    value, low, high = (function(x.inexact.value + side * x.bound if side else x.inexact.value) for side in (0, -1, 1))
+    value, low, high = (function(x.inexact.value + side * x.doubt if side else x.inexact.value) for side in (0, -1, 1))
     return Carried.of(Inexact(x.model, value, np.maximum(high - value, value - low), None, x.is_setting))
 
 

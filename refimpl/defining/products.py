@@ -24,15 +24,18 @@ def _product(contract: Callable[[Array, Array], Any], first: Any, second: Any) -
         bound = bound + (1 + worst) * contract(a.in_full(a.bound), size_b + b.bound)
     if not b.is_exact:
         bound = bound + (1 + worst) * contract(size_a, b.in_full(b.bound))
-    result = Inexact(a.model, np.asarray(contract(a.value, b.value)), bound)
-    return Carried.of(result.stored() if a.model.narrow_intermediates else result)
+    inexact = Inexact(a.model, np.asarray(contract(a.value, b.value)), bound)
+    result = Carried.of(inexact.stored() if a.model.narrow_intermediates else inexact)
+    if (is_zero := (result.value == 0) & np.isfinite(result.bound)).any():  # a sum of exact zeros is exact
+        result.bound[is_zero & (contract(size_a + a.bound > 0, size_b + b.bound > 0) == 0)] = 0.0
+    return result
 
 
 def _fed(x: Carried) -> Inexact:
     operand = x.inexact
     if not (operand.is_exact or x.model.narrow_intermediates):
         operand.bound = np.where(x.bound > 0, operand.stored().bound, 0.0)
-    return operand
+    return operand.flushed()
 
 
 def _plain_product(function: Any) -> Callable[[Any, Any], Carried]:

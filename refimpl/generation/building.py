@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.arrays import map_slots, owner, slots
-from refimpl.calls import upstream_shapes
+from refimpl.calls import output_shape, upstream_shapes
 from refimpl.case import Case
 from refimpl.dtypes import COMPLEX, FLOATING, FORMATS, Array, round_to
 from refimpl.generation.distortions import enlarged, invalidated
@@ -128,6 +128,13 @@ def _leading(space: Space, facts: dict[str, Any]) -> Dims:
             rest, position = rest // prime, position + 1
         prime += 1
     return tuple(dims)
+
+
+def largest_output(space: Space, recipe: Recipe) -> int:
+    """The elements of the largest output. An option may set its length, as a transform's `n` does."""
+    facts, forward = space.facts(recipe), space.operator.forward
+    shaped = (output for output in forward.outputs.values() if output.shaped_by)
+    return max((math.prod(output_shape(forward, each, facts, _leading(space, facts))) for each in shaped), default=0)
 
 
 def _broadcast(shape: Dims, form: str | None) -> Dims:

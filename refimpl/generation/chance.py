@@ -5,7 +5,6 @@ import os
 import random
 import subprocess
 import sys
-import tempfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -71,13 +70,11 @@ def draw_recipes(spaces: Sequence[Space], count: int, seed: int) -> list[list[Re
         (pools(each), count, zlib.crc32(f"{seed} {each.operator.name} {each.dtype}".encode())) for each in spaces
     ]
     source = Path(__file__).with_name("drawing.py").read_text(encoding="utf-8")
-    with tempfile.TemporaryDirectory() as folder:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HYPOTHESIS")}
-        environment |= {"HYPOTHESIS_NO_PLUGINS": "1", "PYTHONPATH": os.pathsep.join(_library_path())}
-        command = [sys.executable, "-c", source]
-        done = subprocess.run(
-            command, input=json.dumps(requests), capture_output=True, text=True, cwd=folder, env=environment
-        )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HYPOTHESIS")}
+    environment |= {"HYPOTHESIS_NO_PLUGINS": "1", "HYPOTHESIS_STORAGE_DIRECTORY": os.devnull}  # it writes nothing
+    environment |= {"PYTHONPATH": os.pathsep.join(_library_path())}
+    command = [sys.executable, "-P", "-c", source]  # -P: no module of the working folder is imported
+    done = subprocess.run(command, input=json.dumps(requests), capture_output=True, text=True, env=environment)
     if done.returncode:
         raise RuntimeError(f"Hypothesis could not draw the cases:\n{done.stderr}")
     drawn = zip(spaces, json.loads(done.stdout))

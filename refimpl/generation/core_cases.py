@@ -16,7 +16,7 @@ def plain(p: Planner) -> Iterator[Recipe | None]:
 
 def sizes(p: Planner) -> Iterator[Recipe | None]:
     """0, 1, both sides of every tile, long lengths, and whatever the limits list."""
-    for axis in dict.fromkeys([*p.space.free_axes, *p.space.limits.axes]):
+    for axis in dict.fromkeys([*p.space.free_axes, *p.space.listed]):
         for size in p.space.edges(axis):
             yield p.quiet({axis: size}, tied=axis not in _lengths(p) or (size <= 130 and size % 2 == 0))
             if size <= 1:

@@ -59,5 +59,5 @@ def huge(p: Planner) -> Iterator[Recipe | None]:
 
 def _limits_size(p: Planner, axis: str) -> bool:
     """Whether repeating along an axis might take a case outside the limits."""
-    read = [*p.space.limits.axes, *(name for rule in p.space.limits.where for name in rule.reads)]
+    read = [*p.space.listed, *(name for rule in p.space.limits.where for name in rule.reads)]
     return any(axis in p.spec.factors(name) for name in read if name in p.spec.axes)

@@ -3,14 +3,14 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from refimpl.errors import InvalidInput
 from refimpl.layouts import VARIANTS, needs
 from refimpl.limits import Limits
 from refimpl.operators import UPSTREAM, Operator
-from refimpl.spec import Operand
+from refimpl.spec import Operand, Spec
 
 Recipe = dict[str, Any]
 
@@ -34,11 +34,25 @@ _MEMBERS = ("same", "mixed", "empty first", "empty middle", "empty last")
 RESTING: Recipe = {"special": None, "earlier": (), "invalid": None, "huge": None, "offset": True, "seed": 0}
 
 
+def _listed_sizes(spec: Spec, limits: Limits) -> dict[str, Sequence[int]]:
+    """The axes whose sizes are restricted, by the kernel or the spec. A list that the kernel gives is taken whole."""
+    listed = dict(limits.axes)
+    for name, axis in spec.axes.items():
+        if axis.only and not isinstance(listed.get(name), tuple):
+            named = (
+                n for each in (*spec.aims.values(), *spec.regressions.values()) for n in each.settings.get(name, ())
+            )
+            sizes = tuple(n for n in sorted({*axis.sizes, *named}) if n in listed.get(name, (n,)))
+            listed[name] = sizes or listed[name]
+    return listed
+
+
 class Space:
     def __init__(self, operator: Operator, limits: Limits, dtype: str) -> None:
         self.operator, self.spec, self.limits, self.dtype = operator, operator.spec, limits, dtype
         self.has_gradients = bool(self.spec.differentiable) and not operator.is_backward and limits.grad is not False
         self.free_axes = tuple(name for name, axis in self.spec.axes.items() if axis.sizes)
+        self.listed = _listed_sizes(self.spec, limits)
         self.knobs: dict[str, tuple[Any, ...]] = {name: self._sizes(name) for name in self.free_axes}
         self.knobs |= self._options() | self._dtypes()
         self.knobs |= self._memory()
@@ -65,16 +79,19 @@ class Space:
 
     def allows(self, knob: str, value: Any) -> bool:
         if knob in self.spec.axes:
-            return bool(value >= self.spec.axes[knob].least and value in self.limits.axes.get(knob, (value,)))
+            axis = self.spec.axes[knob]
+            if knob not in self.listed:
+                return bool(axis.least <= value <= (axis.most or value))
+            return bool(value >= axis.least and value in self.listed[knob])
         if knob in self.spec.options:
             return value in self.limits.options.get(knob, (value,))
         return knob in RESTING or knob == "values" or value in self.knobs.get(knob, ())
 
     def nearest(self, axis: str, size: int) -> int:
         """The size within the limits that is closest to this one, and is not 0 unless that was asked for."""
-        allowed = self.limits.axes.get(axis)
+        allowed, each = self.listed.get(axis), self.spec.axes[axis]
         if allowed is None:
-            return max(size, self.spec.axes[axis].least)
+            return max(min(size, each.most or size), each.least)
         at = bisect.bisect_left(allowed, size)
         return min(allowed[max(at - 1, 0) : at + 1], key=lambda each: (each == 0 != size, abs(each - size)))
 
@@ -85,7 +102,7 @@ class Space:
 
     def edges(self, axis: str) -> list[int]:
         """The sizes around every tile, the long ones, and whatever the limits list."""
-        each, allowed = self.spec.axes[axis], self.limits.axes.get(axis, ())
+        each, allowed = self.spec.axes[axis], self.listed.get(axis, ())
         tiles = [8 << i for i in range(8) if 8 << i <= each.tiles]
         wanted = [*each.sizes, *(size for t in tiles for size in (t - 1, t, t + 1, t + t // 2)), *each.long]
         if isinstance(allowed, range):  # a range is tried to its end, unless that is far beyond any other case
@@ -97,6 +114,24 @@ class Space:
         facts = self.spec.with_products(recipe) | {"dtype": self.dtype, "grad": recipe["grad"] not in ((), NO_GRAD)}
         stated = {name: facts[option.axis] for name, option in self.spec.options.items() if option.axis}
         return self.operator.defaults | facts | stated
+
+    def thin_axes(self, recipe: Mapping[str, Any]) -> int:
+        """Along how many of its axes a recipe's call has fewer than two elements."""
+        spec, facts = self.spec, self.spec.with_products(recipe)
+        shapes = [x.shape for name, x in spec.operands.items() if name in self.operator.required and not x.control]
+        terms = {
+            term for shape in shapes for term in shape.terms if all(axis in facts for axis in term.axes) and term.axes
+        }
+        # A factor such as the heads in a group may well be 1, and a starred axis is not there at a low rank.
+        first = spec.operands[spec.first]
+        skipped = {"ndim", first.count, *(axis for term in terms for name in term.axes for axis in spec.factors(name))}
+        skipped |= {axis for each in spec.axes.values() if each.product for axis in each.product.axes}
+        sizes = [term.size(facts) for term in terms] + [
+            facts[a] for a in self.free_axes if a not in {*skipped, first.shape.star}
+        ]
+        if first.shape.star and facts["ndim"] > len(first.shape.terms):
+            sizes.append(facts[first.shape.star])
+        return sum(size < 2 for size in sizes)
 
     def is_present(self, name: str, recipe: Mapping[str, Any]) -> bool:
         """Whether an operand takes part in a recipe's call."""
@@ -114,7 +149,7 @@ class Space:
         return needed is None or self.is_present(needed, recipe)
 
     def _sizes(self, axis: str) -> tuple[int, ...]:
-        listed = self.limits.axes.get(axis)
+        listed = self.listed.get(axis)
         if isinstance(listed, tuple):
             return tuple(sorted(listed, key=lambda size: (size == 0, size)))
         sizes = [self.nearest(axis, size) for size in self.spec.axes[axis].sizes]

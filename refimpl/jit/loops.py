@@ -4,12 +4,14 @@ numba's cache notices edits only to the file that defines a loop. After changing
 delete `refimpl/jit/__pycache__`.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
 
 from refimpl.dtypes import Array
 from refimpl.jit.threads import on_all_cores
@@ -22,12 +24,26 @@ _RUN = 1 << 14  # a number that stands for a whole array is repeated this often,
 
 def compiled(function: Function) -> Function:
     """Compile without `fastmath`, which would assume NaN and infinity away."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)  # type: ignore[no-any-return]
+    return _cached(numba.njit(nogil=True, error_model="numpy")(function))  # type: ignore[no-any-return]
 
 
 def borrowing(function: Function) -> Function:
     """As `compiled`, for code that allocates nothing. Counting references to its views would wait for every store."""
-    return numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(function)  # type: ignore[no-any-return]
+    return _cached(numba.njit(nogil=True, error_model="numpy", _nrt=False)(function))  # type: ignore[no-any-return]
+
+
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    def save_overload(self, *compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # the disk is full
+            super().save_overload(*compiled)
+
+
+def _cached(dispatcher: Any) -> Any:
+    """As `cache=True`, except that code which cannot be kept on disk is compiled again by each process."""
+    with contextlib.suppress(RuntimeError):  # numba found no folder that it may write to
+        if hasattr(dispatcher, "py_func"):  # under NUMBA_DISABLE_JIT it is the plain function
+            dispatcher._cache = _OptionalCache(dispatcher.py_func)
+    return dispatcher
 
 
 def inlined(function: Function) -> Function:

@@ -4,6 +4,7 @@ import importlib
 import os
 from typing import Any
 
+from accel.caches import ensure_triton_cache
 from accel.devices import present_devices
 from accel.errors import BackendUnavailable
 
@@ -15,6 +16,7 @@ _FAMILIES = (
 def load() -> None:
     if not _is_interpreted() and present_devices()[0] not in ("cuda", "xpu"):
         raise BackendUnavailable("there is no GPU. Set TRITON_INTERPRET=1 to run its kernels in Triton's interpreter.")
+    ensure_triton_cache()
     for family in _FAMILIES:
         importlib.import_module(f"{__name__}.{family}")
 

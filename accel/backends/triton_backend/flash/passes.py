@@ -99,9 +99,8 @@ def _gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]
 
 def _composite_gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     (band, scale, cap), saved = ctx.settings, ctx.saved_tensors
-    formula = functools.partial(
-        composite.attention, pattern=Pattern(*band, scale, cap), sequences=Sequences(*saved[6:])
-    )  # type: ignore[call-arg]
+    pattern, sequences = Pattern._make((*band, scale, cap)), Sequences(*saved[6:])
+    formula = functools.partial(composite.attention, pattern=pattern, sequences=sequences)
     return formula_gradients(formula, saved[2:6], ctx.needs_input_grad, g)
 
 
