@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.arrays import as_numpy, is_complex, is_float, owner, slots, widen
+from refimpl.arrays import as_numpy, is_complex, is_float, map_slots, owner, slots, widen
 from refimpl.calls import Call
 from refimpl.dtypes import Array
 from refimpl.errors import InvalidInput
@@ -33,7 +33,8 @@ def _is_handed_on(call: Call, argument: str, slot: str, result: Array) -> bool:
 
     Then it follows the argument through any change of its values, such as x → −x − 1.
     """
-    arguments, name = widened(call), owner(argument)
+    name = owner(argument)
+    arguments = map_slots(widened(call), lambda each, x: x if owner(each) == name else np.nan_to_num(x))
     if not (is_float(result) or is_complex(result)):
         return False
     old = arguments[name]

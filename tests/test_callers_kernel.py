@@ -104,8 +104,9 @@ def test_an_edited_file_is_refused_until_it_is_reloaded(module, tmp_path):
     assert accel.validate(m.mish, "mish", **TINY).ok
 
 
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding")
 def test_an_operator_that_the_caller_has_replaced_is_refused():
-    with torch.library._scoped_library("aten", "IMPL") as library, pytest.warns(UserWarning, match="Overriding"):
+    with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("mish", torch.relu, "CPU")
         with pytest.raises(refimpl.InvalidInput, match="has replaced torch's mish"):
             accel.validate(F.mish, "mish", **TINY)

@@ -253,8 +253,8 @@ def test_a_changing_learning_rate_is_checked_and_sent():
     accel.register("fused_adagrad", backend="echo")(lambda *lists, lr: lr)
     lists = [[torch.ones(()) for _ in range(5)] for _ in range(4)]
     assert [accel.fused_adagrad(*lists, lr=lr, backend="echo") for lr in (0.5, 0.25, 0.5)] == [0.5, 0.25, 0.5]
-    with pytest.raises(refimpl.InvalidInput, match=r"lr=-0\.5"):
-        accel.fused_adagrad(*lists, lr=-0.5, backend="echo")
+    with pytest.raises(refimpl.InvalidInput, match="lr=nan"):
+        accel.fused_adagrad(*lists, lr=torch.nan, backend="echo")
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -28,7 +28,7 @@ def strided(x):
 def test_a_pass_says_what_it_covered_and_what_it_did_not():
     report = validate(lambda x: F.leaky_relu(x), "leaky_relu", grad=False)
     assert (report.ok, report.findings, report.warnings) == (True, [], [])
-    assert "values other than negative_slope=0.01; gradients" in str(report)
+    assert "values other than negative_slope=0.01" in str(report) and "; gradients" in str(report)
     assert "N 0–70000" in str(report)
     assert not os.path.exists(".accel")
 

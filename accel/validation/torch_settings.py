@@ -34,10 +34,18 @@ def _compiler(name: str) -> _Setting:
     """What was changed in its configuration. Importing a compiler takes seconds, so only then does a worker do it."""
 
     def get() -> dict[str, Any]:
-        changed = sys.modules[name]._get_dict(skip_default=True) if name in sys.modules else {}
-        return {key: x for key, x in changed.items() if isinstance(x, bool | int | float | str) and key[0] != "_"}
+        config = sys.modules.get(name)
+        assigned = {key: x for key, x in config._get_dict(skip_default=True).items() if key[0] != "_"} if config else {}
+        plain = ((key, x) for key, x in assigned.items() if isinstance(x, bool | int | float | str))
+        return {key: x for key, x in plain if config and x != _as_imported(config._config[key])}
 
     return _Setting(get, lambda changed: changed and importlib.import_module(name).load_config(changed))
+
+
+def _as_imported(entry: Any) -> Any:
+    """An option's value before anyone assigns to it, which an environment variable may set."""
+    from_environment = getattr(entry, "env_value_default", None)
+    return from_environment if isinstance(from_environment, bool | int | float | str) else entry.default
 
 
 def _flushes_subnormals() -> bool:

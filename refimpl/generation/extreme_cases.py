@@ -34,7 +34,8 @@ def invalid(p: Planner) -> Iterator[Recipe | None]:
     forward = {"grad": ()}
     for name, constraint in p.spec.constraints.items():
         pins = next(p.combinations(Named({knob: (value,) for knob, value in constraint.broken_by.items()})))
-        if all(p.space.allows(*each) for each in pins.items()):
+        unlisted = p.spec.axes.keys() - p.space.listed.keys()  # their sizes may be invalid on purpose
+        if all(knob in unlisted or p.space.allows(knob, value) for knob, value in pins.items()):
             yield p.quiet(pins | forward | {"invalid": ("constraint", name)})
     for name, option in p.spec.options.items():
         if option.choices and len(p.space.knobs[name]) > 1:

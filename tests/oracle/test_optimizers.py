@@ -139,7 +139,7 @@ def test_a_transposed_gradient_is_read_by_its_strides():
     assert_close(result.params, np.array([[-0.1, -0.1], [0.1, 0.1]]), 1e-8)
 
 
-@pytest.mark.parametrize("changes", [{"lr": -0.1}, {"beta1": 1.5}, {"eps": -1.0}, {"g": G[:3]}], ids="-".join)
+@pytest.mark.parametrize("changes", [{"lr": float("nan")}, {"beta1": 1.5}, {"eps": -1.0}, {"g": G[:3]}], ids="-".join)
 def test_invalid_calls_are_refused(changes):
     with pytest.raises(refimpl.InvalidInput):
         step("fused_adam", **changes)

@@ -84,7 +84,7 @@ def _summing_in_float32(dtype: torch.dtype) -> Iterator[None]:
 
 def rounded_once(input: Tensor | None, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
     """beta · input + alpha · a @ b, rounded once, as are its gradients."""
-    if is_transformed() or is_batched(a) or is_batched(b):  # a backward may be where a transform first meets this
+    if not torch.compiler.is_compiling() and (is_transformed() or is_batched(a) or is_batched(b)):  # in a backward
         product = alpha * (wide(a) @ wide(b))
         return (product if input is None or not beta else product + beta * wide(input)).to(a.dtype)
     is_recorded = not _is_eager(a, b) or needs_autograd(input, a, b)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.triton_backend import declaration
-from accel.backends.triton_backend.flash import passes
+from accel.backends.triton_backend.flash import passes, portable
 from accel.backends.triton_backend.flash.operands import Pattern
 from accel.backends.triton_backend.rivals import fused_attention_is_faster
 from accel.calling import staged
@@ -24,8 +24,17 @@ def positions_fit_in_32_bits(L: int, S: int) -> bool:
     return max(L, S) <= MOST_POSITIONS
 
 
+def backward_fits_shared_memory(E: int, Ev: int, grad: bool) -> bool:
+    return portable.backward_fits_shared_memory(max(E, Ev), grad)
+
+
 @gives_way(fused_attention_is_faster)
-@register("sdpa", axes={"E": HEAD_SIZES, "Ev": HEAD_SIZES}, where=positions_fit_in_32_bits, **declaration())
+@register(
+    "sdpa",
+    axes={"E": HEAD_SIZES, "Ev": HEAD_SIZES},
+    where=[positions_fit_in_32_bits, backward_fits_shared_memory],
+    **declaration(),
+)
 @staged("attn_mask")
 def attention(
     query: Tensor,

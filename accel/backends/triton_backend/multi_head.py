@@ -9,7 +9,7 @@ from torch import Tensor
 from accel.backends.multi_head_layer import Results, register_layer
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend.attention import HEAD_SIZES, pattern
-from accel.backends.triton_backend.flash import passes, plans
+from accel.backends.triton_backend.flash import passes, plans, portable
 from accel.backends.triton_backend.flash.operands import HIDING, readable_mask
 
 
@@ -58,4 +58,4 @@ def _hiding(mask: Tensor, mask_type: int | None) -> Tensor:
     return mask[:, None, None] if mask_type == 1 else mask if mask.ndim == 4 else mask[None, None]
 
 
-register_layer(_attend, _plan, axes={"E": HEAD_SIZES[1:]}, **declaration())
+register_layer(_attend, _plan, axes={"E": HEAD_SIZES[1:]}, where=portable.backward_fits_shared_memory, **declaration())

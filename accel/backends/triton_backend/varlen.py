@@ -21,7 +21,12 @@ def positions_fit_in_32_bits(B: int, L: int, S: int) -> bool:
     return max(L, S) <= MOST_POSITIONS and B * max(L, S) < 2**31
 
 
-@register("varlen_attention", axes={"E": HEAD_SIZES}, where=positions_fit_in_32_bits, **declaration())
+@register(
+    "varlen_attention",
+    axes={"E": HEAD_SIZES},
+    where=[positions_fit_in_32_bits, portable.backward_fits_shared_memory],
+    **declaration(),
+)
 @staged("seqused_k", "block_table")
 def varlen_attention(
     query: Tensor,

@@ -1,9 +1,11 @@
 """Planning the portable kernels' launches. Tilings are fixed, so that a first call does not search for them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from accel.backends.triton_backend.flash import portable_backward, portable_forward
@@ -42,14 +44,31 @@ TILINGS = {
 # Exact float32 products run outside the tensor cores, from registers.
 _WIDE_TILINGS = {64: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}
 _WEIGHTS_TILING = Tiling(64, 128, 4, 2)
-# For GPUs with less shared memory than Hopper's 227 KB. With one stage these need at most 64 KB.
+# For GPUs with less shared memory than Hopper's 227 KiB, down to the 99 KiB of consumer cards since Ampere.
 _MODEST_TILINGS = {128: Tiling(64, 32, 4, 2), 256: Tiling(32, 16, 4, 2)}
 _MODEST_DECODING = {128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)}
+# For those with 64 KiB, such as a T4. Even the least tile of a backward is too large for that above head size 128.
+_SCANT_TILINGS = {128: Tiling(32, 16, 4, 1), 256: Tiling(16, 16, 4, 1)}
+_MODEST_BYTES = 99 * 1024
+_LARGEST_SCANT_BACKWARD = 128
+
+
+@functools.cache
+def has_scant_shared_memory() -> bool:
+    """Whether any of this machine's GPUs has less for one program than `_MODEST_TILINGS` need."""
+    if not torch.accelerator.is_available():
+        return False
+    properties = map(triton.runtime.driver.active.utils.get_device_properties, range(torch.accelerator.device_count()))
+    return any(each["max_shared_mem"] < _MODEST_BYTES for each in properties)
+
+
+def backward_fits_shared_memory(E: int, grad: bool) -> bool:
+    return not (grad and E > _LARGEST_SCANT_BACKWARD and has_scant_shared_memory())
 
 
 def _tiling(kernel: str, q: Tensor, size: int) -> Tiling:
     modest = _MODEST_DECODING if kernel == "decoding" else _MODEST_TILINGS
-    by_size = TILINGS[kernel] if capability(q) in (9, 10) else modest
+    by_size = TILINGS[kernel] if capability(q) in (9, 10) else _SCANT_TILINGS if has_scant_shared_memory() else modest
     by_size = _WIDE_TILINGS if q.element_size() == 4 else by_size
     return next(tiling for largest, tiling in by_size.items() if size <= largest)
 
@@ -130,7 +149,8 @@ def plan_weights(
 ) -> Callable[..., Tensor]:
     """The result takes the four tensors, and returns what `passes.weights` does."""
     (batch, heads, queries, _), keys, size = q.shape, k.shape[2], head_size(q, k)
-    tiling = _WEIGHTS_TILING if q.element_size() == 2 and size <= 128 else _tiling("forward", q, size)
+    is_roomy = q.element_size() == 2 and size <= 128 and not has_scant_shared_memory()
+    tiling = _WEIGHTS_TILING if is_roomy else _tiling("forward", q, size)
     pack, kept = (heads, 1) if average else (1, heads)
     padded = Form.dense(q.dtype, batch, kept, queries, keys + -keys % ALIGNED)
     programs = batch * kept * -(-queries // tiling.own) * -(-keys // tiling.step)
