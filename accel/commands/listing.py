@@ -10,6 +10,7 @@ from refimpl.errors import InvalidInput
 
 def list_kernels(target: Target = None) -> None:
     """Show the kernels and their limits; with TARGET, only its own."""
+    from accel.backends.triton_backend import paths_in_use
     from accel.registry import load_all, registered
     from accel.reports.support import support_table
     from accel.validation.selection import find
@@ -21,5 +22,8 @@ def list_kernels(target: Target = None) -> None:
             raise InvalidInput(f"{target} is not registered, so it has no limits to show.")
     console = Console()
     show_table(console, support_table(kernels))
+    if any(kernel.backend == "triton" for kernel in kernels):
+        for path in paths_in_use():
+            say(console, printable(f"triton uses {path}"))
     for name, reason in unavailable.items():
         say(console, printable(f"{name} is unavailable: {reason}"))

@@ -4,6 +4,8 @@ import importlib
 import os
 from typing import Any
 
+import torch
+
 from accel.devices import present_devices
 from accel.errors import BackendUnavailable
 
@@ -29,6 +31,22 @@ def declaration() -> dict[str, Any]:
         "dtypes": ["float32", "float16", "bfloat16"],
         "priority": 10,
     }
+
+
+def paths_in_use() -> list[str]:
+    """For `accel list`: which launcher and which attention kernels serve the current device, and why."""
+    if _is_interpreted():
+        return ["Triton's interpreter and the portable attention kernels: TRITON_INTERPRET is set"]
+    if not torch.cuda.is_available():
+        return ["Triton's own launcher and the portable attention kernels: the GPU is not a CUDA device"]
+    from accel.backends.triton_backend import compat
+
+    device = torch.cuda.current_device()
+    if torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9:
+        attention = compat.describe(compat.HOPPER, device)
+    else:
+        attention = f"{compat.HOPPER.fallback}: {torch.cuda.get_device_name(device)} is not a Hopper GPU"
+    return [compat.describe(compat.LAUNCHER, device), attention]
 
 
 def _is_interpreted() -> bool:

@@ -11,14 +11,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
+
+from accel.backends.triton_backend import compat
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 ALIGNED = 16  # Triton compiles one kernel for all the numbers and addresses that are multiples of this
-# Gluon and the launcher's insides change with each release. What rests on them has run under this one.
-IS_KNOWN_RELEASE = triton.__version__.startswith("3.6.")
 _MOST_PLANS = 512
 
 
@@ -31,18 +32,16 @@ class Launch:
     def __init__(self, kernel: Any, programs: int, *fixed: Any, **settings: Any) -> None:
         self._kernel, self._programs, self._fixed = kernel, programs, fixed
         self._settings = {"enable_fp_fusion": True, **settings}  # its default differs between releases
-        self._direct: tuple[Any, tuple[Any, ...]] | None = None
+        self._direct: compat.Launcher | None = None
 
     def __call__(self, *arguments: Any) -> None:
         first, device = arguments[0], arguments[0].get_device()
         if self._direct is not None and device == torch._C._cuda_getDevice():
-            # As torch.compile launches its kernels: without the hooks for profilers, which cost as much again.
-            (run, head), stream = self._direct, torch._C._cuda_getCurrentRawStream(device)
-            run(self._programs, 1, 1, stream, *head, *self._for_launcher(arguments), *self._fixed)
+            self._direct(torch._C._cuda_getCurrentRawStream(device), self._for_launcher(arguments))
         elif self._programs:
             with _on_device_of(first):
                 compiled = self._through_triton(*self._for_triton(arguments), *self._fixed)
-            if first.is_cuda:
+            if first.is_cuda and compat.decide(compat.LAUNCHER, device).is_used:
                 self._direct = self._launcher(compiled)
 
     def _for_triton(self, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -61,13 +60,8 @@ class Launch:
                     raise
                 self._settings["num_stages"] -= 1
 
-    def _launcher(self, compiled: Any) -> tuple[Any, tuple[Any, ...]]:
-        """A function, and what it takes between the stream and the kernel's arguments."""
-        run, tail = compiled.run, (compiled.packed_metadata, None, None, None)
-        is_known = IS_KNOWN_RELEASE and type(run).__name__ == "CudaLauncher"
-        if is_known and not (run.global_scratch_size or run.profile_scratch_size):  # its Python layer has no work
-            return run.launch, (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *tail)
-        return run, (compiled.function, *tail)
+    def _launcher(self, compiled: Any) -> compat.Launcher | None:
+        return compat.direct_launcher(compiled, self._programs, self._fixed)
 
 
 def planned(planner: Planner) -> Planner:
@@ -108,3 +102,21 @@ def capability(tensor: Tensor) -> int:
 def _on_device_of(tensor: Tensor) -> Any:
     """Triton launches on the current device, whichever holds the tensors."""
     return contextlib.nullcontext() if tensor.is_cpu else torch.get_device_module(tensor.device).device(tensor.device)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _affine(
+    OUT: tl.tensor, X: tl.tensor, ABSENT: tl.tensor, steps: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(OUT + at, tl.load(X + at * steps[0]) * scale + steps[1] + (steps[2] >> 32))
+
+
+def check() -> None:
+    """Raise unless the direct launcher passes each kind of argument that our kernels take. `compat` calls this."""
+    launch = Launch(_affine, 3, (1, 7, 5 << 32), 0.5, 64)
+    for start in (0, 1000):  # through Triton, then directly
+        x = torch.arange(start, start + 3 * 64, dtype=torch.float32, device="cuda")
+        launch(out := torch.zeros_like(x), x, None)
+        if not torch.equal(out, x * 0.5 + 12):
+            raise ArithmeticError("a kernel got the wrong arguments")

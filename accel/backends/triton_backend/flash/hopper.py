@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
-from accel.backends.triton_backend.flash import hopper_backward, hopper_forward
+from accel.backends.triton_backend.flash import hopper_backward, hopper_forward, passes
 from accel.backends.triton_backend.flash.hopper_descriptors import TiledLaunch, tiles_of
 from accel.backends.triton_backend.flash.hopper_pipeline import ROWS, Tiling, divisor
 from accel.backends.triton_backend.flash.operands import Form, Formed, Pattern, head_size
@@ -31,10 +32,11 @@ TILINGS = {
         128: Tiling(1, 2, 64, 2, 2),
     },
 }
+_MOST_DIFFERENCE = 2**-8  # in `check`, as a share of the largest value: eight float16 roundings
 
 
 def takes(q: Tensor, v: Tensor, *others: Tensor) -> bool:
-    """The copy engine needs tensors that are neither empty nor broadcast."""
+    """The TMA needs tensors that are neither empty nor broadcast."""
     return (
         q.element_size() == 2
         and head_size(q, v) in TILINGS["forward"]
@@ -76,3 +78,28 @@ def _launch(
     tiles = [*(tiles_of(x, ROWS.value, size) for x in owned), *(tiles_of(x, tiling.step, size) for x in streamed)]
     settings = {"num_warps": 4, "maxnreg": tiling.launch_registers, "enable_fp_fusion": False}
     return TiledLaunch(tiles, kernel, min(room, blocks + paired >> paired), *fixed, **settings)
+
+
+def check() -> None:
+    """Raise unless every tiling agrees with the portable kernels, forward and backward. `compat` calls this."""
+    torch.manual_seed(0)
+    queries, keys = 300, 700
+    everything = torch.ones(queries, keys, dtype=torch.bool, device="cuda").expand(2, 48, -1, -1)
+    for size in TILINGS["forward"]:
+        pattern = Pattern(queries, keys, -100, 500, size**-0.5)
+        for _ in range(2):  # through Triton, then directly
+            # More blocks than programs, and early keys so large that the forward has to do their tile again.
+            q, g = torch.randn(2, 2, 48, queries, size, dtype=torch.float16, device="cuda")
+            k, v = torch.randn(2, 2, 24, keys, size, dtype=torch.float16, device="cuda")
+            k[:, :, :20] *= 9
+            found = _results(q, k, v, g, None, pattern)
+            expected = _results(q, k, v, g, everything, pattern)  # a mask sends a call to the portable kernels
+            for name, ours, theirs in zip(("the output", "dQ", "dK", "dV"), found, expected):
+                if not (ours - theirs).abs().max() <= _MOST_DIFFERENCE * theirs.abs().max():
+                    raise ArithmeticError(f"{name} differs from the portable kernels' at head size {size}")
+
+
+def _results(q: Tensor, k: Tensor, v: Tensor, g: Tensor, mask: Tensor | None, pattern: Pattern) -> list[Tensor]:
+    q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+    out, _ = passes.attend(q, k, v, mask, pattern)
+    return [x.float() for x in (out, *torch.autograd.grad(out, (q, k, v), g))]

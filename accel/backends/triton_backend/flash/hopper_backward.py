@@ -63,7 +63,9 @@ def _sum_over_keys(rings: T, staging: T, results: T, work: pipe.Work, TILING: co
 def _row_numbers(buffers: T, ring: T, use: T) -> T:
     """A number for each streamed query."""
     STEP: constexpr = buffers.shape[2]
-    line = buffers.index(pipe.slot(ring, use))._reinterpret(gl.float32, [STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    line = pipe.reinterpret(
+        buffers.index(pipe.slot(ring, use)), gl.float32, [STEP], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
     return line.load(gl.SliceLayout(0, pipe.product_layout(STEP)))[None, :]
 
 

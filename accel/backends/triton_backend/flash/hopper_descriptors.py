@@ -1,18 +1,17 @@
-"""Describing tensors to the copy engine.
+"""Describing tensors to the TMA.
 
 Triton encodes every descriptor again at each launch, which takes longer than a short attention runs. torch's allocator
-hands out the same addresses step after step, so here the encodings are kept. This reaches into Triton 3.6's launcher.
+hands out the same addresses step after step, so here the encodings are kept.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from triton.backends.nvidia.driver import make_tensordesc_arg
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from accel.backends.triton_backend import compat
 from accel.backends.triton_backend.flash.operands import Formed
 from accel.backends.triton_backend.launching import ALIGNED, Launch
 
@@ -59,10 +58,10 @@ class TiledLaunch(Launch):
         known = self._encodings[index]
         if len(known) >= _MOST_ADDRESSES:
             known.clear()
-        encoding: list[Any] = make_tensordesc_arg(TensorDescriptor(x, *self._tiles[index]), self._formats[index])
+        encoding = compat.encode_descriptor(self._compiled, index, TensorDescriptor(x, *self._tiles[index]))
         return known.setdefault(x.data_ptr(), encoding)
 
-    def _launcher(self, compiled: Any) -> tuple[Any, tuple[Any, ...]]:
-        """Triton's launcher without the layer that encodes."""
-        self._formats, (launch, head) = compiled.metadata.tensordesc_meta, super()._launcher(compiled)
-        return inspect.getclosurevars(launch).nonlocals["launcher"], head
+    def _launcher(self, compiled: Any) -> compat.Launcher | None:
+        """Only the bare launcher takes descriptors that are already encoded."""
+        self._compiled = compiled
+        return super()._launcher(compiled) if compat.has_bare_launcher(compiled) else None

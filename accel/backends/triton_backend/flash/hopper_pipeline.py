@@ -2,8 +2,7 @@
 
 A program stays on its multiprocessor and takes one block after another. Each of its warpgroups *owns* 64 positions of
 the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past, last first. One further warp has
-the copy engine load both into rings in shared memory. The engine fills what lies past an edge with zeros, and clips
-stores.
+the TMA load both into rings in shared memory. The TMA fills what lies past an edge with zeros, and clips stores.
 
 A ring is (buffers, ready, free). Its n-th use takes slot n % stages, in the barriers' phase n // stages.
 """
@@ -18,7 +17,11 @@ from triton.experimental.gluon.language import constexpr
 from triton.experimental.gluon.language import tensor as T
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 
+from accel.backends.triton_backend import compat
 from accel.backends.triton_backend.flash import hopper_signals as signals
+
+barrier, async_load, async_store, reinterpret = compat.gluon_names()
+_ARRIVE_SYNCHRONIZES = gl.constexpr(compat.ARRIVE_SYNCHRONIZES)
 
 ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
 _FEW_REGISTERS = gl.constexpr(24)  # for the loading warp: the least that the hardware gives
@@ -132,7 +135,8 @@ def await_tile(ring: T, use: T) -> None:
 
 @gluon.jit
 def release(ring: T, use: T, when: T = True) -> None:
-    gl.thread_barrier()  # one thread speaks for all four warps
+    if not _ARRIVE_SYNCHRONIZES:
+        barrier()  # one thread speaks for all four warps
     mbarrier.arrive(ring[2].index(slot(ring, use)), pred=when)
 
 
@@ -235,7 +239,7 @@ def _feed(loads: T, TILING: constexpr) -> None:
         ready = _claim(rings[0], n, COUNT * own[0].block_type.nbytes)
         for i in gl.static_range(COUNT):
             into = rings[0][0].index(slot(rings[0], n) * COUNT + i)
-            tma.async_copy_global_to_shared(own[i % len(own)], [b, h, start + i // len(own) * ROWS, 0], ready, into)
+            async_load(own[i % len(own)], [b, h, start + i // len(own) * ROWS, 0], ready, into)
         for member in range(work.group if BY_KEYS else 1):
             head = h * work.group + member if BY_KEYS else h // work.group
             for j in range(end - 1, begin - 1, -1):
@@ -243,23 +247,21 @@ def _feed(loads: T, TILING: constexpr) -> None:
                 for i in gl.static_range(2):
                     at = slot(rings[1 + i], use)
                     ready = _claim(rings[1 + i], use, streamed[i].block_type.nbytes + BY_KEYS * 4 * TILING.step)
-                    tma.async_copy_global_to_shared(
-                        streamed[i], [b, head, position, 0], ready, rings[1 + i][0].index(at)
-                    )
+                    async_load(streamed[i], [b, head, position, 0], ready, rings[1 + i][0].index(at))
                     if BY_KEYS:
                         line = b * work.heads * work.group + head
-                        tma.async_copy_global_to_shared(rows[i], [line, position], ready, row_buffers[i].index(at))
+                        async_load(rows[i], [line, position], ready, row_buffers[i].index(at))
                 use += 1
 
 
 @gluon.jit
 def store(target: T, staging: T, values: T, b: T, h: T, start: T) -> None:
-    tma.store_wait(0)  # the engine may still be reading the last one
-    gl.thread_barrier()
+    tma.store_wait(0)  # the TMA may still be reading the last one
+    barrier()
     staging.reshape(values.shape).store(values.to(target.dtype))
     fence_async_shared()
-    gl.thread_barrier()
-    tma.async_copy_shared_to_global(target, [b, h, start, 0], staging)
+    barrier()
+    async_store(target, [b, h, start, 0], staging)
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel.backends.triton_backend import compat
 from accel.backends.triton_backend.flash import portable
 from accel.backends.triton_backend.flash.operands import (
     Form,
@@ -21,12 +22,12 @@ from accel.backends.triton_backend.flash.operands import (
     result_like,
     sums_for,
 )
-from accel.backends.triton_backend.launching import IS_KNOWN_RELEASE, capability, planned
+from accel.backends.triton_backend.launching import capability, planned
 
 
 def hopper_kernels(like: Tensor) -> Any:
     """The module that plans them, if they run on the tensor's device."""
-    runs = capability(like) == 9 and IS_KNOWN_RELEASE
+    runs = capability(like) == 9 and compat.decide(compat.HOPPER, like.get_device()).is_used
     return importlib.import_module(f"{__package__}.hopper") if runs else None
 
 
