@@ -16,7 +16,7 @@ TILINGS = {
     "forward": {
         16: Tiling(4, 1, 64, 4, 2),
         32: Tiling(4, 1, 64, 4, 2),
-        64: Tiling(2, 1, 128, 2, 2, in_registers=True),
+        64: Tiling(2, 1, 128, 2, 2),
         128: Tiling(1, 2, 128, 2, 2, turns=True),
     },
     "query_gradient": {

@@ -78,10 +78,13 @@ def _sum_over_queries(rings: T, staging: T, results: T, work: pipe.Work, TILING:
         b, h, start, begin, end = pipe.locate(work, n, TILING)
         own = start + GROUP * pipe.ROWS
         pipe.await_tile(rings[0], n)
-        k, v = pipe.owned(rings[0], n, 2 * GROUP, TILING), pipe.owned(rings[0], n, 2 * GROUP + 1, TILING)
         dk, dv = pipe.zeros(staging.shape[4]), pipe.zeros(staging.shape[4])
         j, first, last = end - 1, use, use + (end - begin) * work.group - 1
         for _ in range(first, last + 1):
+            # j >> 30 is 0, which no compiler can tell. Otherwise the 16 wgmma descriptors of wide K and V tiles are
+            # computed before the loop, and spilled.
+            block = n + (j >> 30) if staging.shape[4] > 64 else n
+            k, v = pipe.tile(rings[0], block, 2 * GROUP), pipe.tile(rings[0], block, 2 * GROUP + 1)
             s, dp = _start_both(rings, k, v, use, TILING, GROUP)
             lse = _row_numbers(lses, rings[1], use)  # early: the products keep shared memory busy
             p = _probabilities(warpgroup_mma_wait(1, [s]), lse, scale, (work, own, j * TILING.step))
@@ -90,7 +93,7 @@ def _sum_over_queries(rings: T, staging: T, results: T, work: pipe.Work, TILING:
             delta, dp = _row_numbers(deltas, rings[2], use), warpgroup_mma_wait(1, [dp])
             ds = pipe.as_operand(p * (dp - delta), rings[1])
             dk = warpgroup_mma(ds, pipe.tile(rings[1], use), dk, is_async=True)
-            pipe.release(rings[0], n, use == (first if TILING.in_registers else last))
+            pipe.release(rings[0], n, use == last)
             dk, dv, rounded, ds = warpgroup_mma_wait(0, [dk, dv, rounded, ds])
             pipe.release(rings[1], use)
             pipe.release(rings[2], use)

@@ -58,8 +58,9 @@ def _later_step(rings: T, q: T, sums: T, use: T, position: T, scale: T, TILING: 
     s, running = _start(rings, q, p, acc, use, TILING, GROUP)
     p = gl.exp2(gl.fma(s, scale, -top[:, None]))  # infinite in a row that has seen no key yet
     added = gl.sum(p, 1)
+    is_large = signals.any_above(added, _LARGEST_SUM, GROUP)  # while the second product still runs
     acc = _await_sum(rings, running, use)
-    if signals.any_above(added, _LARGEST_SUM, GROUP) | pipe.is_edge(*position, TILING.step):
+    if is_large | pipe.is_edge(*position, TILING.step):
         p, top, fade = _softmax(warpgroup_mma_wait(0, [pipe.start_scores(q, rings[1], use)]), scale, position, top)
         acc, total = acc * _across(fade, acc), gl.fma(total, fade, gl.sum(p, 1))
     else:
@@ -88,18 +89,19 @@ def _attend(rings: T, staging: T, results: T, work: pipe.Work, TILING: constexpr
     p, acc = pipe.zeros(TILING.step), pipe.zeros(D)
     nothing = gl.zeros([pipe.ROWS], gl.float32, gl.SliceLayout(1, p.type.layout))
     top, total = nothing, nothing
+    # Between blocks P is already rounded, which halves its registers where the most scalars are live. Within a block
+    # it is not: rounding it there is hidden behind the next Q Kᵀ.
+    p = pipe.as_operand(p, rings[2])
     for n in range(pipe.block_count(work)):
         b, h, start, begin, end = pipe.locate(work, n, TILING)
         own = start + GROUP * pipe.ROWS
         pipe.await_tile(rings[0], n)
-        q = pipe.owned(rings[0], n, GROUP, TILING)
+        q = pipe.tile(rings[0], n, GROUP)
         s, running = _start(rings, q, p, acc, use, TILING, GROUP)
         pipe.release(rings[1], use)
         p, first_top, _ = _softmax(s, scale, (work, own, (end - 1) * TILING.step), nothing - float("inf"))
         first_total = gl.sum(p, 1)
         acc = _await_sum(rings, running, use)
-        if TILING.in_registers:
-            pipe.release(rings[0], n)
         if n > 0:
             _finish(results, staging.index(GROUP), work, acc, top, total, *place)
         acc, top, total, place = pipe.zeros(D), first_top, first_total, (b, h, own)
@@ -108,9 +110,9 @@ def _attend(rings: T, staging: T, results: T, work: pipe.Work, TILING: constexpr
             sums, position = (p, acc, top, total), (work, own, j * TILING.step)
             p, acc, top, total = _later_step(rings, q, sums, use, position, scale, TILING, GROUP)
             use += 1
-        if not TILING.in_registers:
-            pipe.release(rings[0], n)
-    acc = warpgroup_mma(pipe.as_operand(p, rings[2]), pipe.tile(rings[2], use - 1), acc, is_async=True)
+        p = pipe.as_operand(p, rings[2])
+        pipe.release(rings[0], n)
+    acc = warpgroup_mma(p, pipe.tile(rings[2], use - 1), acc, is_async=True)
     _finish(results, staging.index(GROUP), work, warpgroup_mma_wait(0, [acc]), top, total, *place)
 
 

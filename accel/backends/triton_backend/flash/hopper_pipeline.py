@@ -48,8 +48,8 @@ class Tiling:
     stages: int  # slots for streamed tiles
     own_stages: int  # slots for owned ones
     turns: bool = False
-    # Whether the owned tiles are held there, which spares shared memory. Never with a step as long as the head size:
-    # the assembler may then reuse those registers for the next product's operand while the loop still needs them.
+    # Whether the dQ kernel holds its owned tiles there, which spares shared memory. Never with a step as long as
+    # the head size: ptxas may then reuse those registers for the next product's operand while the loop needs them.
     in_registers: bool = False
 
     @property
