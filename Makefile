@@ -1,13 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: run test lint docs
+.PHONY: run test test-tritons lint docs
 
 run: .venv/.ready
 	$(BIN)/accel validate --dtype float32,bfloat16
 
 test: .venv/.ready
 	$(BIN)/pytest -n 2
+
+# The Hopper kernels at every head size, and the launcher, under each tested release. It needs no GPU.
+test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)
+	set -e; for release in $(TRITONS); do \
+		export PYTHONPATH=$(CURDIR)/.venv/tritons/$$release:$(CURDIR); \
+		$(BIN)/pytest tests/test_triton_releases.py; \
+		$(BIN)/python tests/test_triton_releases.py 16 32 64 128; \
+	done
+
+.venv/tritons/%/.ready: | .venv/.ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton==$*
+	touch $@
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
