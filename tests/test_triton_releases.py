@@ -6,6 +6,7 @@ The Hopper kernels are compiled in a process of their own, where Triton has a st
 import itertools
 import os
 import re
+import subprocess
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -100,7 +101,7 @@ def untested(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def path_with(body):
-        (tmp_path / "checked.py").write_text(f"import os, time\ndef check():\n    {body}\n")
+        (tmp_path / "checked.py").write_text(f"import os\ndef check():\n    {body}\n")
         return compat.FastPath("the fast path", "checked", "the slow path")
 
     return path_with
@@ -135,6 +136,13 @@ def test_a_failed_check_falls_back_and_says_why(untested, tmp_path, monkeypatch,
     monkeypatch.setattr(compat, "HOPPER", path)
     monkeypatch.setattr(plans, "capability", lambda _: 9)
     assert plans.hopper_kernels(torch.empty(1)) is None
+
+
+def test_a_check_that_hangs_has_failed(untested, monkeypatch):
+    hang = subprocess.TimeoutExpired("python", 300, output=compat._STARTED.encode())
+    monkeypatch.setattr(subprocess, "run", mock.Mock(side_effect=hang))
+    with pytest.warns(RuntimeWarning, match=r"the check failed \(no result within 300 s\)"):
+        assert not compat.decide(untested("pass"), 0).is_used
 
 
 def test_a_check_that_does_not_start_in_time_is_not_recorded(untested, tmp_path, monkeypatch):
