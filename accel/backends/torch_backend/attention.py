@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.backends.torch_backend.precision import wide
 from accel.registry import register
-from accel.traced import address, is_transformed
+from accel.traced import address, is_batched, is_transformed
 from refimpl.layouts import ALIGNMENT, classify
 from refimpl.ops.attention import Rules
 
@@ -104,7 +104,9 @@ def _aligned(x: Tensor) -> Tensor:
 
 def _with_strides(strides: tuple[int, ...], gradient: Tensor | None) -> Tensor | None:
     """cuDNN's backward reuses an earlier call's plan whatever the gradient's strides, so they must be the output's."""
-    if gradient is None or (gradient.stride() == strides and address(gradient) % ALIGNMENT == 0):
+    if gradient is None or is_batched(gradient) or is_transformed():
+        return gradient
+    if gradient.stride() == strides and address(gradient) % ALIGNMENT == 0:
         return gradient
     return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
 

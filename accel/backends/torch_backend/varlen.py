@@ -14,8 +14,11 @@ from accel.registry import register
 from accel.traced import has_no_memory
 from refimpl.ops.varlen import Packing
 
-# Not cuDNN, which builds a new plan for every pair of lengths.
-_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Not cuDNN, which builds a new plan for every pair of lengths. Each comes with whether the program has it switched on.
+_FUSED = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+}
 
 
 @register("varlen_attention", backend="torch", priority=0)
@@ -54,7 +57,7 @@ def _attend(
     outs, lses = [query[:0]], [_lse_for(query, 0)]
     for rows, keys in packing.sequences(key.shape):
         q, k, v = (x.transpose(0, 1)[None] for x in (query[rows], key[keys], value[keys]))
-        with sdpa_kernel(_ANY_LENGTH):
+        with sdpa_kernel([*(each for each, is_on in _FUSED.items() if is_on()), SDPBackend.MATH]):
             result = attention(q, k, v, return_lse=return_lse, **packing.options)
         outs.append((result[0] if return_lse else result)[0].transpose(0, 1))
         lses += [result[1][0]] if return_lse else []
