@@ -150,7 +150,10 @@ class Expectation:
     @functools.cached_property
     def _dependence(self) -> dict[str, Array]:
         """The most that each element changes when the NaNs among the inputs are other numbers than 0."""
-        stand_ins = (self._with_odd(x, only_nan=True) for x in (0.0, *_STAND_INS))
+        # A large one would also get past a mask that hides it with −1e4, behind which a NaN may spread or not.
+        masks = (name for name, each in self.operator.operands.items() if each.minus_infinity and each.broadcasts)
+        is_masked = any(self.arguments[name] is not None and self.arguments[name].dtype != bool for name in masks)
+        stand_ins = (self._with_odd(x, only_nan=True) for x in (0.0, *_STAND_INS[: 1 if is_masked else None]))
         zero, *others = (flatten(self.operator, evaluate(self.call, each)) for each in stand_ins)
         return {slot: np.fmax.reduce([np.abs(other[slot] - zero[slot]) for other in others]) for slot in zero}
 

@@ -1,0 +1,69 @@
+"""Record every operator's case lists, truths and bounds, or hold the code to such a record.
+
+    python tests/record.py write before.pickle      # on the commit before a refactoring
+    python tests/record.py compare before.pickle    # after it; exits 1 if anything moved
+
+The lists are those of all three suites. Truths and bounds are recorded for a sample of the small cases, with gradients.
+"""
+
+import pickle
+import sys
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from accel.validation.answer_key import AnswerKey
+from refimpl.dtypes import format_of
+from refimpl.generation.building import build
+from refimpl.generation.plan import SUITES, plan
+from refimpl.generation.settling import cost
+from refimpl.generation.space import Space
+from refimpl.limits import Limits
+from refimpl.operators import all_operators, find_operator
+
+SAMPLED, DEAREST = 40, 20_000  # cases for each operator and dtype, and the cost of one
+MOST_MOVED = 0.1  # of a bound
+
+
+def record(name, dtype):
+    space = Space(find_operator(name), Limits(), dtype)
+    recipes = [each.recipe for each in plan(space, SUITES, 0, on_accelerator=True)]
+    usable = [x for x in recipes if not (x["invalid"] or x["huge"] or x.get("dropout_p")) and cost(space, x) <= DEAREST]
+    answers = {}
+    for recipe in usable[:: max(len(usable) // SAMPLED, 1)]:
+        key = AnswerKey(build(space, recipe))
+        for slot, truth in key.truths(frozenset()).items():
+            answers[repr(recipe), slot] = truth.value, truth.bound(format_of(key.dtypes[slot]))
+    return list(map(repr, recipes)), answers
+
+
+def differences(old, new):
+    """How many cases came or went, and how many results' truths and bounds moved."""
+    found = Counter(cases=len({*old[0]} ^ {*new[0]}))
+    for place in old[1].keys() & new[1].keys():
+        (truth, bound), (new_truth, new_bound) = old[1][place], new[1][place]
+        found["truths"] += not np.allclose(new_truth, truth, rtol=1e-12, atol=0, equal_nan=True)
+        found["bounds"] += not np.allclose(new_bound, bound, rtol=MOST_MOVED, atol=0, equal_nan=True)
+    return dict(+found)
+
+
+def main(action, path):
+    pairs = [(op.name, dtype) for op in all_operators() for dtype in op.spec.dtypes]
+    with ProcessPoolExecutor() as pool:
+        now = dict(zip(pairs, pool.map(record, *zip(*pairs))))
+    if action == "write":
+        Path(path).write_bytes(pickle.dumps(now))
+        return 0
+    before = pickle.loads(Path(path).read_bytes())
+    moved = {pair: found for pair in before if (found := differences(before[pair], now.get(pair, ([], {}))))}
+    for (name, dtype), found in moved.items():
+        print(name, dtype, found)
+    cases, results = (sum(len(each[part]) for each in before.values()) for part in (0, 1))
+    print(f"{len(moved)} of {len(before)} operators and dtypes moved, over {cases:,} cases and {results:,} results")
+    return int(bool(moved))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
