@@ -13,9 +13,9 @@ test: .venv/.ready
 # The Hopper kernels at every head size, and the launcher, under each tested release. It needs no GPU.
 test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)
 	set -e; for release in $(TRITONS); do \
-		export PYTHONPATH=$(CURDIR)/.venv/tritons/$$release:$(CURDIR); \
-		$(BIN)/pytest tests/test_triton_releases.py; \
-		$(BIN)/python tests/test_triton_releases.py 16 32 64 128; \
+		export PYTHONPATH=$(CURDIR)/.venv/tritons/$$release:$(CURDIR):$(CURDIR)/tests; \
+		$(BIN)/pytest tests/backends/test_triton_releases.py; \
+		$(BIN)/python tests/backends/test_triton_releases.py 16 32 64 128; \
 	done
 
 .venv/tritons/%/.ready: | .venv/.ready
@@ -26,6 +26,7 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.ready
 	$(BIN)/python docs/generate_operators.py > docs/operators.md

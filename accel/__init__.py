@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from accel import optim
-    from accel.errors import BackendUnavailable, UnsupportedCall
+    from accel.core.errors import BackendUnavailable, UnsupportedCall
+    from accel.core.placement import tensors
+    from accel.dispatch.registry import register
     from accel.functions import (
         addmm,
         baddbmm,
@@ -33,14 +35,12 @@ if TYPE_CHECKING:
         transform_bias_rescale_qkv,
         varlen_attention,
     )
-    from accel.int4 import pack_int4, torch_int4_matmul
+    from accel.functions.int4 import pack_int4, torch_int4_matmul
     from accel.models.auditing import audit
     from accel.models.patching import patch
-    from accel.placement import tensors
-    from accel.registry import register
     from accel.reports.report import Finding, Report
     from accel.testing.declaring import as_tests
-    from accel.validation.entry import validate
+    from accel.validation.api import validate
 
 __all__ = [
     "BackendUnavailable",
@@ -81,18 +81,18 @@ __all__ = [
 ]
 
 _MODULES = {
-    "BackendUnavailable": "errors",
-    "UnsupportedCall": "errors",
+    "BackendUnavailable": "core.errors",
+    "UnsupportedCall": "core.errors",
     "Finding": "reports.report",
     "Report": "reports.report",
     "as_tests": "testing.declaring",
     "audit": "models.auditing",
     "patch": "models.patching",
-    "pack_int4": "int4",
-    "torch_int4_matmul": "int4",
-    "register": "registry",
-    "tensors": "placement",
-    "validate": "validation.entry",
+    "pack_int4": "functions.int4",
+    "torch_int4_matmul": "functions.int4",
+    "register": "dispatch.registry",
+    "tensors": "core.placement",
+    "validate": "validation.api",
 }
 
 

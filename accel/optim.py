@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.core.tensor_lists import Examined, examined
 from accel.functions import fused_adagrad, fused_adam, fused_adamw
-from accel.tensor_lists import Examined, examined
-from refimpl.errors import InvalidInput
+from refimpl.core.errors import InvalidInput
 
 __all__ = ["Adagrad", "Adam", "AdamW"]
 

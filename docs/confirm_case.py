@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from accel.reports.script import standalone_script
-from accel.validation.replaying import replay
+from accel.validation.replay import replay
 from accel.validation.settings import Settings
 
 IN_FLOAT64 = {

@@ -2,7 +2,7 @@
 
 import inspect
 
-from refimpl.operators import all_operators
+from refimpl.core.operators import all_operators
 
 HEAD = """# Operators
 

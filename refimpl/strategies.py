@@ -5,15 +5,15 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from refimpl.case import Case
-from refimpl.errors import InvalidInput
-from refimpl.generation.building import build
-from refimpl.generation.chance import pools, recipe_from
-from refimpl.generation.drawing import positions
-from refimpl.generation.settling import settle
-from refimpl.generation.space import Space
-from refimpl.limits import parse_limits
-from refimpl.operators import find_operator
+from refimpl.cases.build import build
+from refimpl.cases.constraints import settle
+from refimpl.cases.drawing import positions
+from refimpl.cases.random_cases import pools, recipe_from
+from refimpl.cases.space import Space
+from refimpl.core.case import Case
+from refimpl.core.errors import InvalidInput
+from refimpl.core.limits import parse_limits
+from refimpl.core.operators import find_operator
 
 __all__ = ["cases"]
 

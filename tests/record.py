@@ -14,14 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from accel.validation.answer_key import AnswerKey
-from refimpl.dtypes import format_of
-from refimpl.generation.building import build
-from refimpl.generation.plan import SUITES, plan
-from refimpl.generation.settling import cost
-from refimpl.generation.space import Space
-from refimpl.limits import Limits
-from refimpl.operators import all_operators, find_operator
+from refimpl.cases.build import build
+from refimpl.cases.constraints import cost
+from refimpl.cases.plan import SUITES, plan
+from refimpl.cases.space import Space
+from refimpl.core.dtypes import format_of
+from refimpl.core.limits import Limits
+from refimpl.core.operators import all_operators, find_operator
+from refimpl.verdict.answer_key import AnswerKey
 
 SAMPLED, DEAREST = 40, 20_000  # cases for each operator and dtype, and the cost of one
 MOST_MOVED = 0.1  # of a bound

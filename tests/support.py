@@ -9,7 +9,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def environment(**more):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **more}
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **more}
 
 
 def python(*arguments, **more):

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT
 
 import accel
-from accel import registry
+from accel.dispatch import registry
 
 EXAMPLES = ROOT / "examples"
 ADAPTERS = sorted((EXAMPLES / "third_party").glob("*.py"))

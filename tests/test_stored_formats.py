@@ -17,9 +17,9 @@ from accel.benchmarks.results import Benchmark, Race, Request, Result, Timing
 from accel.cli import app
 from accel.validation.known_file import load_known
 from refimpl import Case, InvalidInput
-from refimpl.case import Tiling
-from refimpl.case_file import LARGEST_FILE, load_case, save_case
-from refimpl.spec_file import load_spec
+from refimpl.core.case import Tiling
+from refimpl.core.case_file import LARGEST_FILE, load_case, save_case
+from refimpl.core.spec_file import load_spec
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.traced import is_batched, is_lazy, is_traced, is_transformed, is_wrapper
+from accel.core.traced import is_batched, is_lazy, is_traced, is_transformed, is_wrapper
 
 Function = Callable[..., Any]
 

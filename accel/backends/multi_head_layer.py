@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel.backends.custom_operators import needs_autograd
-from accel.backends.torch_backend.precision import wide
-from accel.calling import staged
-from accel.registry import register
-from accel.traced import are_plain
+from accel.backends.precision import wide
+from accel.core.traced import are_plain
+from accel.dispatch.conventions import staged
+from accel.dispatch.registry import register
 
 Results = tuple[Tensor, Tensor | None]  # the second is the weights
 # Takes (B, H, T, E) q, k and v, a mask in which True means attend, and which weights are wanted: None, "mean" or "all".

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.registry import register
-from accel.tensor_lists import examined
-from accel.traced import is_traced
-from refimpl.operators import find_operator
-from refimpl.ops.optimizers import Settings
+from accel.core.tensor_lists import examined
+from accel.core.traced import is_traced
+from accel.dispatch.registry import register
+from refimpl.core.operators import find_operator
+from refimpl.ops.optimizers.reference import Settings
 
 # Takes the settings, the steps, and the lists to update: parameters, gradients, then whatever state is in use.
 # Every list is `Examined`.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from refimpl.layouts import ALIGNMENT
+from refimpl.core.layouts import ALIGNMENT
 
 _ROWS = {"cpu": 16, "cuda": 16 if torch.version.hip else 8}  # what N must be a multiple of
 _TILE = 16  # codes along K in a tile of the CUDA kernel

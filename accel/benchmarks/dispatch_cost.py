@@ -8,7 +8,7 @@ from accel import functions
 from accel.benchmarks.families import activations, attention, optimizers
 from accel.benchmarks.timing import on_host
 from accel.benchmarks.workload import Contender, Method, Workload
-from accel.registry import register
+from accel.dispatch.registry import register
 
 
 def workloads(large: bool) -> Iterator[Workload]:

@@ -12,8 +12,8 @@ from typing import Any
 from accel.benchmarks.judging import Mark, Part, judge, worst
 from accel.benchmarks.results import COPY, Benchmark, Race, Result
 from accel.benchmarks.worker import StepFailed, Worker, judges
-from refimpl.errors import InvalidInput
-from refimpl.operators import is_known
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import is_known
 
 _TIMED = ("pass", "inconclusive", "unjudged")
 
@@ -129,7 +129,7 @@ class Driver:
 def _judge(target: str | None, part: Part, allow: frozenset[str]) -> Mark:
     """In a process of the pool, which has yet to learn of an operator that the target defines."""
     if not is_known(part.case.op):
-        from accel.validation.definitions import load_definitions
+        from accel.runtime.definitions import load_definitions
 
         load_definitions(target)
     return judge(part, allow)

@@ -7,13 +7,13 @@ from typing import Any
 
 from accel.benchmarks.running import Arguments
 from accel.benchmarks.workload import Inputs, Method, Workload
-from accel.placement import from_numpy, tensors
-from accel.registry import Kernel
-from accel.validation.answer_key import saved_outputs
-from refimpl.errors import InvalidInput
-from refimpl.generation.building import build
-from refimpl.generation.settling import cost, settle, tie
-from refimpl.generation.space import Recipe, Space
+from accel.core.placement import from_numpy, tensors
+from accel.dispatch.registry import Kernel
+from refimpl.cases.build import build
+from refimpl.cases.constraints import cost, settle, tie
+from refimpl.cases.space import Recipe, Space
+from refimpl.core.errors import InvalidInput
+from refimpl.verdict.answer_key import saved_outputs
 
 _MOST_SHAPES = 64
 _ENOUGH = {True: 1 << 24, False: 1 << 18}  # the cost that is worth timing, on an accelerator and not

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
 
-from accel.validation.answer_key import AnswerKey
-from refimpl.case import Case
-from refimpl.checking import allowance_note, curing_allowance
-from refimpl.dtypes import Array
+from refimpl.core.case import Case
+from refimpl.core.dtypes import Array
+from refimpl.verdict.answer_key import AnswerKey
+from refimpl.verdict.check import allowance_note, curing_allowance
 
 
 class Part(NamedTuple):

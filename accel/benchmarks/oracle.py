@@ -19,9 +19,9 @@ import refimpl
 from accel.benchmarks.families import activations, attention, losses, optimizers
 from accel.benchmarks.results import Timing
 from accel.benchmarks.workload import Contender, Method, Workload
-from accel.validation.answer_key import AnswerKey
-from refimpl.case import Case
-from refimpl.operators import UPSTREAM
+from refimpl.core.case import Case
+from refimpl.core.operators import UPSTREAM
+from refimpl.verdict.answer_key import AnswerKey
 
 _SDPA = "scaled_dot_product_attention"
 _FLOAT64 = ("float64",)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from accel.validation.answer_key import AnswerKey
-from refimpl.case import Case
-from refimpl.operators import UPSTREAM
+from refimpl.core.case import Case
+from refimpl.core.operators import UPSTREAM
+from refimpl.verdict.answer_key import AnswerKey
 
 
 def _peak_bytes() -> int:

@@ -14,15 +14,15 @@ from accel.benchmarks.from_spec import spec_workloads
 from accel.benchmarks.results import Request
 from accel.benchmarks.running import Operands
 from accel.benchmarks.workload import COMPILE, Contender, Inputs, Method, Workload, calling
-from accel.choosing import refusals_of
-from accel.devices import present_devices
-from accel.dispatch import dispatcher
-from accel.registry import BUILT_IN, Kernel, make_kernel
+from accel.core.devices import present_devices
+from accel.dispatch.registry import BUILT_IN, Kernel, make_kernel
+from accel.dispatch.routes import dispatcher
+from accel.dispatch.select import refusals_of
 from accel.validation.selection import select
-from refimpl.dtypes import parse_dtype
-from refimpl.errors import InvalidInput, listing, unknown
-from refimpl.limits import Limits, parse_limits
-from refimpl.operators import find_operator
+from refimpl.core.dtypes import parse_dtype
+from refimpl.core.errors import InvalidInput, listing, unknown
+from refimpl.core.limits import Limits, parse_limits
+from refimpl.core.operators import find_operator
 
 ORACLE, PUBLIC, NO_PEERS = "oracle", "accel", "none"
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from accel.benchmarks.judging import Part
-from accel.placement import to_numpy
-from refimpl.arrays import map_slots, slots
-from refimpl.calls import inspect_call, upstream_shapes
-from refimpl.case import Case
-from refimpl.operators import UPSTREAM, Operator
-from refimpl.results import flatten, result_dtype
+from accel.core.placement import to_numpy
+from refimpl.core.arrays import map_slots, slots
+from refimpl.core.calls import inspect_call, upstream_shapes
+from refimpl.core.case import Case
+from refimpl.core.operators import UPSTREAM, Operator
+from refimpl.core.results import flatten, result_dtype
 
 Arguments = dict[str, Any]
 

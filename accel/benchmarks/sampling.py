@@ -7,8 +7,8 @@ from typing import Any
 
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Run
-from refimpl.case import Case
-from refimpl.generation.slicing import cut_case, cut_results, independent_dimensions, sampled_cuts
+from refimpl.core.case import Case
+from refimpl.verdict.sampling import cut_case, cut_results, independent_dimensions, sampled_cuts
 
 MOST_WORK = 1 << 16  # in a slice
 

@@ -15,10 +15,10 @@ from accel.benchmarks.planning import Entry, plan
 from accel.benchmarks.results import BACKWARD, FORWARD, Race, Request, Result, Timing
 from accel.benchmarks.running import Operands, Run
 from accel.benchmarks.timing import Timer, copy_rate, product_rate, timer_for
-from accel.devices import synchronize
-from accel.dispatch import Route
-from accel.registry import DECISIONS
-from accel.validation.execution import describe_error
+from accel.core.devices import synchronize
+from accel.dispatch.registry import DECISIONS
+from accel.dispatch.routes import Route
+from accel.runtime.executor import describe_error
 
 
 class Checked(NamedTuple):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 
 from accel.benchmarks.results import COPY, FASTEST, Benchmark, Mean, Race, Result, Timing, mean_ratios, mean_share
+from accel.core.text import printable
 from accel.reports.terminal import say
-from accel.reports.text import printable
 
 _LONGEST_REASON = 160
 _INTENSE = 10  # operations for each byte, from which the rate of those says more than the bandwidth

@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from accel.benchmarks.results import Request
-from accel.errors import BackendUnavailable
-from refimpl.errors import InvalidInput
-from refimpl.jit.threads import cores
+from accel.core.errors import BackendUnavailable
+from refimpl._numba.threads import cores
+from refimpl.core.errors import InvalidInput
 
 
 class StepFailed(Exception):
@@ -108,7 +108,7 @@ def _serve(pipe: Connection, request: Request) -> None:
     warnings.simplefilter("ignore")  # torch warns at length of each backend that refuses a call
     from accel.benchmarks.running import WrongResult
     from accel.benchmarks.session import Session
-    from accel.validation.execution import describe_error
+    from accel.runtime.executor import describe_error
 
     try:
         session = Session(request)

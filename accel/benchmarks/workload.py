@@ -13,7 +13,7 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.results import Timing
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import by_spec
-from refimpl.calls import Call
+from refimpl.core.calls import Call
 
 Sampler = Callable[[Run], Iterator[Part]]
 COMPILE = "compile"

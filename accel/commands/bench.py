@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from accel.commands.flags import parse_limit_flags, words
 from accel.commands.shared import (
     INTERRUPTED,
     STATUSES,
@@ -22,11 +23,10 @@ from accel.commands.shared import (
     Timeout,
     usage_errors,
 )
-from accel.flags import parse_limit_flags, words
 from accel.reports.terminal import progress_bar
 from accel.validation.settings import DEFAULT_TIMEOUT, parse_settings
-from refimpl.errors import InvalidInput
-from refimpl.files import check_writable, write_atomically
+from refimpl.core.errors import InvalidInput
+from refimpl.core.files import check_writable, write_atomically
 
 
 def bench(

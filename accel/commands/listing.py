@@ -3,15 +3,15 @@
 from rich.console import Console
 
 from accel.commands.shared import Target, usage_errors
+from accel.core.text import printable
 from accel.reports.terminal import say, show_table
-from accel.reports.text import printable
-from refimpl.errors import InvalidInput
+from refimpl.core.errors import InvalidInput
 
 
 def list_kernels(target: Target = None) -> None:
     """Show the kernels and their limits; with TARGET, only its own."""
-    from accel.backends.triton_backend import paths_in_use
-    from accel.registry import load_all, registered
+    from accel.backends.triton import paths_in_use
+    from accel.dispatch.registry import load_all, registered
     from accel.reports.support import support_table
     from accel.validation.selection import find
 

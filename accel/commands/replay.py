@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from accel.commands.flags import words
 from accel.commands.shared import BAD_USAGE, FINDINGS, PASSED, Allow, Device, Isolate, Target, Timeout, usage_errors
-from accel.flags import words
+from accel.core.text import printable
 from accel.reports.terminal import say
-from accel.reports.text import printable
+from accel.runtime.worker import warm_up
 from accel.validation.settings import DEFAULT_TIMEOUT, parse_settings
-from accel.validation.worker import warm_up
 
 
 def replay(
@@ -28,7 +28,7 @@ def replay(
         settings = replace(parse_settings(timeout=timeout, isolate=isolate), is_fresh_import=True)
         if isolate:
             warm_up()
-        from accel.validation import replaying
+        from accel.validation import replay as replaying
 
         errors = Console(stderr=True)
         kernel, place, outcome = replaying.replay(

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from accel.commands.flags import words
 from accel.commands.shared import FINDINGS, PASSED, Examples, Seed, usage_errors
-from accel.flags import words
 from accel.reports.terminal import progress_bar, say
 from accel.validation.settings import DEFAULT_EXAMPLES, parse_settings
 
@@ -21,7 +21,7 @@ def score(
     verbose: Annotated[bool, typer.Option("--verbose", help="Print every kernel's findings.")] = False,
 ) -> None:
     """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 if we err."""
-    from accel.devices import usable_device
+    from accel.core.devices import usable_device
     from accel.scoring import score as scoring
     from accel.scoring.summary import mistakes, show_score
 

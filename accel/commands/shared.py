@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.errors import BackendUnavailable
+from accel.core.errors import BackendUnavailable
+from accel.core.text import printable
 from accel.reports.terminal import say
-from accel.reports.text import printable
-from refimpl.errors import InvalidInput
+from refimpl.core.errors import InvalidInput
 
 PASSED, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 STATUSES = {"pass": PASSED, "fail": FINDINGS, "nothing judged": BAD_USAGE}
@@ -38,7 +38,7 @@ Definition = Annotated[list[str] | None, typer.Option(help="A file.py or module 
 
 def import_definitions(targets: Iterable[str | None] | None) -> None:
     for target in filter(None, targets or ()):
-        from accel.validation.definitions import load_definitions  # it brings torch
+        from accel.runtime.definitions import load_definitions  # it brings torch
 
         load_definitions(target)
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from accel.commands.flags import parse_limit_flags, words
 from accel.commands.shared import (
     INTERRUPTED,
     STATUSES,
@@ -28,16 +29,15 @@ from accel.commands.shared import (
     import_definitions,
     usage_errors,
 )
-from accel.flags import parse_limit_flags, words
 from accel.reports.html_report import as_html
 from accel.reports.json_report import as_json
 from accel.reports.junit_report import as_junit
 from accel.reports.terminal import show
-from accel.validation.cluster import connect
+from accel.runtime.dask import connect
+from accel.runtime.worker import warm_up
 from accel.validation.settings import DEFAULT_EXAMPLES, DEFAULT_TIMEOUT, parse_settings
-from accel.validation.worker import warm_up
-from refimpl.errors import InvalidInput
-from refimpl.files import check_writable, write_atomically
+from refimpl.core.errors import InvalidInput
+from refimpl.core.files import check_writable, write_atomically
 
 
 def validate(
@@ -89,8 +89,8 @@ def validate(
         if isolate and not scheduler:
             warm_up()
         with connect(scheduler) as cluster:
-            from accel.validation.campaign import Interrupted
-            from accel.validation.entry import run_request
+            from accel.validation.api import run_request
+            from accel.validation.run import Interrupted
 
             try:
                 settings = replace(settings, is_fresh_import=True, heat_maps=html is not None)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from accel.commands.flags import parse_limit_flags, words
 from accel.commands.shared import (
     STATUSES,
     Allow,
@@ -21,11 +22,10 @@ from accel.commands.shared import (
     import_definitions,
     usage_errors,
 )
-from accel.flags import parse_limit_flags, words
+from accel.core.text import printable
 from accel.reports.terminal import progress_bar, say
-from accel.reports.text import printable
 from accel.validation.settings import DEFAULT_EXAMPLES, parse_settings
-from refimpl.errors import InvalidInput
+from refimpl.core.errors import InvalidInput
 
 
 def export(
@@ -69,7 +69,7 @@ def judge(
     from accel.vectors.judging import judge_outputs
     from accel.vectors.manifest import read_manifest
     from accel.vectors.summary import Summary
-    from refimpl.bounds.model import parse_allowances
+    from refimpl.core.allowances import parse_allowances
 
     summary = Summary()
     with usage_errors(), progress_bar() as progress:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from accel.core.text import printable
 from accel.models.arithmetic import arithmetic_of
 from accel.models.intercepting import Tally
-from accel.reports.text import printable
 
 _MOST_NAMED = 12
 

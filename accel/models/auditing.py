@@ -10,28 +10,27 @@ from typing import Any
 
 import torch
 
-from accel.casting import autocast
-from accel.errors import UnsupportedCall
+from accel.core.errors import UnsupportedCall
+from accel.core.placement import from_numpy, to_numpy
+from accel.dispatch.autocast import autocast
 from accel.models.audit_report import Audit, Failure
 from accel.models.intercepting import FUNCTIONS, Passed, intercepting
 from accel.models.samples import Sample, sample
-from accel.placement import from_numpy, to_numpy
-from accel.validation.answer_key import AnswerKey
 from accel.validation.case_store import CaseStore
-from accel.validation.messages import NO_BACKWARD
 from accel.validation.settings import Settings
-from refimpl.arrays import owner, slots
-from refimpl.bounds.model import parse_allowances
-from refimpl.calls import inspect_call
-from refimpl.case import Case
-from refimpl.case_file import encode_case
-from refimpl.checking import allowance_note, curing_allowance
-from refimpl.dtypes import Array
-from refimpl.errors import InvalidInput
-from refimpl.generation.probing import Probe, Untestable, Wrong
-from refimpl.host_calls import read_call
-from refimpl.operators import Operator
-from refimpl.results import flatten
+from refimpl.cases.probing import Probe, Untestable, Wrong
+from refimpl.core.allowances import parse_allowances
+from refimpl.core.arrays import owner, slots
+from refimpl.core.calls import inspect_call
+from refimpl.core.case import Case
+from refimpl.core.case_file import encode_case
+from refimpl.core.dtypes import Array
+from refimpl.core.errors import InvalidInput
+from refimpl.core.host_calls import read_call
+from refimpl.core.operators import Operator
+from refimpl.core.results import flatten
+from refimpl.verdict.answer_key import NO_BACKWARD, AnswerKey
+from refimpl.verdict.check import allowance_note, curing_allowance
 
 
 @contextlib.contextmanager

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
-from accel.reports.text import printable
-from accel.traced import is_traced
-from refimpl.arrays import slots
-from refimpl.errors import InvalidInput
-from refimpl.operators import Operator, find_operator
+from accel.core.text import printable
+from accel.core.traced import is_traced
+from refimpl.core.arrays import slots
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import Operator, find_operator
 
 # Each of torch's functions, with its operator and the name under which `accel replay` finds it.
 _FUNCTIONAL = "scaled_dot_product_attention gelu mish leaky_relu binary_cross_entropy binary_cross_entropy_with_logits"
@@ -40,7 +40,7 @@ FUNCTIONS |= {getattr(home, op): (op, f"torch:{op}") for home in (torch, Tensor)
 
 # A mode is off inside a call that it has seen, but these make further calls. A backward repeats a checkpointed forward.
 _OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_KERNEL_MODULES = ("accel.dispatch", "accel.backends.", "accel.nested")
+_KERNEL_MODULES = ("accel.dispatch.", "accel.backends.", "accel.functions")
 _MODEL_MODULES = ("torch.nn.modules.module", "torch.utils.checkpoint", "torch.autograd.graph")
 _UNUSED = ("size_average", "reduce", "out")
 

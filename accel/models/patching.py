@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accel.dispatch import dispatch
-from accel.errors import UnsupportedCall
+from accel.core.errors import UnsupportedCall
+from accel.dispatch.registry import kernels_of
+from accel.dispatch.routes import dispatch
 from accel.models.intercepting import Passed, Tally, active_tallies, intercepting
-from accel.registry import kernels_of
-from refimpl.errors import InvalidInput
-from refimpl.operators import Operator
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import Operator
 
 
 class Patch(Tally):

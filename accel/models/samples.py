@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+from accel.core.placement import to_numpy
 from accel.models.intercepting import Passed
-from accel.placement import to_numpy
-from refimpl.arrays import map_slots, owner, slots
-from refimpl.calls import Call, inspect_call
-from refimpl.case import Case
-from refimpl.dtypes import Array
-from refimpl.generation.slicing import Cut, cut_case, cut_results, independent_dimensions, sampled_cuts
-from refimpl.layouts import ALIGNMENT, View, dense_strides
-from refimpl.operators import UPSTREAM
+from refimpl.core.arrays import map_slots, owner, slots
+from refimpl.core.calls import Call, inspect_call
+from refimpl.core.case import Case
+from refimpl.core.dtypes import Array
+from refimpl.core.layouts import ALIGNMENT, View, dense_strides
+from refimpl.core.operators import UPSTREAM
+from refimpl.verdict.sampling import Cut, cut_case, cut_results, independent_dimensions, sampled_cuts
 
 _USUAL_WORK = 1 << 19  # in a sample, if the call can be cut that small
 _MOST_WORK = 1 << 27

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refimpl.dtypes import Array
+from refimpl.core.dtypes import Array
 
 _MOST_CELLS = 64, 128  # rows and columns
 # Each colour's upper end. Whatever passes is pale and cool, so that all that is warm is wrong.

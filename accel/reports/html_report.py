@@ -3,11 +3,11 @@
 from importlib import resources
 from typing import Any
 
+from accel.core.text import printable
 from accel.reports.heat_map import SCALE
 from accel.reports.json_report import versions
 from accel.reports.remarks import USAGE, last_line, remarks
 from accel.reports.report import Report
-from accel.reports.text import printable
 
 
 def as_html(report: Report) -> bytes:

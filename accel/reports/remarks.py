@@ -1,12 +1,16 @@
 """A report's summing up, in words: what was covered, what was not, and how the run ended."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from accel.reports.report import Cell, Report
-from refimpl.errors import listing
-from refimpl.operators import find_operator
+from refimpl.core.errors import listing
+from refimpl.core.operators import find_operator
+
+if TYPE_CHECKING:
+    from accel.reports.report import Cell, Report
 
 USAGE = "Each figure is the largest share of the bound that was used. A last rounding alone can use nearly all."
 _MOST_REFUSALS = 3

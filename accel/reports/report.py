@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from accel.core.text import printable
 from accel.reports.heat_map import HeatMap
-from accel.reports.text import printable
-from refimpl.case import Case
-from refimpl.dtypes import FLOATING
+from accel.reports.terminal import as_text
+from refimpl.core.case import Case
+from refimpl.core.dtypes import FLOATING
 
 if TYPE_CHECKING:
     from accel.validation.known_file import Entry
     from accel.validation.trial import Outcome
-    from refimpl.generation.plan import Planned
-    from refimpl.generation.space import Space
+    from refimpl.cases.plan import Planned
+    from refimpl.cases.space import Space
 
 
 @dataclass(frozen=True, repr=False)
@@ -183,8 +184,6 @@ class Report:
         return self.ok
 
     def __str__(self) -> str:
-        from accel.reports.terminal import as_text
-
         return as_text(self)
 
     def __repr__(self) -> str:

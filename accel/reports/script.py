@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from accel.registry import BUILT_IN, Kernel
-from accel.reports.text import printable
-from accel.validation.answer_key import saved_outputs
-from refimpl.arrays import as_pairs, is_complex, map_slots, owner, slots
-from refimpl.case import Case
-from refimpl.dtypes import FORMATS, Array, name_of
-from refimpl.layouts import View, dense_strides
-from refimpl.operators import UPSTREAM
+from accel.core.text import printable
+from accel.dispatch.registry import BUILT_IN, Kernel
+from refimpl.core.arrays import as_pairs, is_complex, map_slots, owner, slots
+from refimpl.core.case import Case
+from refimpl.core.dtypes import FORMATS, Array, name_of
+from refimpl.core.layouts import View, dense_strides
+from refimpl.core.operators import UPSTREAM
+from refimpl.verdict.answer_key import saved_outputs
 
 if TYPE_CHECKING:
     from accel.validation.trial import Outcome

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from rich.table import Table
 from rich.text import Text
 
-from accel.registry import Kernel
+from accel.core.text import printable
+from accel.dispatch.registry import Kernel
 from accel.reports.terminal import table
-from accel.reports.text import printable
-from refimpl.limits import describe
+from refimpl.core.limits import describe
 
 
 def support_table(kernels: Iterable[Kernel]) -> Table:

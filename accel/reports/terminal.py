@@ -1,8 +1,11 @@
 """Reports for a terminal."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -10,9 +13,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from accel.core.text import printable
 from accel.reports.remarks import USAGE, last_line, remarks
-from accel.reports.report import Cell, Report
-from accel.reports.text import printable
+
+if TYPE_CHECKING:
+    from accel.reports.report import Cell, Report
 
 _COLOURS = {"pass": "green", "fail": "bold red", "interrupted": "yellow", "nothing judged": "yellow"}
 _COLOURS |= {"warn": "yellow", "known": "cyan"}

@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from accel.calling import Convention
+from accel.dispatch.conventions import Convention
+from accel.runtime.executor import Executor
+from accel.runtime.messages import Poison, Request, Setup
 from accel.scoring.entries import EAGER
-from accel.validation.execution import Executor
-from accel.validation.messages import Poison, Request, Setup
 from accel.validation.trial import Outcome
-from refimpl.arrays import widen
-from refimpl.case import Case
-from refimpl.dtypes import Array, format_of, real_dtype, round_to
-from refimpl.generation.settling import settle, tie
-from refimpl.generation.space import Recipe, Space
+from refimpl.cases.constraints import settle, tie
+from refimpl.cases.space import Recipe, Space
+from refimpl.core.arrays import widen
+from refimpl.core.case import Case
+from refimpl.core.dtypes import Array, format_of, real_dtype, round_to
 
 OURS, DEFAULTS, FIXED, TWICE = RULES = (
     "refimpl",

@@ -8,19 +8,19 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from accel.devices import present_devices
-from accel.discovery import modules_of
+from accel.core.devices import present_devices
+from accel.core.discovery import modules_of
 from accel.reports.report import Finding
 from accel.scoring.entries import ENTRIES, Entry
 from accel.scoring.peers import NO_POISON, OURS, RULES, randn_recipes, rejecting
-from accel.validation.campaign import run_campaign
+from accel.validation.run import run_campaign
 from accel.validation.runners import make_runner
 from accel.validation.selection import select
 from accel.validation.settings import Settings
 from accel.validation.trial import Examiner, Outcome
-from refimpl.errors import unknown
-from refimpl.generation.plan import Planned
-from refimpl.generation.space import Space
+from refimpl.cases.plan import Planned
+from refimpl.cases.space import Space
+from refimpl.core.errors import unknown
 
 _WARNED_ONLY = {"nonfinite", "invalid"}  # faults that belong to the extreme suite, where a finding is a warning
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import pytest
 
-from accel.devices import device_type, usable_device
-from accel.errors import BackendUnavailable
-from accel.flags import words
-from accel.registry import Kernel, name_of_function
-from accel.reports.text import printable
+from accel.commands.flags import words
+from accel.core.devices import device_type, usable_device
+from accel.core.errors import BackendUnavailable
+from accel.core.text import printable
+from accel.dispatch.registry import Kernel, name_of_function
+from accel.runtime.definitions import load_definitions
 from accel.testing.declaring import Declaration
 from accel.testing.running import KernelTest
-from accel.validation.definitions import load_definitions
-from accel.validation.entry import validate
+from accel.validation.api import validate
 from accel.validation.selection import gather, place
 from accel.validation.settings import Settings, parse_settings
-from refimpl.errors import InvalidInput, unknown
-from refimpl.limits import WORDS
+from refimpl.core.errors import InvalidInput, unknown
+from refimpl.core.limits import WORDS
 
 
 def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, start: Path) -> list[Any]:

@@ -5,15 +5,15 @@ from typing import Any
 
 import pytest
 
-from accel.registry import Kernel
+from accel.core.text import printable
+from accel.dispatch.registry import Kernel
 from accel.reports.report import Report
-from accel.reports.text import printable
+from accel.runtime.interpreter import MISCOMPUTED, TRUNCATED
 from accel.testing.saved import replay_saved
-from accel.validation.campaign import run_campaign
-from accel.validation.interpreter import MISCOMPUTED, TRUNCATED
+from accel.validation.run import run_campaign
 from accel.validation.settings import Settings
-from refimpl.dtypes import FLOATING
-from refimpl.errors import InvalidInput
+from refimpl.core.dtypes import FLOATING
+from refimpl.core.errors import InvalidInput
 
 Properties = list[tuple[str, Any]]
 

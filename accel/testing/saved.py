@@ -6,20 +6,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from accel.registry import Kernel
+from accel.core.text import printable
+from accel.dispatch.registry import Kernel
 from accel.reports.report import Finding
-from accel.reports.text import printable
 from accel.validation.known import Ledger
 from accel.validation.known_file import Entry
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.trial import Examiner, Outcome
-from refimpl.arrays import slots
-from refimpl.calls import inspect_call
-from refimpl.case import Case
-from refimpl.case_file import load_case
-from refimpl.errors import InvalidInput
-from refimpl.layouts import classify
+from refimpl.core.arrays import slots
+from refimpl.core.calls import inspect_call
+from refimpl.core.case import Case
+from refimpl.core.case_file import load_case
+from refimpl.core.errors import InvalidInput
+from refimpl.core.layouts import classify
 
 About = Mapping[str, Any]
 

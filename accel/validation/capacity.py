@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from refimpl.arrays import owner, slots
-from refimpl.calls import inspect_call, work
-from refimpl.case import Case
-from refimpl.errors import InvalidInput
-from refimpl.operators import Operator
-from refimpl.spec import Shape
+from refimpl.core.arrays import owner, slots
+from refimpl.core.calls import inspect_call, work
+from refimpl.core.case import Case
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import Operator
+from refimpl.core.spec import Shape
 
 LARGEST_COST = 1 << 32
 # Bytes for each number of the operands and outputs: copies of it, and in float64 its truth, bound and error. Of a large

@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from refimpl.files import write_atomically
+from refimpl.core.files import write_atomically
 
 
 class CaseStore:

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from accel.registry import Kernel
+from accel.dispatch.registry import Kernel
 from accel.reports.report import Cell, Finding
 from accel.reports.script import standalone_script
+from accel.runtime.definitions import origin
 from accel.validation.case_store import CaseStore
-from accel.validation.definitions import origin
-from accel.validation.grouping import Fault
+from accel.validation.diagnosis.grouping import Fault
 from accel.validation.known import entry_for
 from accel.validation.settings import Settings
 from accel.validation.trial import Outcome
-from refimpl.case_file import encode_case
-from refimpl.errors import listing
-from refimpl.files import write_atomically
+from refimpl.core.case_file import encode_case
+from refimpl.core.errors import listing
+from refimpl.core.files import write_atomically
 
 _MOST_LISTED = 6
 _EXCLUDABLE = ("exception", "refusal", "crash", "timeout", "out of memory")  # what a missing limit looks like

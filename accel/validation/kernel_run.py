@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from accel.registry import Kernel
+from accel.dispatch.registry import Kernel
 from accel.reports.report import Cell, Report
-from accel.validation.experiments import Failure
+from accel.validation.diagnosis.experiments import Failure
+from accel.validation.diagnosis.grouping import Fault
 from accel.validation.findings import Archive, write_up
-from accel.validation.grouping import Fault
-from accel.validation.inquiry import Inquiry
 from accel.validation.known import Ledger
 from accel.validation.omissions import held_options, left_out
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.steering import PURPOSE as STEERED
+from accel.validation.triage import Triage
 from accel.validation.trial import Examiner, Outcome
 from accel.validation.units import Record, Unit
-from refimpl.generation.settling import cost
-from refimpl.generation.space import Recipe, Space
+from refimpl.cases.constraints import cost
+from refimpl.cases.space import Recipe, Space
 
 _FATAL = ("crash", "timeout", "out of memory")
 
@@ -39,7 +39,7 @@ class KernelRun:
         self.examiner = Examiner(kernel, make_runner(kernel, device, settings), settings.timeout)
         self.caveats = self.examiner.runner.caveats
         self.archive = Archive(kernel, device, settings)
-        self.inquiry = Inquiry(kernel, self.examiner, self.archive.save, settings.heat_maps)
+        self.triage = Triage(kernel, self.examiner, self.archive.save, settings.heat_maps)
         self.cells = [Cell(kernel.operator.name, kernel.name, device, space.dtype) for space in self.spaces]
         self.unsteady: list[Failure] = []
         self.has_begun = False
@@ -68,14 +68,14 @@ class KernelRun:
             unsteady = Outcome("fail", outcome.case, "unsteady", outcome.unsteady)
             tally.unsteady.append(Failure(space, planned.recipe, planned.suite, unsteady))
 
-    def collect(self) -> Inquiry:
+    def collect(self) -> Triage:
         """Hand the failures over, in the order of the units."""
         tallies, self._tallies = self._tallies.values(), {}
         for tally in tallies:
             self.unsteady += tally.unsteady
             for failure in tally.failures:
-                self.inquiry.add(failure)
-        return self.inquiry
+                self.triage.add(failure)
+        return self.triage
 
     def report(self, report: Report, ledger: Ledger) -> None:
         """Add what is known so far."""

@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Sequence
 
-from accel.registry import Kernel
+from accel.core.text import printable
+from accel.dispatch.registry import Kernel
 from accel.reports.report import Cell, Finding
-from accel.reports.text import printable
-from accel.validation.grouping import Fault
+from accel.validation.diagnosis.grouping import Fault
 from accel.validation.known_file import Entry, KnownList
-from accel.validation.messages import NO_GRADIENT
-from refimpl.operators import find_operator
+from refimpl.core.operators import find_operator
+from refimpl.verdict.answer_key import NO_GRADIENT
 
 _WORDY = ("exception", "refusal", "crash", "bad result", "fallback")  # symptoms that only their text tells apart
 _NEVER_STUDIED = ("accepted", "unsteady")

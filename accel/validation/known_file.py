@@ -5,13 +5,13 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from accel.devices import device_type
-from accel.validation.causes import IDENTITIES
-from refimpl.dtypes import parse_dtype
-from refimpl.errors import InvalidInput, unknown
-from refimpl.generation.plan import SUITES
-from refimpl.operators import find_operator
-from refimpl.toml_file import load_table, naming, read
+from accel.core.devices import device_type
+from accel.validation.diagnosis.causes import IDENTITIES
+from refimpl.cases.plan import SUITES
+from refimpl.core.dtypes import parse_dtype
+from refimpl.core.errors import InvalidInput, unknown
+from refimpl.core.operators import find_operator
+from refimpl.core.toml_file import load_table, naming, read
 
 FORMAT = 1
 _SYMPTOMS = (

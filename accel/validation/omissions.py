@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator
 
-from refimpl.errors import listing
-from refimpl.generation.plan import SUITES
-from refimpl.generation.space import Space
-from refimpl.layouts import LAYOUTS
-from refimpl.limits import describe
+from refimpl.cases.plan import SUITES
+from refimpl.cases.space import Space
+from refimpl.core.errors import listing
+from refimpl.core.layouts import LAYOUTS
+from refimpl.core.limits import describe
 
 _SUITES = {
     "core": "the core suite (sizes, layouts, options and finite values)",

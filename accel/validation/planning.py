@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from accel.registry import Kernel
+from accel.dispatch.registry import Kernel
 from accel.validation.capacity import BYTES, LARGEST_COST, check_memory, footprint
 from accel.validation.kernel_run import KernelRun
 from accel.validation.settings import Settings
 from accel.validation.units import Unit
-from refimpl.errors import InvalidInput
-from refimpl.generation.building import largest_output
-from refimpl.generation.chance import draw_recipes
-from refimpl.generation.plan import Planned, plan
-from refimpl.generation.settling import cost
-from refimpl.generation.space import Recipe, Space
-from refimpl.operators import all_operators
+from refimpl.cases.build import largest_output
+from refimpl.cases.constraints import cost
+from refimpl.cases.plan import Planned, plan
+from refimpl.cases.random_cases import draw_recipes
+from refimpl.cases.space import Recipe, Space
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import all_operators
 
 
 def plan_runs(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list[KernelRun]:

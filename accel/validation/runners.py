@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from accel.registry import BUILT_IN, Kernel
-from accel.validation.execution import Executor
-from accel.validation.matching import match_caller
-from accel.validation.messages import Request, Response, Setup
+from accel.dispatch.registry import BUILT_IN, Kernel
+from accel.runtime.executor import Executor
+from accel.runtime.messages import Request, Response, Setup
+from accel.runtime.serialization import entry_point, pack
+from accel.runtime.torch_settings import read_settings
+from accel.runtime.worker import Runner, Worker
+from accel.validation.caller_state import match_caller
 from accel.validation.settings import Settings
-from accel.validation.shipping import entry_point, pack
-from accel.validation.torch_settings import read_settings
-from accel.validation.worker import Runner, Worker
 
 
 class InProcess:

@@ -4,13 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from accel.devices import absent_dtypes, device_type, present_devices, usable_device
-from accel.registry import BUILT_IN, Kernel, kernels_of, make_kernel, name_of_function, registered, why_unavailable
-from accel.validation.targets import as_function, load_target, target_of
-from refimpl.dtypes import parse_dtype
-from refimpl.errors import InvalidInput, listing
-from refimpl.limits import Limits, parse_limits
-from refimpl.operators import Operator, all_operators, defined_operators, find_operator
+from accel.core.devices import absent_dtypes, device_type, present_devices, usable_device
+from accel.dispatch.registry import (
+    BUILT_IN,
+    Kernel,
+    kernels_of,
+    make_kernel,
+    name_of_function,
+    registered,
+    why_unavailable,
+)
+from accel.runtime.targets import as_function, load_target, target_of
+from refimpl.core.dtypes import parse_dtype
+from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.limits import Limits, parse_limits
+from refimpl.core.operators import Operator, all_operators, defined_operators, find_operator
 
 Target = str | Callable[..., Any] | None
 

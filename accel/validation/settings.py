@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from accel.validation.known_file import KnownList, load_known
-from refimpl.errors import InvalidInput, unknown
-from refimpl.generation.plan import SUITES
+from refimpl.cases.plan import SUITES
+from refimpl.core.errors import InvalidInput, unknown
 
 _DEFAULT_SUITES = ("core", "extreme")
 DEFAULT_EXAMPLES = 40

@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from accel.validation.trial import Outcome
-from refimpl.generation.plan import Planned
-from refimpl.generation.settling import USUAL_COST, cost, settle, tie
-from refimpl.generation.space import RESTING, Recipe, Space
+from refimpl.cases.constraints import USUAL_COST, cost, settle, tie
+from refimpl.cases.plan import Planned
+from refimpl.cases.space import RESTING, Recipe, Space
 
 PURPOSE = "steered by refusals"
 

@@ -8,19 +8,19 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from accel.validation.answer_key import AnswerKey, parts_to_judge, saved_outputs
-from accel.validation.interpreter import MISCOMPUTED, TOO_SLOW, TRUNCATED, TRUNCATION, Interpretation
-from accel.validation.messages import BOTH_POISONS, NO_GRADIENT, Poison, Problem, Request, Response
-from accel.validation.worker import Runner
-from refimpl.arrays import owner, slots, widen
-from refimpl.case import Case
-from refimpl.dtypes import Array, format_of, name_of
-from refimpl.generation.building import build, next_step
-from refimpl.generation.probing import Probe, Untestable, Wrong
-from refimpl.generation.settling import cost
-from refimpl.generation.space import Recipe, Space
-from refimpl.limits import Limits
-from refimpl.verdict import Judgement, Verdict
+from accel.runtime.interpreter import MISCOMPUTED, TOO_SLOW, TRUNCATED, TRUNCATION, Interpretation
+from accel.runtime.messages import BOTH_POISONS, Poison, Problem, Request, Response
+from accel.runtime.worker import Runner
+from refimpl.cases.build import build, next_step
+from refimpl.cases.constraints import cost
+from refimpl.cases.probing import Probe, Untestable, Wrong
+from refimpl.cases.space import Recipe, Space
+from refimpl.core.arrays import owner, slots, widen
+from refimpl.core.case import Case
+from refimpl.core.dtypes import Array, format_of, name_of
+from refimpl.core.limits import Limits
+from refimpl.verdict.answer_key import NO_GRADIENT, AnswerKey, parts_to_judge, saved_outputs
+from refimpl.verdict.judge import Judgement, Verdict
 
 _SHORTEST_TIMEOUT = 1.0
 _SLOWDOWN = 10  # once a kernel has hung, a call this much slower than any that finished is taken to hang too

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from accel.validation.interpreter import TOO_SLOW
+from accel.runtime.interpreter import TOO_SLOW
+from accel.runtime.worker import Worker
 from accel.validation.steering import Steering
 from accel.validation.trial import Examiner, Outcome, Pace
-from accel.validation.worker import Worker
-from refimpl.case import Case
-from refimpl.generation.plan import SUITES, Planned
-from refimpl.generation.settling import cost
-from refimpl.generation.space import Space
+from refimpl.cases.constraints import cost
+from refimpl.cases.plan import SUITES, Planned
+from refimpl.cases.space import Space
+from refimpl.core.case import Case
 
 _MOST_LOST = 45.0  # seconds that may go to hangs and restarts, beyond one time-out, before the rest are dropped
 

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from accel.validation.answer_key import AnswerKey
 from accel.validation.settings import Settings
 from accel.vectors.manifest import NAME, describe, file_of, write_manifest
-from refimpl.arrays import as_pairs, widen
-from refimpl.case import Case
-from refimpl.case_file import save_case
-from refimpl.dtypes import Array, format_of
-from refimpl.errors import InvalidInput
-from refimpl.expectation import Truth
-from refimpl.files import check_writable, write_atomically
-from refimpl.generation.building import build
-from refimpl.generation.chance import draw_recipes
-from refimpl.generation.plan import Planned, plan
-from refimpl.generation.settling import cost
-from refimpl.generation.space import Space
-from refimpl.limits import parse_limits
-from refimpl.operators import Operator, find_operator
+from refimpl.cases.build import build
+from refimpl.cases.constraints import cost
+from refimpl.cases.plan import Planned, plan
+from refimpl.cases.random_cases import draw_recipes
+from refimpl.cases.space import Space
+from refimpl.core.arrays import as_pairs, widen
+from refimpl.core.case import Case
+from refimpl.core.case_file import save_case
+from refimpl.core.dtypes import Array, format_of
+from refimpl.core.errors import InvalidInput
+from refimpl.core.files import check_writable, write_atomically
+from refimpl.core.limits import parse_limits
+from refimpl.core.operators import Operator, find_operator
+from refimpl.verdict.answer_key import AnswerKey
+from refimpl.verdict.expected import Truth
 
 
 def export(

@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 import safetensors
 import safetensors.numpy
 
-from accel.validation.answer_key import AnswerKey
 from accel.vectors.manifest import Manifest, Vector, file_of
-from refimpl.arrays import from_pairs, is_complex
-from refimpl.case import Case
-from refimpl.case_file import load_case
-from refimpl.checking import allowance_note, curing_allowance
-from refimpl.dtypes import Array, name_of
-from refimpl.errors import InvalidInput, listing
-from refimpl.expectation import Truth
+from refimpl.core.arrays import from_pairs, is_complex
+from refimpl.core.case import Case
+from refimpl.core.case_file import load_case
+from refimpl.core.dtypes import Array, name_of
+from refimpl.core.errors import InvalidInput, listing
+from refimpl.verdict.answer_key import AnswerKey
+from refimpl.verdict.check import allowance_note, curing_allowance
+from refimpl.verdict.expected import Truth
 
 _HEADER_ROOM = 1 << 20  # bytes
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel.validation.answer_key import AnswerKey
-from refimpl.arrays import slots
-from refimpl.bounds.model import parse_allowances
-from refimpl.dtypes import name_of
-from refimpl.errors import InvalidInput
-from refimpl.expectation import Truth
-from refimpl.files import write_atomically
-from refimpl.generation.plan import Planned
+from refimpl.cases.plan import Planned
+from refimpl.core.allowances import parse_allowances
+from refimpl.core.arrays import slots
+from refimpl.core.dtypes import name_of
+from refimpl.core.errors import InvalidInput
+from refimpl.core.files import write_atomically
+from refimpl.verdict.answer_key import AnswerKey
+from refimpl.verdict.expected import Truth
 
 FORMAT = 1
 NAME = "manifest.json"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
+from accel.core.text import printable
 from accel.reports.terminal import say, show_table, table
-from accel.reports.text import printable
 from accel.vectors.judging import Ruling
-from refimpl.arrays import slots
+from refimpl.core.arrays import slots
 
 _MOST_SHOWN = 3  # of each status, for each operator and dtype
 _STATUSES = ("pass", "inconclusive", "warn", "fail")

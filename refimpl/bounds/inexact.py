@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from refimpl.bounds.model import Model
-from refimpl.dtypes import Array, round_to
-from refimpl.errors import InvalidInput
+from refimpl.core.dtypes import Array, round_to
+from refimpl.core.errors import InvalidInput
 
 RULES: dict[Any, Callable[..., Any]] = {}
 

@@ -2,20 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from refimpl.dtypes import FORMATS, Format
-from refimpl.errors import unknown
-
-ALLOWANCES = {
-    "tf32": "float32 matrix operands are cut to 10 fraction bits",
-    "prescale": "the scale is folded into q or k, which is rounded again",
-    "approx_tanh": "hardware tanh",
-    "narrow_accumulator": "partial sums are rounded to the storage type",
-    "narrow_intermediates": "each operation's result is rounded to the storage type",
-    "flush_subnormals": "subnormal float16 results, and operands of matrix products, become zero",
-}
+from refimpl.core.dtypes import FORMATS, Format
 
 # In units of u, the working type's unit roundoff. One ulp is at most 2u.
 DIVISION = 4.0  # 2 ulps: CUDA's __fdividef, and PTX's div.full, which Triton uses
@@ -34,14 +23,6 @@ TF32_CUT = 2.0**-10  # truncation to 10 fraction bits
 APPROX_TANH = 2.0**-11  # relative: PTX's tanh.approx.f32
 # The number whose last fraction bit is worth 1. A 4-bit code is converted by writing it into those bits.
 CODE_OFFSETS = {"bfloat16": 2.0**7, "float16": 2.0**10}
-
-
-def parse_allowances(names: Iterable[str] | str) -> frozenset[str]:
-    listed = [names] if isinstance(names, str) else list(names)
-    for name in listed:
-        if name not in ALLOWANCES:
-            raise unknown("allowance", name, ALLOWANCES)
-    return frozenset(listed)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from refimpl.bounds import model as constants
 from refimpl.bounds.inexact import RULES, Inexact, is_zero, lift_all
 from refimpl.bounds.model import Model
 from refimpl.bounds.orders import in_any_order_of_factors, in_any_order_of_terms
-from refimpl.dtypes import Array
+from refimpl.core.dtypes import Array
 
 
 def rule(function: Any) -> Callable[[Callable[..., Inexact]], Callable[..., Inexact]]:

@@ -4,7 +4,10 @@ import copy
 import warnings
 from dataclasses import dataclass, replace
 
-from refimpl.defining import probing
+from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.predicates import constraints
+from refimpl.core.spec_file import read_spec
+from refimpl.defining import infer as probing
 from refimpl.defining.contracts import breaking, gather_contracts
 from refimpl.defining.defaults import Learned, add_defaults
 from refimpl.defining.definition import Defined, Definition
@@ -13,9 +16,6 @@ from refimpl.defining.signatures import FIRST_OUTPUT, Function, check_parameters
 from refimpl.defining.small_calls import SmallCalls
 from refimpl.defining.spec_checks import check_spec
 from refimpl.defining.trial import try_out
-from refimpl.errors import InvalidInput, listing
-from refimpl.predicates import constraints
-from refimpl.spec_file import read_spec
 
 
 @dataclass(frozen=True)

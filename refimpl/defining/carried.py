@@ -14,8 +14,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refimpl.bounds.inexact import Chain, Inexact, lift
 from refimpl.bounds.model import Model
-from refimpl.dtypes import Array, round_to
-from refimpl.errors import InvalidInput
+from refimpl.core.dtypes import Array, round_to
+from refimpl.core.errors import InvalidInput
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

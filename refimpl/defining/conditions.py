@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.core.errors import InvalidInput
 from refimpl.defining.carried import RULES, Carried, carry_all, rule
-from refimpl.errors import InvalidInput
 
 
 def _compared(function: Any, a: Carried, b: Carried) -> Carried:

@@ -1,8 +1,6 @@
 """The functions that a defined operator's spec names."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -10,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.cases.distributions import Dims, Draft, normal, uniform
+from refimpl.cases.space import Space
+from refimpl.core.dtypes import Array
+from refimpl.core.errors import InvalidInput, unknown
+from refimpl.core.operators import all_operators
+from refimpl.core.predicates import Condition
+from refimpl.core.toml_file import typed
 from refimpl.defining.drafting import DIMENSIONS, Table
 from refimpl.defining.signatures import Function, name_of_function
-from refimpl.dtypes import Array
-from refimpl.errors import InvalidInput, unknown
-from refimpl.generation.distributions import Dims, Draft, normal, uniform
-from refimpl.generation.space import Space
-from refimpl.predicates import Condition
-from refimpl.toml_file import typed
 
 
 def integers(draft: Draft, shape: Dims, dtype: str, below: int | str, low: int = 0, also: Sequence[int] = ()) -> Array:
@@ -64,10 +63,8 @@ def axis_exists(axis: int | None, ndim: int) -> bool:
 
 def _of_family(family: object) -> dict[str, Function]:
     """A spec that starts from a built-in one may name that one's functions."""
-    module = f"refimpl.contracts.{family}"
-    if not (str(family).isidentifier() and importlib.util.find_spec(module)):
-        return {}
-    return {name: x for name, x in vars(importlib.import_module(module)).items() if inspect.isfunction(x)}
+    module = next((each.family("cases") for each in all_operators() if each.spec.family == family), None)
+    return {name: x for name, x in vars(module).items() if inspect.isfunction(x)} if module else {}
 
 
 def _of_dimensions(table: Table) -> list[Function]:

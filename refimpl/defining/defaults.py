@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.operators import UPSTREAM
+from refimpl.core.spec import Shape
+from refimpl.core.toml_file import read, typed
 from refimpl.defining.drafting import Table, check_name, is_real, section
-from refimpl.errors import InvalidInput, listing
-from refimpl.operators import UPSTREAM
-from refimpl.spec import Shape
-from refimpl.toml_file import read, typed
 
 # A last dimension is where kernels have their tiles and their loops; the others are mostly a grid, limited to 65,535.
 _INNER = {"sizes": [0, 1, 2, 3, 5, 8, 19, 37, 64, 100], "tiles": 1024, "long": [4099, 33000]}

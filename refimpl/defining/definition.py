@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from refimpl.axes import Dims
 from refimpl.bounds.model import Model
+from refimpl.core.axes import Dims
+from refimpl.core.dtypes import INTEGERS
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import Operator, add_operator, defined_operators
+from refimpl.core.predicates import constraints
+from refimpl.core.spec import Operand, Spec
 from refimpl.defining.formulas import Formula, arranged, widest
 from refimpl.defining.signatures import Function
-from refimpl.dtypes import INTEGERS
-from refimpl.errors import InvalidInput
-from refimpl.operators import Operator, add_operator, defined_operators
-from refimpl.predicates import constraints
-from refimpl.spec import Operand, Spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,8 @@ class Defined(Operator):
         functions = self.definition.backwards if self.is_backward else self.definition.forwards
         return [Formula(self, each, self.forward.formulas[0] if self.is_backward else None) for each in functions]
 
-    def family(self, folder: str) -> Any:
-        return self._family.get(folder)
+    def family(self, part: str) -> Any:
+        return self._family.get(part)
 
     @functools.cached_property
     def _family(self) -> dict[str, SimpleNamespace]:
@@ -77,8 +77,8 @@ class Defined(Operator):
         truth.__signature__ = inspect.signature(self.definition.forwards[0])  # type: ignore[attr-defined]
         shapes = {self.SHAPE_OF + slot: functools.partial(self.forward._shape, slot) for slot in self.spec.outputs}
         contracts = {**self.definition.contracts, **shapes}
-        files: dict[str, Any] = {"ops": {self.name: truth}, "bounds": {self.name: bound}, "contracts": contracts}
-        return {folder: SimpleNamespace(**functions) for folder, functions in files.items()}
+        files: dict[str, Any] = {"reference": {self.name: truth}, "bounds": {self.name: bound}, "cases": contracts}
+        return {part: SimpleNamespace(**functions) for part, functions in files.items()}
 
     def _shape(self, slot: str, facts: Mapping[str, Any], leading: Dims) -> Dims:
         operands = self.spec.operands.items()

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.cases.space import RESTING
+from refimpl.core.dtypes import COMPLEX, FORMATS, parse_dtype
+from refimpl.core.errors import InvalidInput, unknown
+from refimpl.core.operators import BACKWARD, UPSTREAM
+from refimpl.core.spec import Spec
+from refimpl.core.spec_file import FORMAT, extended, spec_table
+from refimpl.core.toml_file import parse, typed
 from refimpl.defining.signatures import Function, name_of_function, read_parameters
-from refimpl.dtypes import COMPLEX, FORMATS, parse_dtype
-from refimpl.errors import InvalidInput, unknown
-from refimpl.generation.space import RESTING
-from refimpl.operators import BACKWARD, UPSTREAM
-from refimpl.spec import Spec
-from refimpl.spec_file import FORMAT, extended, spec_table
-from refimpl.toml_file import parse, typed
 
 Table = dict[str, Any]
 

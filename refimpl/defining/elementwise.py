@@ -15,8 +15,8 @@ from scipy import special
 from refimpl.bounds import inexact, propagation
 from refimpl.bounds.inexact import Inexact
 from refimpl.bounds.model import COSINE_ABSOLUTE, SINE_ABSOLUTE
+from refimpl.core.dtypes import round_to
 from refimpl.defining.carried import RULES, Carried, carry, rule
-from refimpl.dtypes import round_to
 
 # In units of u, as in `bounds.model`.
 SINE_SLOPE = 3.0  # the hardware takes x / 2π: one rounding of the constant, and two for a product that is truncated

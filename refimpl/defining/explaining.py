@@ -3,9 +3,9 @@
 import linecache
 import traceback
 
+from refimpl.core.errors import InvalidInput
 from refimpl.defining.carried import LosesBound
 from refimpl.defining.signatures import Function, name_of_function
-from refimpl.errors import InvalidInput
 
 
 def explain(error: Exception, function: Function) -> str:

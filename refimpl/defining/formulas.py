@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.arrays import map_slots, slots
 from refimpl.bounds.inexact import Inexact, given
 from refimpl.bounds.model import Model
+from refimpl.core.arrays import map_slots, slots
+from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.defining.carried import Carried, constant
 from refimpl.defining.explaining import explain
+from refimpl.defining.numpy_shims import with_stand_ins
 from refimpl.defining.signatures import FIRST_OUTPUT, Function, name_of_function, upstream_parameters
-from refimpl.defining.stand_ins import with_stand_ins
-from refimpl.errors import InvalidInput, listing
-from refimpl.operators import UPSTREAM, Operator
 
 
 class Formula:

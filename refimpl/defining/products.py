@@ -8,9 +8,9 @@ import numpy as np
 
 from refimpl.bounds import propagation
 from refimpl.bounds.inexact import Inexact
+from refimpl.core.dtypes import Array
+from refimpl.core.errors import InvalidInput
 from refimpl.defining.carried import RULES, Carried, carry_all, rule
-from refimpl.dtypes import Array
-from refimpl.errors import InvalidInput
 
 
 def _product(contract: Callable[[Array, Array], Any], first: Any, second: Any) -> Carried:

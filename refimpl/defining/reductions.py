@@ -9,9 +9,9 @@ import numpy as np
 from refimpl.bounds import propagation
 from refimpl.bounds.inexact import Inexact
 from refimpl.bounds.model import LONGEST_SUM
+from refimpl.core.errors import InvalidInput
 from refimpl.defining.carried import METHODS, Carried, carry, rule, writable
 from refimpl.defining.conditions import as_condition
-from refimpl.errors import InvalidInput
 
 
 @rule(np.sum)

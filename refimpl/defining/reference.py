@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from refimpl.core.errors import InvalidInput
+from refimpl.core.host_calls import read_call, widened
+from refimpl.core.operators import find_operator
+from refimpl.core.references import evaluate
 from refimpl.defining.carried import Carried
 from refimpl.defining.definition import Defined
 from refimpl.defining.formulas import arranged
-from refimpl.errors import InvalidInput
-from refimpl.host_calls import read_call, widened
-from refimpl.operators import find_operator
-from refimpl.references import evaluate
 
 
 class Reference(str):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.errors import InvalidInput, listing, unknown
+from refimpl.core.errors import InvalidInput, listing, unknown
 
 Function = Callable[..., Any]
 

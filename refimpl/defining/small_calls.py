@@ -6,16 +6,16 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from refimpl.arrays import slots, widen
-from refimpl.calls import Call
+from refimpl.cases.build import build
+from refimpl.cases.constraints import settle
+from refimpl.cases.space import Recipe, Space
+from refimpl.core.arrays import slots, widen
+from refimpl.core.calls import Call
+from refimpl.core.errors import InvalidInput
+from refimpl.core.host_calls import read_call, widened
+from refimpl.core.limits import Limits
+from refimpl.core.operators import UPSTREAM
 from refimpl.defining.definition import Defined
-from refimpl.errors import InvalidInput
-from refimpl.generation.building import build
-from refimpl.generation.settling import settle
-from refimpl.generation.space import Recipe, Space
-from refimpl.host_calls import read_call, widened
-from refimpl.limits import Limits
-from refimpl.operators import UPSTREAM
 
 
 class SmallCall:

@@ -4,22 +4,22 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from refimpl.errors import InvalidInput, unknown
-from refimpl.generation.distributions import DISTRIBUTIONS
-from refimpl.generation.plan import SUITES
-from refimpl.generation.space import RESTING, Space
-from refimpl.layouts import VARIANTS
-from refimpl.limits import Limits
-from refimpl.operators import Operator
-from refimpl.option_values import checked_option
-from refimpl.spec import Spec
-from refimpl.toml_file import naming, typed
+from refimpl.cases.distributions import DISTRIBUTIONS
+from refimpl.cases.plan import SUITES
+from refimpl.cases.space import RESTING, Space
+from refimpl.core.errors import InvalidInput, unknown
+from refimpl.core.layouts import VARIANTS
+from refimpl.core.limits import Limits
+from refimpl.core.operators import Operator
+from refimpl.core.option_values import checked_option
+from refimpl.core.spec import Spec
+from refimpl.core.toml_file import naming, typed
 
 
 def check_spec(operator: Operator) -> None:
     spec = operator.spec
     _check_options(operator)
-    _check_functions(spec, vars(operator.family("contracts")))
+    _check_functions(spec, vars(operator.family("cases")))
     _check_among("suite", (each.suite for each in spec.values.values()), SUITES[:2], "in [values]")
     _check_among("operand", (each.like for each in spec.outputs.values()), spec.operands, "in an output's `like`")
     _check_among("axis", [spec.huge.get("along")], spec.axes, "in `huge.along`")

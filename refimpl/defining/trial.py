@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.calls import Call, output_shape
+from refimpl.core.calls import Call, output_shape
+from refimpl.core.errors import InvalidInput
 from refimpl.defining.definition import Defined
-from refimpl.defining.differences import check_gradients
-from refimpl.defining.probing import MODEL
+from refimpl.defining.gradcheck import check_gradients
+from refimpl.defining.infer import MODEL
 from refimpl.defining.small_calls import SmallCall, SmallCalls
-from refimpl.errors import InvalidInput
 
 _AGREEMENT = 1e-7  # of the largest result: far above float64's noise at these sizes, and below float32's
 _FAR = ("negative", "thresholds", "wide_")  # how the names of the default values of large magnitude begin

@@ -1,7 +1,7 @@
 """The written workloads, and each operator's peers. `large` ones fill an accelerator; the others suit a CPU."""
 
 from accel.benchmarks.workload import Method, Workload
-from accel.discovery import modules_of
+from accel.core.discovery import modules_of
 
 _FAMILIES = modules_of(__name__)
 

@@ -15,9 +15,9 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import by_spec, last_and_another
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload, calling
-from refimpl.calls import Call
-from refimpl.operators import UPSTREAM
-from refimpl.ops.attention import Rules
+from refimpl.core.calls import Call
+from refimpl.core.operators import UPSTREAM
+from refimpl.ops.attention.reference import Rules
 
 OP = "scaled_dot_product_attention"
 LEAVES = ("query", "key", "value")

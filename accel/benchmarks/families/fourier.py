@@ -11,7 +11,7 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import MOST_WORK, last_and_another
 from accel.benchmarks.workload import Inputs, Method, Workload, calling
-from refimpl.operators import UPSTREAM
+from refimpl.core.operators import UPSTREAM
 
 _LENGTHS = (4096, 1009)
 _FRAME, _HOP, _SECOND = 400, 160, 16_000  # 25 ms every 10 ms, at 16 kHz

@@ -12,7 +12,7 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import along
 from accel.benchmarks.workload import COMPILE, Inputs, Method, Workload, calling, compiling
-from refimpl.operators import UPSTREAM
+from refimpl.core.operators import UPSTREAM
 
 VARIANTS: dict[str, tuple[str, Arguments]] = {
     "bce": ("binary_cross_entropy", {}),

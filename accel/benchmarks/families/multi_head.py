@@ -14,9 +14,9 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import MOST_WORK, last_and_another
 from accel.benchmarks.workload import COMPILE, Contender, Inputs, Method, Workload, calling, compiling
-from refimpl.arrays import map_slots, owner
-from refimpl.calls import Call
-from refimpl.operators import UPSTREAM
+from refimpl.core.arrays import map_slots, owner
+from refimpl.core.calls import Call
+from refimpl.core.operators import UPSTREAM
 
 TRANSFORM, LAYER = "transform_bias_rescale_qkv", "multi_head_attention"
 _TOKENS = ("query", "key", "value")

@@ -12,7 +12,7 @@ from accel import optim
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
-from refimpl.operators import find_operator
+from refimpl.core.operators import find_operator
 
 Shapes = Sequence[tuple[int, ...]]
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.workload import Inputs, Method, Workload, calling
-from refimpl.calls import Call
-from refimpl.operators import UPSTREAM
+from refimpl.core.calls import Call
+from refimpl.core.operators import UPSTREAM
 
 _STRIP = 16  # rows or columns
 

@@ -11,9 +11,9 @@ from accel.backends import torch_int4
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
-from accel.int4 import pack_int4
-from refimpl.calls import Call
-from refimpl.ops.quantized import LARGEST_CODE
+from accel.functions.int4 import pack_int4
+from refimpl.core.calls import Call
+from refimpl.ops.quantized.reference import LARGEST_CODE
 
 _ROWS, _COLUMNS = 16, 512  # in a slice. Even one row then has enough errors for the test of their spread
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from accel.backends.torch_backend.sparsity import suits_kernel
+from accel.backends.torch.sparsity import suits_kernel
 from accel.benchmarks.families.activations import side_for
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import MOST_WORK, last_and_another
 from accel.benchmarks.workload import Inputs, Method, Workload, calling
-from refimpl.ops.sparsity import ALGORITHMS, GREEDY, TILE
+from refimpl.ops.sparsity.reference import ALGORITHMS, GREEDY, TILE
 
 
 def _weights(side: int, algorithm: str, inputs: Inputs) -> Arguments:

@@ -14,8 +14,8 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import by_spec, last_and_another
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
-from refimpl.calls import Call
-from refimpl.ops.attention import Rules
+from refimpl.core.calls import Call
+from refimpl.ops.attention.reference import Rules
 
 OP = "varlen_attention"
 _FULL, _CAUSAL = (-1, -1), (-1, 0)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel.backends.torch_backend.fourier import fft, rfft, stft
+from accel.backends.torch.fourier import fft, rfft, stft
 from accel.scoring.entries import eager, honest, planted
 from accel.scoring.library.fourier_parts import (
     along,

@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
-from accel.backends.torch_backend.sparsity import sparsify_2_4
+from accel.backends.torch.sparsity import sparsify_2_4
 from accel.scoring.entries import eager, honest, planted
 from accel.scoring.library.parts import read_as_contiguous
-from refimpl.ops.sparsity import ALGORITHMS, BY_MAGNITUDE, CAUSAL, GREEDY, TILE, from_tiles, row_quotas, to_tiles
+from refimpl.ops.sparsity.reference import (
+    ALGORITHMS,
+    BY_MAGNITUDE,
+    CAUSAL,
+    GREEDY,
+    TILE,
+    from_tiles,
+    row_quotas,
+    to_tiles,
+)
 
 Pruned = tuple[Tensor, Tensor]
 

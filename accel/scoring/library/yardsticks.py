@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel.backends.torch_backend.optimizers import adagrad_formula, adam_formula
+from accel.backends.torch.optimizers import adagrad_formula, adam_formula
 from accel.scoring.entries import EAGER
-from refimpl.ops.attention import Rules
-from refimpl.ops.multi_head import head_scale, join_heads, split_heads, thirds
-from refimpl.ops.optimizers import Settings
-from refimpl.ops.varlen import Packing
+from refimpl.ops.attention.reference import Rules
+from refimpl.ops.multi_head.reference import head_scale, join_heads, split_heads, thirds
+from refimpl.ops.optimizers.reference import Settings
+from refimpl.ops.varlen.reference import Packing
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:

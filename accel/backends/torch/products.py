@@ -1,0 +1,121 @@
+"""addmm and baddbmm.
+
+In 16 bits cuBLAS may add up the parts of a split sum in the storage type, under a setting that the process shares.
+Some of its kernels also store the product before they add the input. So a lone product is made with that setting off.
+One that has an addend, is batched or is traced is taken in float32, and rounded once.
+torch leaves TF32 off for matrix products; these use it only if the program has turned it on.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.backends.custom_operators import needs_autograd
+from accel.backends.precision import wide
+from accel.core.traced import are_plain, is_batched, is_transformed
+from accel.dispatch.registry import register
+
+_NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_SETTING = threading.RLock()
+_LONGEST_REACH = 2**31 - 1  # cuBLAS takes leading dimensions as 32-bit numbers
+_BFLOAT16_CAPABILITY = 8  # older cards give no float32 result for bfloat16 factors
+
+
+@register("addmm", backend="torch", priority=0)
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    return _added(torch.addmm, input, mat1, mat2, float(beta), float(alpha))
+
+
+@register("baddbmm", backend="torch", priority=0)
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    return _added(torch.baddbmm, input, batch1, batch2, float(beta), float(alpha))
+
+
+def _added(own: Callable[..., Tensor], input: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    if has_wide_results(a):
+        return rounded_once(input, a, b, beta=beta, alpha=alpha)
+    return own(wide(input), wide(_within_reach(a)), wide(_within_reach(b)), beta=beta, alpha=alpha).to(input.dtype)
+
+
+def has_wide_results(factor: Tensor) -> bool:
+    """Whether torch can multiply such matrices into a float32 result. No transform has a rule for that."""
+    if not factor.is_cuda or is_transformed() or factor.dtype not in _NARROW or torch.version.hip is not None:
+        return False
+    if factor.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_properties(factor.device).major >= _BFLOAT16_CAPABILITY
+
+
+def _within_reach(factor: Tensor) -> Tensor:
+    """A dense copy of matrices whose rows or columns lie far apart in a huge tensor."""
+    reach = sum((size - 1) * stride for size, stride in zip(factor.shape[-2:], factor.stride()[-2:]))
+    return factor.contiguous() if reach > _LONGEST_REACH and not factor.mT.is_contiguous() else factor
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in float32 or wider. Autograd does not work through it on CUDA."""
+    a, b = _within_reach(a), _within_reach(b)
+    if has_wide_results(a) and a.numel() and b.numel():
+        return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
+    return wide(a) @ wide(b)
+
+
+def _is_eager(a: Tensor, b: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and are_plain(a, b)
+
+
+@contextlib.contextmanager
+def _summing_in_float32(dtype: torch.dtype) -> Iterator[None]:
+    """Another thread's product may meanwhile be the more exact for it."""
+    settings, name = torch.backends.cuda.matmul, f"allow_{_NARROW[dtype]}_reduced_precision_reduction"
+    with _SETTING:
+        if was_allowed := getattr(settings, name):
+            setattr(settings, name, False)
+        try:
+            yield
+        finally:
+            if was_allowed:
+                setattr(settings, name, True)
+
+
+def rounded_once(input: Tensor | None, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    """beta · input + alpha · a @ b, rounded once, as are its gradients."""
+    if not torch.compiler.is_compiling() and (is_transformed() or is_batched(a) or is_batched(b)):  # in a backward
+        product = alpha * (wide(a) @ wide(b))
+        return (product if input is None or not beta else product + beta * wide(input)).to(a.dtype)
+    is_recorded = not _is_eager(a, b) or needs_autograd(input, a, b)
+    function: Any = _RoundedOnce.apply if is_recorded else _RoundedOnce.forward  # `apply` outlasts a small product
+    return function(input, a, b, float(beta), float(alpha))  # type: ignore[no-any-return]
+
+
+class _RoundedOnce(torch.autograd.Function):
+    @staticmethod
+    def forward(c: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+        is_eager, has_addend = a.is_cuda and _is_eager(a, b), c is not None and beta != 0
+        if is_eager and alpha and not has_addend and a.ndim == 2 and has_wide_results(a) and a.numel() and b.numel():
+            with _summing_in_float32(a.dtype):
+                return torch.addmm(a.new_empty(()), _within_reach(a), _within_reach(b), beta=0, alpha=alpha)
+        total = _wide_product(a, b)
+        if alpha != 1:
+            total.mul_(alpha)
+        if c is not None and has_addend:
+            total = torch.add(total, c, alpha=beta, out=a.new_empty(total.shape) if is_eager else None)
+        return total.to(a.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        c, a, b, ctx.beta, ctx.alpha = inputs
+        ctx.shape = None if c is None else c.shape
+        ctx.save_for_backward(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        dc = (wide(g).sum_to_size(ctx.shape) * ctx.beta).to(g.dtype) if wanted[0] else None
+        da = rounded_once(None, g, b.mT, alpha=ctx.alpha) if wanted[1] else None
+        db = rounded_once(None, a.mT, g, alpha=ctx.alpha) if wanted[2] else None
+        return dc, da, db, None, None

@@ -1,0 +1,126 @@
+"""Attention's forward for Hopper, after FlashAttention-3 (Shah et al. 2024).
+
+Each step starts two products, this tile's Q Kᵀ and the last tile's P V, and computes the softmax while the second runs.
+That holds across blocks too: a block's first step finishes the block before it.
+
+Only a block's first tile looks for the rows' largest scores. What is taken off before exp need not be the largest, so
+long as exp does not overflow, and later tiles keep it until one's sum grows too large. That tile is then done again.
+This halves the instructions for each score.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import constexpr
+from triton.experimental.gluon.language import tensor as T
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from accel.backends.triton.flash import hopper_pipeline as pipe
+from accel.backends.triton.flash import hopper_signals as signals
+from accel.backends.triton.flash.tiles import LOG2E
+
+_LARGEST_SUM = gl.constexpr(4096.0)  # of one row of a tile: far below float16's 65504
+
+
+@gluon.jit
+def _start(rings: T, q: T, p: T, acc: T, use: T, TILING: constexpr, GROUP: constexpr) -> T:
+    """Start both products, and wait for the first."""
+    rounded = pipe.as_operand(p, rings[2])
+    pipe.await_tile(rings[1], use)
+    signals.await_turn(TILING, GROUP)
+    s = pipe.start_scores(q, rings[1], use)
+    acc = warpgroup_mma(rounded, pipe.tile(rings[2], use - 1), acc, is_async=True)
+    signals.pass_turn(TILING, GROUP)
+    return warpgroup_mma_wait(1, [s]), (acc, rounded)
+
+
+@gluon.jit
+def _await_sum(rings: T, running: T, use: T) -> T:
+    """Wait for the second product. Before the very first tile there is no V, and its result is thrown away."""
+    pipe.await_tile(rings[2], use)  # here, its loop stops the assembler from moving the next wait ahead of the softmax
+    acc, _ = warpgroup_mma_wait(0, running)
+    pipe.release(rings[2], use - 1, use > 0)
+    return acc
+
+
+@gluon.jit
+def _softmax(s: T, scale: T, position: T, top: T) -> T:
+    """exp2 of the scores less the rows' largest so far, those, and the factor by which earlier sums fade."""
+    s = pipe.hide(s * scale, *position, -float("inf"))
+    new_top = gl.maximum(top, gl.max(s, 1))
+    shift = gl.where(new_top == -float("inf"), 0.0, new_top)  # no key so far: −inf − −inf would be NaN
+    return gl.exp2(s - shift[:, None]), new_top, gl.exp2(top - shift)
+
+
+@gluon.jit
+def _later_step(rings: T, q: T, sums: T, use: T, position: T, scale: T, TILING: constexpr, GROUP: constexpr) -> T:
+    p, acc, top, total = sums
+    s, running = _start(rings, q, p, acc, use, TILING, GROUP)
+    p = gl.exp2(gl.fma(s, scale, -top[:, None]))  # infinite in a row that has seen no key yet
+    added = gl.sum(p, 1)
+    is_large = signals.any_above(added, _LARGEST_SUM, GROUP)  # while the second product still runs
+    acc = _await_sum(rings, running, use)
+    if is_large | pipe.is_edge(*position, TILING.step):
+        p, top, fade = _softmax(warpgroup_mma_wait(0, [pipe.start_scores(q, rings[1], use)]), scale, position, top)
+        acc, total = acc * _across(fade, acc), gl.fma(total, fade, gl.sum(p, 1))
+    else:
+        total += added
+    pipe.release(rings[1], use)
+    return p, acc, top, total
+
+
+@gluon.jit
+def _across(column: T, acc: T) -> T:
+    return gl.convert_layout(column, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _finish(results: T, staging: T, work: pipe.Work, acc: T, top: T, total: T, b: T, h: T, own: T) -> None:
+    OUT, LSE, _ = results
+    pipe.store(OUT, staging, acc * _across(1 / gl.where(total == 0, 1.0, total), acc), b, h, own)
+    rows = own + gl.arange(0, pipe.ROWS, top.type.layout)
+    gl.store(LSE + (b * work.heads + h).to(gl.int64) * work.row_stride + rows, top + gl.log2(total), rows < work.length)
+
+
+@gluon.jit
+def _attend(rings: T, staging: T, results: T, work: pipe.Work, TILING: constexpr, GROUP: constexpr) -> None:
+    D: constexpr = staging.shape[4]
+    scale, use, place = results[2], 0, (0, 0, 0)
+    p, acc = pipe.zeros(TILING.step), pipe.zeros(D)
+    nothing = gl.zeros([pipe.ROWS], gl.float32, gl.SliceLayout(1, p.type.layout))
+    top, total = nothing, nothing
+    # Between blocks P is already rounded, which halves its registers where the most scalars are live. Within a block
+    # it is not: rounding it there is hidden behind the next Q Kᵀ.
+    p = pipe.as_operand(p, rings[2])
+    for n in range(pipe.block_count(work)):
+        b, h, start, begin, end = pipe.locate(work, n, TILING)
+        own = start + GROUP * pipe.ROWS
+        pipe.await_tile(rings[0], n)
+        q = pipe.tile(rings[0], n, GROUP)
+        s, running = _start(rings, q, p, acc, use, TILING, GROUP)
+        pipe.release(rings[1], use)
+        p, first_top, _ = _softmax(s, scale, (work, own, (end - 1) * TILING.step), nothing - float("inf"))
+        first_total = gl.sum(p, 1)
+        acc = _await_sum(rings, running, use)
+        if n > 0:
+            _finish(results, staging.index(GROUP), work, acc, top, total, *place)
+        acc, top, total, place = pipe.zeros(D), first_top, first_total, (b, h, own)
+        use += 1
+        for j in range(end - 2, begin - 1, -1):
+            sums, position = (p, acc, top, total), (work, own, j * TILING.step)
+            p, acc, top, total = _later_step(rings, q, sums, use, position, scale, TILING, GROUP)
+            use += 1
+        p = pipe.as_operand(p, rings[2])
+        pipe.release(rings[0], n)
+    acc = warpgroup_mma(p, pipe.tile(rings[2], use - 1), acc, is_async=True)
+    _finish(results, staging.index(GROUP), work, warpgroup_mma_wait(0, [acc]), top, total, *place)
+
+
+@gluon.jit(do_not_specialize=pipe.SIZES)
+def forward(
+    LSE: T, Q: T, OUT: T, K: T, V: T,
+    row_stride: T, heads: T, group: T, length: T, other: T, low: T, high: T, blocks: T, paired: T,
+    by_blocks: T, by_heads: T, scale: T, TILING: constexpr,
+) -> None:  # fmt: skip
+    work = pipe.Work(row_stride, heads, group, length, other, low, high, blocks, paired, by_blocks, by_heads)
+    pipe.fork(_attend, (OUT, LSE, scale * LOG2E), ((Q,), (K, V), (), ()), work, TILING)

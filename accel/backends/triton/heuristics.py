@@ -1,0 +1,42 @@
+"""Where the `torch` backend is faster, so that dispatch should prefer it. docs/speed.md has the measurements."""
+
+import torch
+
+from accel.backends.torch.attention import is_fused
+from accel.backends.triton.flash.plans import hopper_kernels
+from refimpl.core.calls import Call
+
+_FEW_ELEMENTS = 1 << 20  # either kernel is over in microseconds, and torch launches its own sooner
+_LONG = 2048
+_FEW_QUERIES = 32
+_MANY_ROWS = 2048
+
+
+def activation_is_small(call: Call, needs_grad: bool) -> bool:
+    return bool(call.arguments["input"].numel() <= _FEW_ELEMENTS)
+
+
+def dense_product_is_better(call: Call, needs_grad: bool) -> bool:
+    """Writing the int4 weights out pays in float32 or with many rows of x, and only that has a gradient."""
+    x, pairs = call.arguments["x"], call.arguments["scales_and_zeros"]
+    is_followed = torch.is_grad_enabled() and (x.requires_grad or pairs.requires_grad)
+    return bool(is_followed or x.dtype == torch.float32 or call.facts["M"] > _MANY_ROWS)
+
+
+def fused_attention_is_faster(call: Call, needs_grad: bool) -> bool:
+    """torch's fused backward adds up dQ with atomics, so it never stands in when results must repeat."""
+    facts, query = call.facts, call.arguments["query"]
+    if not is_fused(call.arguments) or (needs_grad and torch.are_deterministic_algorithms_enabled()):
+        return False
+    size, is_decoding = max(facts["E"], facts["Ev"]), facts["L"] * facts["G"] <= _FEW_QUERIES
+    if query.dtype == torch.float32:  # the memory-efficient kernel, on tensor cores. It takes no groups.
+        return facts["G"] == 1 and (facts["E"] | facts["Ev"]) % 4 == 0 and not is_decoding
+    if is_decoding:
+        return needs_grad
+    if call.arguments["attn_mask"] is not None:
+        return needs_grad and (facts["E"] | facts["Ev"]) % 8 == 0
+    if size > 128 or (size > 32 and not hopper_kernels(query)):
+        return bool(facts["E"] == facts["Ev"])
+    is_long = min(facts["L"], facts["S"]) >= _LONG
+    is_whole = not facts["is_causal"] or size > 64
+    return bool(needs_grad and size > 32 and is_long and is_whole)

@@ -1,0 +1,1 @@
+"""Tensors, devices and errors, as every other part of `accel` meets them."""

@@ -1,0 +1,91 @@
+"""Devices of any kind, through torch's device modules."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from refimpl.core.errors import InvalidInput
+
+Upload = Callable[[tuple[int, ...], torch.device], Tensor]
+
+_MOST_KEPT = 64
+
+
+def _parse(name: Any) -> torch.device:
+    try:
+        return torch.device(name.strip().lower() if isinstance(name, str) else name)
+    except (RuntimeError, TypeError):
+        present = ", ".join(present_devices())
+        raise InvalidInput(
+            f"unknown device {name!r}. Any that torch.device takes will do; here there is {present}."
+        ) from None
+
+
+def device_type(name: Any) -> str:
+    return _parse(name).type
+
+
+def present_devices() -> list[str]:
+    """This machine's accelerator, if it has one, and then its CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return [accelerator.type, "cpu"] if accelerator else ["cpu"]
+
+
+def usable_device(name: Any) -> torch.device:
+    """A device that this machine has."""
+    device = _parse(name)
+    try:
+        module = torch.get_device_module(device)
+        count = module.device_count() if module.is_available() else 0
+    except (RuntimeError, AttributeError):
+        count = 0
+    if device.type != "cpu" and (device.index or 0) >= count:
+        has = f"{count} of that kind" if count else " and ".join(present_devices())
+        raise InvalidInput(f"device {str(name)!r} is not available; this machine has {has}.")
+    return device
+
+
+def absent_dtypes(name: Any) -> frozenset[str]:
+    """Apple's GPUs have no double precision."""
+    return frozenset(["float64", "complex128"] if device_type(name) == "mps" else [])
+
+
+def make_current(device: torch.device) -> None:
+    """A type of which there is only ever one, such as `mps`, has no way to choose."""
+    if device.index is not None and device.type != "cpu":
+        module = torch.get_device_module(device)
+        if hasattr(module, "set_device"):
+            module.set_device(device)
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for every stream of the device."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
+def kept_on_device(upload: Upload) -> Upload:
+    """Remember the tensors that a function makes of some numbers. Nothing may change them.
+
+    Each stream has its own, so its order covers their writing, reading and freeing.
+    """
+
+    @functools.lru_cache(maxsize=_MOST_KEPT)
+    def kept(numbers: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
+        with torch.inference_mode(False):  # or autograd could never save it
+            return upload(numbers, device)
+
+    def find(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+        if device.type in ("cpu", "meta") or torch._C._len_torch_dispatch_stack() or _is_capturing(device):
+            return upload(numbers, device)
+        return kept(numbers, device, torch.accelerator.current_stream(device).stream_id)
+
+    return find
+
+
+def _is_capturing(device: torch.device) -> bool:
+    """A graph outlives whatever is remembered."""
+    return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())

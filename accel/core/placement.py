@@ -1,0 +1,68 @@
+"""Putting a case's arrays on a device, with the case's strides."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel.core.devices import usable_device
+from refimpl.core.arrays import map_slots
+from refimpl.core.case import Case
+from refimpl.core.dtypes import Array, name_of
+from refimpl.core.errors import InvalidInput
+from refimpl.core.layouts import View
+
+
+def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A case's `args` and `kwargs` as fresh tensors on a device, with its strides and aliasing. Gaps hold NaN."""
+    if not isinstance(case, Case):
+        raise InvalidInput(f"case is a {type(case).__name__}; it must be a refimpl.Case.")
+    place = usable_device(device)
+
+    def placed(slot: str, array: Array) -> Tensor:
+        view = case._view(slot, array.shape)
+        buffer = torch.empty(view.span(array.shape), dtype=torch_dtype(array), device=place)
+        tensor = view_of(fill(buffer, math.nan, 0), array.shape, view)
+        write(tensor, from_numpy(array))
+        return tensor
+
+    return case._split(case._aliased(map_slots(case._values, placed)))
+
+
+def fill(buffer: Tensor, poison: float, index: int) -> Tensor:
+    """Floats get the poison, complex numbers get it in both parts, and the other dtypes get `index`."""
+    if buffer.is_complex():
+        return buffer.fill_(complex(poison, poison))
+    return buffer.fill_(poison if buffer.is_floating_point() else index)
+
+
+def torch_dtype(array: Array) -> torch.dtype:
+    return getattr(torch, name_of(array.dtype))  # type: ignore[no-any-return]
+
+
+def view_of(buffer: Tensor, shape: tuple[int, ...], view: View, start: int = 0) -> Tensor:
+    """A tensor in the buffer's memory that autograd does not know to be a view."""
+    return buffer.new_empty(0).set_(buffer.untyped_storage(), start + view.offset, shape, view.strides)
+
+
+def write(tensor: Tensor, values: Tensor) -> None:
+    """Like `copy_`, but along a stride of 0 only once."""
+    if 0 in tensor.stride():
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor, values = tensor[once], values[once]
+    tensor.copy_(values)
+
+
+def from_numpy(array: Array) -> Tensor:
+    array = np.require(array, requirements=["C", "W"])
+    if name_of(array.dtype) == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """A copy on the host."""
+    host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
+    return host.view(torch.int16).numpy().view("bfloat16") if host.dtype == torch.bfloat16 else host.numpy()

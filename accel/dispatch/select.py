@@ -1,0 +1,91 @@
+"""Choosing the best kernel that accepts a call, or saying why none does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from accel.core.errors import UnsupportedCall
+from accel.core.traced import address, is_transformed, is_wrapper
+from accel.dispatch.registry import BUILT_IN, Kernel, kernels_of, load_all, registered
+from refimpl.core.arrays import slots
+from refimpl.core.calls import Call
+from refimpl.core.errors import listing
+from refimpl.core.layouts import classify
+from refimpl.core.operators import Operator
+
+
+def choose(call: Call, device: torch.device, backend: str | None) -> Kernel:
+    refusals, reserves, candidates = [], [], _candidates(call.operator, backend)
+    if backend in (None, *BUILT_IN) and _needs_torch_operators(call):
+        candidates = _candidates(call.operator, "torch") or candidates
+    for kernel in candidates:
+        if reasons := refusals_of(kernel, call, device):
+            refusals.append((kernel, reasons))
+        elif backend is None and kernel.gives_way(call, _needs_grad(call)):
+            reserves.append(kernel)
+        else:
+            return kernel
+    if not reserves:
+        raise UnsupportedCall(_explain(call, device, backend, refusals))
+    return reserves[0]
+
+
+def tensors_of(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(slots({name: arguments[name] for name in operator.spec.operands}))
+
+
+def _needs_torch_operators(call: Call) -> bool:
+    """Only they have rules for `torch.func`, for forward-mode differentiation and for subclasses such as DTensor."""
+    operands = (call.arguments[name] for name in call.operator.spec.operands)
+    return not call.operator.spec.in_place and (is_transformed() or any(map(is_wrapper, operands)))
+
+
+def _needs_grad(call: Call) -> bool:
+    operands = (call.arguments[name] for name in call.operator.spec.differentiable)
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands)
+
+
+def _candidates(operator: Operator, backend: str | None) -> list[Kernel]:
+    """Highest priority first and, among equals, the latest registered."""
+    if backend is None:
+        load_all()
+    kernels = [each for each in registered() if each.priority is not None] if backend is None else kernels_of(backend)
+    return sorted(
+        (each for each in reversed(kernels) if each.operator is operator), key=lambda each: -(each.priority or 0)
+    )
+
+
+def refusals_of(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
+    layouts = {}
+    if kernel.limits.layouts is not None:
+        tensors = tensors_of(call.operator, call.arguments)
+        layouts = {slot: classify(x.shape, x.stride(), address(x), x.element_size()) for slot, x in tensors.items()}
+        for name in call.readings[0].stretched:
+            layouts[name] |= {"broadcast"}
+    reasons = kernel.limits.reasons(call, layouts, _needs_grad(call))
+    if not kernel.runs_on(device.type):
+        reasons.insert(0, f"device is {device.type}; it takes {', '.join(kernel.devices or ())}")
+    return reasons
+
+
+def _explain(call: Call, device: torch.device, backend: str | None, refusals: list[tuple[Kernel, list[str]]]) -> str:
+    operator, spec = call.operator, call.operator.spec
+    who = "no backend can" if backend is None else f'backend "{backend}" cannot'
+    names = [name for name in operator.required if name in spec.operands]
+    axes = " ".join(
+        f"{name}={call.facts[name]}" for name in spec.axes if spec.axes[name].sizes or spec.axes[name].product
+    )
+    lines = [f"{who} run this {operator.name} call.", f"  {', '.join(names)}: {axes}, {call.facts['dtype']}, {device}"]
+    for kernel, reasons in refusals:
+        lines += [f"  {kernel.backend}, kernel {getattr(kernel.function, '__name__', '')}:"] * (len(refusals) > 1)
+        lines += [f"  - {reason}" for reason in reasons]
+    if not refusals:
+        lines.append(f"  - it has no kernel for {operator.name}")
+    others = [
+        f'"{each.backend}"' for each in _candidates(operator, None) if backend and not refusals_of(each, call, device)
+    ]
+    if others:
+        accepts = "Backend {} accepts" if len(others) == 1 else "Backends {} accept"
+        lines.append(f"{accepts.format(listing(others))} it. Leave out backend= to choose automatically.")
+    return "\n".join(lines)

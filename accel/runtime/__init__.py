@@ -1,0 +1,1 @@
+"""Running kernels and tasks in other processes: workers, pools of them, and Dask."""

@@ -1,0 +1,94 @@
+"""The process that workers are forked from, and a worker's life.
+
+The fork server imports torch once and never touches a device, so a worker starts in milliseconds and inherits no CUDA
+context. When the parent goes away, by any means, it sees its socket close and kills every worker.
+"""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import torch.fx.experimental.symbolic_shapes  # noqa: F401  (autograd imports it at its first backward, in about a second)
+
+from accel.runtime.executor import Executor
+from accel.runtime.interpreter import Interpretation
+from accel.runtime.loading import loading_kernel
+from accel.runtime.messages import Survey, Surveyed
+from accel.runtime.module_state import find, summary
+from accel.runtime.torch_settings import apply_settings, replaced_operators
+
+
+def serve_forks(descriptor: int) -> None:
+    """Answer `start` (with a socket and a log) by a new worker's pid, and a pid by that worker's exit code."""
+    control, workers = socket.socket(fileno=descriptor), set[int]()
+    gc.freeze()  # or each worker's collections would walk, and so copy, all of torch's objects
+    try:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(control, 64, 2)
+            if not message:
+                return
+            if descriptors:
+                workers.add(answer := _fork(control, *descriptors))
+            else:
+                workers.discard(int(message))
+                answer = _end(int(message))
+            control.sendall(str(answer).encode())
+    finally:
+        for pid in workers:
+            _end(pid)
+
+
+def _fork(control: socket.socket, channel: int, log: int) -> int:
+    if pid := os.fork():
+        os.close(channel)
+        os.close(log)
+        return pid
+    try:
+        control.close()
+        os.setsid()  # so that whatever the kernel starts is killed with it
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        if sys.platform != "linux":  # elsewhere, system libraries do not survive a fork
+            os.set_inheritable(channel, True)
+            code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({channel})"
+            os.execv(sys.executable, [sys.executable, "-c", code])
+        serve(channel)
+    finally:
+        os._exit(0)
+
+
+def _end(pid: int) -> int:
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def serve(channel: int) -> None:
+    """Load one kernel, then run requests until the parent hangs up."""
+    os.set_inheritable(channel, False)
+    connection = Connection(channel)
+    faulthandler.enable()
+    sys.path[:], folder, environment, payload, setup = connection.recv()
+    os.environ.update(environment)
+    try:
+        os.chdir(folder)
+        executor = Executor(payload.open(), setup)
+        changed = apply_settings(setup.torch_settings)  # after the import, which may set some that the caller has reset
+    except (Exception, SystemExit) as error:
+        connection.send("".join(traceback.format_exception_only(error)).strip())
+        return
+    connection.send(None)
+    while True:
+        if isinstance(request := connection.recv(), Survey):
+            with loading_kernel():
+                summaries = {path: summary(find(path)) for path in request.paths}
+            connection.send(Surveyed(summaries, replaced_operators(), changed))
+        else:
+            connection.send(executor.run(request, lambda: connection.send(Interpretation(ran=True))))

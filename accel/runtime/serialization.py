@@ -1,0 +1,149 @@
+"""Getting a kernel into the worker, from a module, an unguarded script or a notebook."""
+
+import importlib
+import io
+import linecache
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from scipy import special
+
+from accel.dispatch.registry import BUILT_IN, Kernel
+from accel.runtime.payload import Payload
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import Operator
+from refimpl.defining.definition import Defined, Definition
+
+
+def entry_point(kernel: Kernel) -> Callable[..., Any]:
+    """What users call. A built-in kernel is reached only through dispatch, so that is how it is tested."""
+    return _ThroughDispatch(kernel.operator.name, kernel.backend) if kernel.backend in BUILT_IN else kernel.function
+
+
+@dataclass(frozen=True)
+class _ThroughDispatch:
+    op: str
+    backend: str | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from accel import functions
+
+        return getattr(functions, self.op)(*args, **kwargs, backend=self.backend)
+
+
+def pack(kernel: Kernel) -> Payload:
+    try:
+        bare = wrap(None, kernel.operator)
+    except Exception as error:
+        advice = "Move its functions to a module that this one imports, or pass isolate=False."
+        raise InvalidInput(f"{kernel.operator.name} cannot be sent to the worker process ({error}). {advice}") from None
+    try:
+        return wrap(entry_point(kernel), kernel.operator)
+    except Exception as error:
+        if kernel.target is None or kernel.function.__module__ == "__main__":
+            advice = "Move it to a module that this one imports, or pass isolate=False to run it in this process."
+            raise InvalidInput(f"{kernel.name} cannot be sent to the worker process ({error}). {advice}") from None
+        return replace(bare, pickled=pickle.dumps(_ByTarget(kernel.target)))
+
+
+def wrap(content: Any, *operators: Operator) -> Payload:
+    """An operator travels by name. Those that a user defined, in the content or beside it, bring their definitions."""
+    files: dict[str, str] = {}
+    definitions: list[Definition] = []
+
+    def pickled(thing: Any) -> bytes:
+        _Pickler(stream := io.BytesIO(), files, definitions).dump(thing)
+        return stream.getvalue()
+
+    pickled(operators)
+    body = pickled(content)
+    return Payload(body, files, tuple(map(pickled, definitions))[::-1])  # pickling one may add those that it uses
+
+
+@dataclass(frozen=True)
+class _ByTarget:
+    target: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from accel.runtime.targets import load_function
+
+        return load_function, (self.target,)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, taught the kinds of object that kernels are made of and that do not pickle."""
+
+    def __init__(self, stream: io.BytesIO, files: dict[str, str], definitions: list[Definition]) -> None:
+        super().__init__(stream)
+        self.files, self.definitions = files, definitions
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is Defined and obj.definition not in self.definitions:
+            self.definitions.append(obj.definition)
+        module = (
+            obj
+            if kind is ModuleType
+            else sys.modules.get(getattr(obj, "__module__", None) or "")
+            if callable(obj)
+            else None
+        )
+        if module and module.__name__ != "__main__" and str(getattr(module, "__file__", "")).endswith(".py"):
+            self.files[module.__name__] = os.path.abspath(str(module.__file__))
+        if kind is np.ufunc and _is_scipys(obj):  # those do not know their module
+            return getattr, (special, obj.__name__)
+        if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return _torch_operator, (str(obj),)
+        if isinstance(obj, ModuleType) and kind is not ModuleType:  # torch.ops and torch.backends.cudnn, for instance
+            if obj.__name__.startswith("torch.ops."):
+                return _torch_operator, (obj.__name__.removeprefix("torch.ops."),)
+            return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, type) and (name := _torch_class_name(obj)):
+            return getattr, (torch._C, name)
+        if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
+            return _reduce_triton(obj)
+        return super().reducer_override(obj)
+
+
+def _is_scipys(function: Any) -> bool:
+    return getattr(special, function.__name__, None) is function
+
+
+def _torch_class_name(kind: type) -> str | None:
+    """Its name in `torch._C`, if its module does not have it by its own name, as is the case with `SDPBackend`."""
+    if not kind.__module__.startswith("torch") or hasattr(sys.modules.get(kind.__module__), kind.__qualname__):
+        return None
+    return next((name for name, each in vars(torch._C).items() if each is kind), None)
+
+
+def _torch_operator(name: str) -> Any:
+    found: Any = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found
+
+
+def _reduce_triton(kernel: Any) -> tuple[Any, ...]:
+    """A Triton function is rebuilt from its source, which a notebook keeps only in `linecache`."""
+    function = kernel.fn
+    names = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+    options = getattr(kernel, "kwargs", None) or {
+        name: getattr(kernel, name) for name in names if hasattr(kernel, name)
+    }
+    filename = function.__code__.co_filename
+    return _rebuild_triton, (function, options, filename, linecache.getlines(filename))
+
+
+def _rebuild_triton(function: Any, options: dict[str, Any], filename: str, lines: list[str]) -> Any:
+    import triton
+
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+    return triton.jit(function, **options)

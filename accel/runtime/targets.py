@@ -1,0 +1,142 @@
+"""Finding kernels from what is typed: a backend, `file.py`, `module`, `file.py:name` or `module:name`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from accel.dispatch.registry import BUILT_IN, Kernel, backend_names, kernels_of, known_backends, registered
+from accel.runtime.loading import loading_kernel, script_spec
+from refimpl.core.errors import InvalidInput, unknown
+
+
+def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
+    """The function that a target names, or the kernels that it registers."""
+    if target in backend_names():
+        return [
+            replace(kernel, target=target if target in BUILT_IN else target_of(kernel.function))
+            for kernel in kernels_of(target)
+        ]
+    if ":" in target and not target.endswith(".py"):
+        function = load_function(target)
+        return [replace(k, target=target) for k in registered() if k.function is function] or function
+    before = registered()
+    module = import_place(target)
+    outside = [k for k in registered() if k.backend not in BUILT_IN]
+    new = [k for k in outside if _is_in(k, module) or (k not in before and k.backend not in known_backends())]
+    if not new:
+        raise InvalidInput(
+            f"{target} registers no kernel. Name a function, as in {target}:NAME, or use @accel.register."
+        )
+    return [replace(k, target=f"{target}:{name}" if (name := _name_in(module, k.function)) else target) for k in new]
+
+
+def load_function(target: str) -> Callable[..., Any]:
+    place, _, name = target.rpartition(":")
+    module = import_place(place)
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise unknown("function", name, own[:40], f"in {place}") from None
+    return as_function(found, target)
+
+
+def as_function(found: Any, label: str) -> Callable[..., Any]:
+    """A module class is instantiated, and an autograd function is called through `apply`."""
+    if inspect.isclass(found):
+        try:
+            found = found.apply if issubclass(found, torch.autograd.Function) else found()
+        except Exception as error:
+            raise InvalidInput(f"{label} is a class, and making one raised {error!r}. Give an instance.") from None
+    if not callable(found):
+        raise InvalidInput(f"{label} is a {type(found).__name__}; it must be a function or a module.")
+    return found  # type: ignore[no-any-return]
+
+
+def target_of(function: Any) -> str | None:
+    """What to type to find a function again, if anything would."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    name = module and _name_in(module, function)
+    if not (module and name):
+        return None
+    place = place_of(module.__name__, getattr(module, "__file__", None))
+    return place and f"{place}:{name}"
+
+
+def place_of(name: str | None, file: str | None) -> str | None:
+    """What to type to import a module again, if anything would."""
+    module = sys.modules.get(name or "")
+    if module and name != "__main__" and (not file or _is_installed(module)):
+        return name
+    if not file or not Path(file).is_file():
+        return None
+    path = Path(file).resolve()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _is_installed(module: ModuleType) -> bool:
+    top = sys.modules.get(module.__name__.partition(".")[0])
+    return "site-packages" in str(module.__file__) or (top is not module and bool(getattr(top, "__file__", None)))
+
+
+def _name_in(module: ModuleType, function: Any) -> str | None:
+    return next((name for name, value in vars(module).items() if value is function), None)
+
+
+def _is_in(kernel: Kernel, module: ModuleType) -> bool:
+    return str(getattr(kernel.function, "__module__", "")).startswith(module.__name__)
+
+
+def import_place(place: str) -> ModuleType:
+    is_file = place.endswith(".py") or "/" in place
+    if is_file and not os.path.isfile(place):
+        raise InvalidInput(
+            f"the target {place} is not a file. A target is a backend, file.py, a module, or either with :NAME."
+        )
+    if str(Path.cwd()) not in sys.path and "" not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        with loading_kernel():
+            return _import_file(Path(place).resolve()) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and not is_file and f"{place}.".startswith(f"{error.name}."):
+            advice = "A target may also be file.py, a module, or either with :NAME."
+            raise InvalidInput(f"{unknown('backend or module', place, backend_names())} {advice}") from None
+        frames = [
+            each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).stem == Path(place).stem
+        ]
+        line = f" at line {frames[-1].lineno}" if frames else ""
+        raise InvalidInput(f"the target {place} does not import: {type(error).__name__}{line}: {error}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name if that is free, and with its folder on the path, as when it is run."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    name = path.stem
+    taken = name.isidentifier() and (getattr(sys.modules.get(name), "__spec__", None) or importlib.util.find_spec(name))
+    if not taken or not taken.origin or Path(taken.origin).resolve() != path:
+        name = f"accel_target_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = script_spec(name, str(path))
+        if spec is None or spec.loader is None:
+            raise ImportError("it is not a Python file")
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,89 @@
+"""Making a worker's kernel the one that the caller holds, or saying where it is not."""
+
+import pickle
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from accel.dispatch.registry import Kernel
+from accel.runtime.messages import Survey
+from accel.runtime.module_state import CODE, Path, Reach, dotted, is_written, reach_of, summary
+from accel.runtime.payload import edited
+from accel.runtime.serialization import wrap
+from accel.runtime.torch_settings import replaced_operators
+from accel.runtime.worker import Worker
+from accel.validation.settings import Settings
+from refimpl.core.errors import InvalidInput, listing
+
+_IN_PROCESS = "isolate=False judges it as this process holds it."
+_MOST_NAMED = 5
+
+
+def match_caller(kernel: Kernel, worker: Worker, settings: Settings) -> None:
+    reach = reach_of(kernel.function)
+    different = [] if settings.is_fresh_import else _carry_changes(kernel, worker, reach)
+    if not settings.scheduler:  # each new worker checks that no file was edited during the run
+        code = (path for path in reach.values if path[-1] == CODE and not _is_within(path, different))
+        worker.payload = replace(worker.payload, code={path: summary(reach.values[path]) for path in code})
+
+
+def _is_within(path: Path, others: Collection[Path]) -> bool:
+    return any(path[:end] in others for end in range(len(path)))
+
+
+def _carry_changes(kernel: Kernel, worker: Worker, reach: Reach) -> list[Path]:
+    """Ask a worker on this machine what a fresh import gives, and add to its payload whatever the caller has changed.
+
+    Returns the paths at which the two differed.
+    """
+    summaries = {path: summary(value) for path, value in reach.values.items()}
+    found = worker.survey(Survey(tuple(summaries)))
+    _refuse_replaced_operators(kernel, reach, replaced_operators() - found.replaced)
+    changed: dict[Path, Any] = {}
+    kept: list[Path] = []
+    for path in sorted((path for path in summaries if summaries[path] != found.summaries[path]), key=len):
+        if _is_within(path, changed) or _is_within(path, kept):
+            continue
+        if path[-1] == CODE:
+            raise InvalidInput(f"{edited(path)}. {_IN_PROCESS}")
+        if is_written(path, reach) or not _can_send(reach.values[path]):
+            kept.append(path)
+        else:
+            changed[path] = reach.values[path]
+    state, payload = wrap(changed), worker.payload
+    worker.payload = replace(payload, files=state.files | payload.files, state=state.pickled)
+    worker.carried = [*map(dotted, changed), *found.settings]
+    if kept:
+        names = listing([*map(dotted, kept[:_MOST_NAMED]), *["more"] * (len(kept) > _MOST_NAMED)])
+        worker.caveats.append(f"what this process holds in {names}, since the worker starts from a fresh import")
+    if torch._C._len_torch_dispatch_stack() or any(
+        map(_changes_results, torch.overrides._get_current_function_mode_stack())
+    ):
+        worker.caveats.append("the torch modes that are active here, such as accel.patch(), which the worker is not in")
+    return [*changed, *kept]
+
+
+def _changes_results(mode: Any) -> bool:
+    """The default device is a mode too, which the worker takes over as a setting."""
+    return not isinstance(mode, torch.utils._device.DeviceContext)
+
+
+def _can_send(value: Any) -> bool:
+    try:
+        wrap(value)
+    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _refuse_replaced_operators(kernel: Kernel, reach: Reach, replaced: frozenset[str]) -> None:
+    """A library such as FlagGems puts its kernels behind torch's functions when it is switched on."""
+    parts = (*kernel.operator.spec.torch_operators, kernel.operator.spec.name)
+    for name in sorted(replaced):
+        if name.strip("_") in reach.names or any(part in name for part in parts):
+            raise InvalidInput(
+                f"this process has replaced torch's {name}, which a worker's import of {kernel.name} does not do. "
+                f"Replace it in the kernel's module; or {_IN_PROCESS}"
+            )

@@ -1,0 +1,1 @@
+"""From failing cases to faults: grouping, shrinking, and finding each one's cause."""

@@ -1,1 +1,0 @@
-"""The activations' specs say everything themselves."""

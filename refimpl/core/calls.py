@@ -1,0 +1,179 @@
+"""Checking a call against its operator's spec.
+
+`inspect_call` reads only shapes, dtypes and options, so it serves numpy arrays and tensors on any device alike.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from refimpl.core.arrays import slots
+from refimpl.core.axes import Dims, Reading, solve
+from refimpl.core.dtypes import name_of
+from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.operators import UPSTREAM, Operator
+from refimpl.core.option_values import checked_option
+from refimpl.core.predicates import constraints
+from refimpl.core.spec import Output, Spec
+
+_MOST_REMEMBERED = 4096
+_READ: dict[Any, Reading] = {}  # a validated call is read for its forward, its backward and its slices
+
+
+@dataclass(frozen=True)
+class Call:
+    """A valid call."""
+
+    operator: Operator
+    arguments: dict[str, Any]
+    readings: tuple[Reading, ...]  # one, or one for each shape in the lists
+    dtypes: dict[str, str]  # by operand
+    facts: dict[str, Any]  # options, optional tensors' dtypes, and the first reading's axes
+
+    @property
+    def work(self) -> int:
+        return work(self.operator.spec, self.facts) + sum(math.prod(each.shape) for _, each in slots(self.arguments))
+
+
+def work(spec: Spec, sizes: Mapping[str, Any]) -> int:
+    """Roughly how many numbers the oracle handles, beyond the operands themselves."""
+    return sum(term.size(sizes) for term in spec.work)
+
+
+def inspect_call(
+    operator: Operator,
+    arguments: Mapping[str, Any],
+    untyped: Collection[str] = (),
+    measured: tuple[dict[str, str], tuple[Reading, ...]] | None = None,
+) -> Call:
+    """Check everything but the tensors' values. The dtypes of `untyped` operands are not compared.
+
+    `measured` holds the dtypes and readings of a call that differed from this one only in options that are floats.
+    """
+    spec = operator.spec
+    try:
+        options = {
+            name: checked_option(name, option, arguments[name], operator) for name, option in spec.options.items()
+        }
+        arguments = {**arguments, **options}
+        if measured is None:
+            tensors = _tensors(operator, arguments)
+            measured = _dtypes(operator, tensors, untyped), _readings(operator, arguments, tensors)
+        dtypes, readings = measured
+        optional = {name: dtypes.get(name) for name in spec.operands if name in operator.defaults}
+        facts = {**options, **optional, **readings[0].axes, "dtype": dtypes.get(spec.first), "grad": False}
+        for rule in constraints(operator):
+            if not rule.holds(facts):
+                raise InvalidInput(f"{spec.constraints[rule.name].says} ({rule.seen(facts)}).")
+        if operator.is_backward:
+            _check_upstream(operator, arguments[UPSTREAM], facts, readings[0].leading or ())
+    except InvalidInput as error:
+        raise InvalidInput(f"{operator.name}: {error}") from None
+    return Call(operator, arguments, readings, dtypes, facts)
+
+
+def output_shape(operator: Operator, output: Output, facts: Mapping[str, Any], leading: Dims) -> Dims:
+    if output.shaped_by:
+        return tuple(getattr(operator.family("cases"), output.shaped_by)(facts, leading))
+    is_scalar = output.scalar_when and getattr(operator.family("cases"), output.scalar_when)(facts)
+    return () if is_scalar else output.shape.sizes(facts, leading)
+
+
+def upstream_shapes(operator: Operator, facts: Mapping[str, Any], leading: Dims) -> list[Dims]:
+    return [output_shape(operator, output, facts, leading) for output in operator.upstream.values()]
+
+
+def _tensors(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The tensors of each operand that takes part in the call."""
+    tensors = {}
+    for name, operand in operator.spec.operands.items():
+        value = arguments[name]
+        if (value is None and (name in operator.defaults or operand.nullable)) or not arguments.get(
+            operand.when or "", True
+        ):
+            continue
+        tensors[name] = value if operand.count else [value]
+        if not isinstance(tensors[name], list | tuple) or not all(hasattr(each, "shape") for each in tensors[name]):
+            raise InvalidInput(
+                f"{name} is {type(value).__name__}; it must be {'a list of tensors' if operand.count else 'a tensor'}."
+            )
+    return tensors
+
+
+def _dtypes(operator: Operator, tensors: Mapping[str, list[Any]], untyped: Collection[str]) -> dict[str, str]:
+    spec = operator.spec
+    dtypes: dict[str, str] = {}
+    for name, members in tensors.items():
+        seen = list(dict.fromkeys(name_of(member.dtype) for member in members))
+        if len(seen) > 1 and name not in untyped:
+            raise InvalidInput(f"{name} mixes {listing(seen)}; its tensors must have one dtype.")
+        if not seen:
+            continue
+        dtypes[name] = seen[0]
+        accepted: dict[str, str] = {}
+        for word in spec.operands[name].dtypes or (spec.dtypes if name == spec.first else (spec.first,)):
+            if word not in spec.operands:
+                accepted.setdefault(word, word)
+            elif word in untyped or word not in dtypes:
+                accepted |= {dtype: dtype for dtype in spec.dtypes}
+            else:
+                accepted[dtypes[word]] = f"{dtypes[word]} (as {word})"
+        if seen[0] not in accepted and name not in untyped:
+            raise InvalidInput(f"{name} has dtype {seen[0]}; it must be {listing(accepted.values(), 'or')}.")
+    return dtypes
+
+
+def _readings(
+    operator: Operator, arguments: Mapping[str, Any], tensors: Mapping[str, list[Any]]
+) -> tuple[Reading, ...]:
+    spec, count = operator.spec, len(tensors[operator.spec.first])
+    for name, members in tensors.items():
+        if spec.operands[name].count and len(members) != count:
+            raise InvalidInput(f"{name} has {len(members)} tensors; it must have {count}, as {spec.first} does.")
+    # Shapes are read without regard to the options that are floats, which may be tensors.
+    setting = (
+        operator.forward,
+        count,
+        *(arguments[name] for name, each in spec.options.items() if each.type != "float"),
+    )
+    readings = {}
+    for position in range(count):
+        shapes = {
+            name: tuple(each[position if spec.operands[name].count else 0].shape) for name, each in tensors.items()
+        }
+        key = (setting, *shapes.items())
+        try:
+            readings[key] = _READ.get(key) or _remembered(key, _reading(operator, arguments, shapes, count))
+        except InvalidInput as error:
+            where = f"at position {position} of the lists, " if spec.operands[spec.first].count else ""
+            raise InvalidInput(f"{where}{error}") from None
+    return tuple(readings.values()) or (Reading({}, dict.fromkeys(spec.axes, 0)),)
+
+
+def _reading(operator: Operator, arguments: Mapping[str, Any], shapes: Mapping[str, Dims], count: int) -> Reading:
+    spec, reading = operator.spec, Reading(dict(shapes))
+    if counted := spec.operands[spec.first].count:
+        reading.state(counted, count, spec.first)
+    for name, option in spec.options.items():
+        if option.axis:
+            reading.state(option.axis, arguments[name], name)
+    if measure := operator.function("measure"):
+        measure(reading, arguments)
+    solve(spec, reading, shapes)
+    return reading
+
+
+def _remembered(key: Any, reading: Reading) -> Reading:
+    if len(_READ) >= _MOST_REMEMBERED:
+        _READ.clear()
+    return _READ.setdefault(key, reading)
+
+
+def _check_upstream(operator: Operator, upstream: Any, facts: Mapping[str, Any], leading: Dims) -> None:
+    wanted = upstream_shapes(operator, facts, leading)
+    seen = [tuple(each.shape) for _, each in slots({UPSTREAM: upstream})]
+    if seen != wanted:
+        raise InvalidInput(
+            f"{UPSTREAM} has shape {listing(seen) or None}; it must have the result's, {listing(wanted)}."
+        )

@@ -1,0 +1,110 @@
+"""A case: one call's inputs, and how they lie in memory."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refimpl.core.arrays import map_slots, slots
+from refimpl.core.dtypes import Array
+from refimpl.core.layouts import ALIGNMENT, View, dense_strides
+from refimpl.core.operators import Operator, find_operator
+
+
+class Tiling(NamedTuple):
+    """A case too large to hold: its operands are repeated along their first dimension, on the device."""
+
+    operands: tuple[str, ...]
+    times: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case:
+    """Call a kernel, or the oracle, with `*case.args, **case.kwargs`. `accel.tensors` makes tensors of them."""
+
+    op: str
+    _values: Mapping[str, Any]  # dense arrays and options, by name; also the upstream gradient, if there is one
+    _views: Mapping[str, View] = field(default_factory=dict)  # by slot, for those that are not contiguous
+    _same: tuple[str, ...] = ()  # operands that are one tensor
+    _requires_grad: tuple[str, ...] = ()
+    _no_grad: bool = False
+    _seed: int = 0  # for the kernel's own random numbers
+    _offset: bool = True  # whether a guard zone precedes each operand, which gives it a storage offset
+    _tiling: Tiling | None = None
+    _invalid: str | None = None  # why the call should raise
+    _earlier: tuple["Case", ...] = ()  # calls to make first, in the same process
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The required arguments: numpy arrays with the case's strides."""
+        return self._split(self._strided)[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The options that the case sets."""
+        return self._split(self._strided)[1]
+
+    @property
+    def _operator(self) -> Operator:
+        return find_operator(self.op)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """Every argument of the operator, defaults filled in."""
+        return self._operator.bind(*self._split(self._values))
+
+    def _split(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        operator = self._operator
+        options = {name: values[name] for name in operator.defaults if name in values}
+        return tuple(values[name] for name in operator.required), options
+
+    def _view(self, slot: str, shape: tuple[int, ...]) -> View:
+        return self._views.get(slot) or View(dense_strides(shape))
+
+    @functools.cached_property
+    def _strided(self) -> dict[str, Any]:
+        values = map_slots(self._values, lambda slot, array: _placed(array, self._view(slot, array.shape)))
+        return self._aliased(values)
+
+    def _aliased(self, values: dict[str, Any]) -> dict[str, Any]:
+        """With the operands that are one tensor made one object."""
+        return values | dict.fromkeys(self._same, values[self._same[0]]) if self._same else values
+
+    def _describe(self) -> str:
+        """The call in words, leaving out what is usual."""
+        parts = [self._describe_array(slot, array) for slot, array in slots(self._values)]
+        parts = parts if len(parts) <= _MOST_DESCRIBED else [*parts[:_MOST_DESCRIBED], "…"]
+        defaults = self._operator.defaults
+        options = ((name, value) for name, value in self._values.items() if name in self._operator.spec.options)
+        parts += [f"{name}={value!r}" for name, value in options if value != defaults.get(name, ...)]
+        parts += [" is ".join(self._same)] * bool(self._same) + ["under no_grad"] * self._no_grad
+        parts += [f"repeated {self._tiling.times:,} times along the first dimension"] if self._tiling else []
+        parts += [f"after {len(self._earlier)} earlier call{'s' * (len(self._earlier) > 1)}"] if self._earlier else []
+        return "; ".join(parts)
+
+    def _describe_array(self, slot: str, array: Array) -> str:
+        view, first = self._view(slot, array.shape), next(slots(self._values))[1]
+        words = [f"{slot} of shape {array.shape}"] + [str(array.dtype)] * (array.dtype != first.dtype)
+        words += [f"strides {view.strides}"] * (view.strides != dense_strides(array.shape))
+        words += [f"offset {view.offset}"] * bool(view.offset) + ["requires grad"] * (slot in self._requires_grad)
+        return ", ".join(words)
+
+    def __repr__(self) -> str:
+        dtype = next((str(array.dtype) for _, array in slots(self._values)), "")
+        return f"<Case {self.op}, {dtype}: {self._describe()}>"
+
+
+_MOST_DESCRIBED = 10
+
+
+def _placed(array: Array, view: View) -> Array:
+    size = view.span(array.shape) * array.itemsize
+    raw = np.full(size + ALIGNMENT, 0xFF if array.dtype != bool else 1, np.uint8)  # NaN in every float type
+    start = -raw.ctypes.data % ALIGNMENT + view.offset * array.itemsize
+    placed: Array = np.ndarray(
+        array.shape, array.dtype, raw, start, [stride * array.itemsize for stride in view.strides]
+    )
+    placed[...] = array
+    return placed

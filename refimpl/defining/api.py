@@ -1,0 +1,99 @@
+"""`refimpl.define`."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import check_free
+from refimpl.core.toml_file import naming
+from refimpl.defining.assembling import Request, assemble
+from refimpl.defining.definition import ADOPTED, install
+from refimpl.defining.drafting import complete_name, is_path, read_table, section
+from refimpl.defining.reference import Reference, reference_to
+from refimpl.defining.signatures import Function, name_of_function, with_names
+
+Written = str | os.PathLike[str] | Mapping[str, Any]
+Formulas = Function | Sequence[Function]
+
+_USAGE = "define(spec, forward, backward, name=...)"
+
+
+@overload
+def define(
+    spec: Written,
+    forward: Formulas,
+    backward: Formulas | None = None,
+    *,
+    name: str | None = None,
+    constraints: Formulas = (),
+) -> Reference: ...
+
+
+@overload
+def define(
+    spec: Written, *, backward: Formulas | None = None, name: str | None = None, constraints: Formulas = ()
+) -> Callable[[Function], Reference]: ...
+
+
+def define(
+    spec: Written,
+    forward: Formulas | None = None,
+    backward: Formulas | None = None,
+    *,
+    name: str | None = None,
+    constraints: Formulas = (),
+) -> Reference | Callable[[Function], Reference]:
+    """Add an operator, which is then known by name wherever a built-in one is, and return its reference.
+
+    `spec` is a TOML file's path, TOML text or a dict. `forward` is plain numpy: it gives the truth and, run on an array
+    that carries errors, the bound. Without it, this is a decorator. `backward` takes the upstream gradient first, and
+    is checked against finite differences. Either may be a list, whose later members are further honest formulas.
+    docs/defining.md has the rest.
+
+    >>> import numpy as np
+    >>> def softsign(x):
+    ...     return x / (1 + np.abs(x))
+    >>> define('operands.x = ["*M", "N"]', softsign)([1.0, -3.0])
+    array([ 0.5 , -0.75])
+    """
+    if callable(spec):
+        raise InvalidInput(f"the spec comes first: {_USAGE}.")
+    caller = sys._getframe(1).f_globals
+    place = caller.get("__name__"), caller.get("__file__") and os.path.abspath(caller["__file__"])
+    finish = functools.partial(_define, spec, backward, name, constraints, place)
+    return finish if forward is None else finish(forward)
+
+
+def _define(
+    spec: Written, backward: Any, name: str | None, constraints: Any, place: tuple[Any, Any], forward: Any
+) -> Reference:
+    forwards = _listed(forward, "forward")
+    backwards = () if backward is None else _listed(backward, "backward")
+    rules = _listed(constraints, "constraints") if constraints else ()
+    if is_path(spec) and place[1]:
+        spec = _located(Path(spec), Path(place[1]).parent)  # type: ignore[arg-type]
+    with naming(spec if is_path(spec) else f"defining {name or name_of_function(forwards[0])}"):
+        table = read_table(spec)
+        complete_name(table, name, forwards[0])
+        check_free([table["name"], *table.get("aliases", ())])
+        if table["name"] not in ADOPTED:
+            forwards = tuple(with_names(each, section(table, "operands", "shape")) for each in forwards)
+            install(assemble(table, Request(forwards, backwards, rules, *place)))
+    return reference_to(table["name"])
+
+
+def _located(path: Path, folder: Path) -> Path:
+    """A relative path may start from the working folder, or from that of the file which calls `define`."""
+    return folder / path if not path.exists() and (folder / path).exists() else path
+
+
+def _listed(given: Any, word: str) -> tuple[Function, ...]:
+    functions = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not functions or not all(map(callable, functions)):
+        raise InvalidInput(f"{word}={given!r}; it must be a function or a list of functions: {_USAGE}.")
+    # After `f = define(spec, f)`, running that line again passes the reference.
+    return tuple(each._operator.formulas[0].function if isinstance(each, Reference) else each for each in functions)

@@ -1,0 +1,1 @@
+"""GELU, Mish and LeakyReLU."""

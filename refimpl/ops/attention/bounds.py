@@ -1,0 +1,195 @@
+"""Bounds for attention, computed over blocks of rows so that memory stays linear in the lengths."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refimpl._numba.scratch import Scratch
+from refimpl.bounds.inexact import Inexact, given
+from refimpl.bounds.model import Model
+from refimpl.core.dtypes import Array
+from refimpl.ops.attention.blocks import Blocks, Strip
+from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads, spread_heads
+from refimpl.ops.attention.row_bounds import Rows, Unfit, prescalings
+
+_COMPILED_FROM = 1 << 20  # scores; fewer take numpy less time than numba needs to load
+_SCORES_AT_ONCE = 1 << 23  # in the blocks of all threads, which limits the memory
+_MOST_ON_ONE_HEAD = 4  # threads, each of which holds a dK and a dV of its own
+_FEWEST_TOKENS = 16
+_MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at which roundings act independently
+
+
+def scaled_dot_product_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
+    spread = model.spread and _roundings_are_independent(query, key, value)
+    q, k, v = (given(model, x, track_variance=spread) for x in (query, key, value))
+    rules = Rules(**options)
+    out, lse = attend(q, k, v, rules)
+    return (out, lse) if rules.return_lse else out
+
+
+def scaled_dot_product_attention_backward(
+    model: Model, grad_output: Array, query: Array, key: Array, value: Array, **options: Any
+) -> Any:
+    operands = (grad_output, query, key, value)
+    spread = model.spread and _roundings_are_independent(*operands)
+    g, q, k, v = (given(model, x, track_variance=spread) for x in operands)
+    return attend_backward(g, q, k, v, Rules(**options))
+
+
+def _roundings_are_independent(*operands: Array) -> bool:
+    """Numbers that are nearly alike, from token to token or within one, are rounded alike, and their errors add up.
+
+    Then, or with few tokens, only the bound applies.
+    """
+    return all(
+        x.shape[-2] >= _FEWEST_TOKENS and x.size and _varies(x, -2) and (x.shape[-1] == 1 or _varies(x, -1))
+        for x in operands
+    )
+
+
+def _varies(x: Array, axis: int) -> bool:
+    """‖mean‖ ≤ offset · ‖standard deviation‖, where the two squared add up to the mean square."""
+    axes = list(range(x.ndim))
+    mean_square = np.einsum(x, axes, x, axes, []) / x.shape[axis]
+    return bool((1 + _MOST_OFFSET**2) * np.square(x.mean(axis)).sum() <= _MOST_OFFSET**2 * mean_square)
+
+
+def attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, Inexact]:
+    """The output and the lse."""
+    heads = _Heads(q, k, v, rules)
+    out, lse = heads.zeros(q.shape[-2], v.shape[-1]), heads.zeros(q.shape[-2], 1)
+
+    def fill(strip: Strip) -> None:
+        for rows, parts in heads.each_block(strip, lambda block, rows: (block.output(), block.lse)):
+            for total, part in zip((out, lse), parts):
+                accumulate(total, (strip.heads, rows), part)
+
+    heads.each_strip(fill)
+    lse.variance = None  # one number for each row, of whose error most is the bound's own margin
+    return heads.result(heads.unflattened(out)), heads.result(heads.unflattened(lse)[..., 0])
+
+
+def attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> Any:
+    """The gradients of the query, key, value and mask."""
+    heads = _Heads(q, k, v, rules, g)
+    upstream, turn = heads.flattened(g), threading.Lock()
+    dq, dk, dv = (heads.zeros(x.shape[-2], x.shape[-1]) for x in (q, k, v))
+    dm = None if rules.additive_mask is None else zeros(q.model, rules.additive_mask.shape, track_variance=False)
+
+    def fill(strip: Strip) -> tuple[slice, list[Inexact]] | None:
+        """A strip that does not begin its heads returns its shares of dK and dV, to be added in a fixed order."""
+        is_first, group = strip.blocks[0].start == 0, strip.heads
+        shares = [x[group] if is_first else heads.zeros(x.shape[-2], x.shape[-1], group) for x in (dk, dv)]
+        for rows, parts in heads.each_block(
+            strip, lambda block, rows: block.gradients(upstream[group, rows], q.shape[-2])
+        ):
+            for total, part in zip((dq[group, rows], *shares), parts):
+                accumulate(total, ..., part)
+            if dm:
+                with turn:
+                    _add_to_mask(dm, heads.blocks, group, rows, parts[3])
+        return None if is_first else (group, shares)
+
+    for group, shares in filter(None, heads.each_strip(fill)):
+        for total, share in zip((dk, dv), shares):
+            accumulate(total, group, share)
+    gathered = [_gathered(heads.unflattened(d), x.shape, rules) for d, x in ((dq, q), (dk, k), (dv, v))]
+    return AttentionGradients._make(x and heads.result(x) for x in (*gathered, dm))
+
+
+def _add_to_mask(total: Inexact, blocks: Blocks, group: slice, rows: slice, part: Inexact) -> None:
+    terms = blocks.count * blocks.queries * blocks.keys // max(total.value.size, 1)
+    bound = part.bound + part.model.sum_error(max(terms, 1))[0] * (np.abs(part.value) + part.bound)
+    blocks.add_to_mask(total.value, group, rows, part.value)
+    blocks.add_to_mask(total.bound, group, rows, bound)
+
+
+def accumulate(total: Inexact, index: Any, part: Inexact) -> None:
+    """Add a part whose own roundings are already counted."""
+    total.value[index] += part.value
+    total.bound[index] += part.bound
+    if total.variance is not None:
+        total.variance[index] += np.inf if part.variance is None else part.variance
+
+
+def zeros(model: Model, shape: tuple[int, ...], *, track_variance: bool) -> Inexact:
+    return Inexact(model, np.zeros(shape), np.zeros(shape), np.zeros(shape) if track_variance else None)
+
+
+def _gathered(gradient: Inexact, shape: tuple[int, ...], rules: Rules) -> Inexact:
+    """Each head's gradient may be stored before those of a group, or of a broadcast batch, are added up."""
+    terms = gradient.value.size // max(math.prod(shape), 1)
+    if terms > 1:
+        gradient = gradient.stored()
+        gradient = gradient.plus_error(gradient.model.sum_error(terms)[0] * (np.abs(gradient.value) + gradient.bound))
+    summed = gradient.moved(lambda array: gather_heads(array, shape, rules))
+    if terms > 1 and summed.variance is not None:
+        # Heads with the same data make the same errors. The sum of their variances would miss that.
+        summed.variance = summed.variance * terms
+    return summed
+
+
+class _Heads:
+    """The operands with their leading axes flattened into one."""
+
+    def __init__(self, q: Inexact, k: Inexact, v: Inexact, rules: Rules, *others: Inexact) -> None:
+        self.rules, self.model = rules, q.model
+        leading = spread_heads(q.value, k.value, v.value, rules)[0].shape[:-2]
+        self.blocks = blocks = Blocks(leading, q.shape[-2], k.shape[-2], rules)
+        self.q = self.flattened(q.moved(lambda x: np.broadcast_to(x, leading + x.shape[-2:])))
+        no_query = np.empty((*leading, 0, 0))
+        self.k, self.v = (self.flattened(x.moved(lambda a: spread_heads(no_query, a, a, rules)[1])) for x in (k, v))
+        self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
+        is_plain = not (rules.dropout_p or rules.softcap or prescalings(self.model) or self.model.flushes_subnormals)
+        self._twin_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
+        self._only_twin, self._scratch = self._twin_serves, Scratch()
+
+    def result(self, x: Inexact) -> Inexact:
+        return replace(x, is_truth=self._only_twin)
+
+    def flattened(self, x: Inexact) -> Inexact:
+        return x.reshape(self.blocks.count, *x.shape[-2:])
+
+    def unflattened(self, x: Inexact) -> Inexact:
+        return x.reshape(*self.blocks.leading, *x.shape[-2:])
+
+    def zeros(self, length: int, size: int, group: slice = slice(None)) -> Inexact:
+        count = len(range(self.blocks.count)[group])
+        return zeros(self.model, (count, length, size), track_variance=self.q.variance is not None)
+
+    def each_strip(self, task: Callable[[Strip], Any]) -> list[Any]:
+        if not self.is_large:
+            return list(map(task, self.blocks.strips()))
+        from refimpl._numba.threads import cores, with_products
+
+        threads = min(cores(), max(_SCORES_AT_ONCE // self.blocks.size, 1))
+        return with_products(task, self.blocks.strips(min(threads, _MOST_ON_ONE_HEAD)), threads)
+
+    def each_block(self, strip: Strip, step: Callable[[Any, slice], Any]) -> Iterator[tuple[slice, Any]]:
+        """The rows of each block, and `step(block, rows)`. A way that is unfit for one block is not tried again."""
+        makers = self._makers(strip.heads)
+        make = next(makers)
+        for rows in strip.blocks:
+            while (result := _attempt(step, make, rows)) is None:
+                make = next(makers)
+            yield rows, result
+
+    def _makers(self, group: slice) -> Iterator[Callable[[slice], Any]]:
+        q, k, v, blocks = self.q[group], self.k[group], self.v[group], self.blocks
+        if self._twin_serves:
+            from refimpl.ops.attention.jit_bounds import makers
+
+            yield from makers(q, k, v, blocks, group, self._scratch)
+        self._only_twin, keep = False, self.rules.dropout_mask
+        yield lambda rows: Rows(q[:, rows], k, v, blocks.bias(group, rows), blocks.part(keep, group, rows), self.rules)
+
+
+def _attempt(step: Callable[[Any, slice], Any], make: Callable[[slice], Any], rows: slice) -> Any:
+    try:
+        return step(make(rows), rows)
+    except Unfit:
+        return None

@@ -1,0 +1,1 @@
+"""Multi-head attention and its QKV transform."""

@@ -1,0 +1,1 @@
+"""addmm and baddbmm."""

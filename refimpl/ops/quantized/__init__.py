@@ -1,0 +1,1 @@
+"""The int4 product."""

@@ -1,0 +1,72 @@
+"""Refusing a result that lies in an input's memory, where the kernel may have overwritten what it was given."""
+
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from refimpl.core.arrays import as_numpy, is_complex, is_float, map_slots, owner, slots, widen
+from refimpl.core.calls import Call
+from refimpl.core.dtypes import Array
+from refimpl.core.errors import InvalidInput
+from refimpl.core.host_calls import widened
+from refimpl.core.references import evaluate
+from refimpl.core.results import flatten
+
+
+def refuse_overwritten_inputs(call: Call, given: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
+    """`given` are the arguments as the caller holds them, and `parts` the result's arrays by slot."""
+    operands = {
+        name: list(x) if isinstance(x, tuple) else x for name, x in given.items() if name in call.operator.operands
+    }
+    for slot, argument in _overlapping(parts, dict(slots(operands))):
+        if call.operator.spec.in_place or not _is_handed_on(call, argument, slot, as_numpy(parts[slot])):
+            raise InvalidInput(
+                f"{call.operator.name}: the result's {slot} shares memory with the argument {argument}, so the values "
+                "from before the call may be lost. Pass copies that were made before the kernel ran."
+            )
+
+
+def _is_handed_on(call: Call, argument: str, slot: str, result: Array) -> bool:
+    """Whether the result is by right a view of the argument, as an addend's gradient is of the upstream gradient.
+
+    Then it follows the argument through any change of its values, such as x → −x − 1.
+    """
+    name = owner(argument)
+    arguments = map_slots(widened(call), lambda each, x: x if owner(each) == name else np.nan_to_num(x))
+    if not (is_float(result) or is_complex(result)):
+        return False
+    old = arguments[name]
+    arguments[name] = [-x - 1 for x in old] if isinstance(old, list) else -widen(old) - 1
+    moved = flatten(call.operator, evaluate(call, arguments)).get(slot)
+    return moved is not None and np.array_equal(moved, -widen(result) - 1, equal_nan=True)
+
+
+def _overlapping(firsts: Mapping[str, Any], seconds: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The pairs of slots whose arrays have an element in common. Lists are long, so extents are compared first."""
+    ours, theirs = ({s: found for s, x in each.items() if (found := _memory(x))} for each in (firsts, seconds))
+    names = list(theirs)
+    lows, highs = np.array([_extent(theirs[name][1]) for name in names], np.uint64).reshape(-1, 2).T
+    for slot, (space, memory) in ours.items():
+        low, high = _extent(memory)
+        for other in (names[i] for i in np.flatnonzero((lows < high) & (highs > low))):
+            if theirs[other][0] == space and np.shares_memory(np.asarray(memory), np.asarray(theirs[other][1])):
+                yield slot, other
+
+
+def _extent(memory: Any) -> tuple[int, int]:
+    return np.lib.array_utils.byte_bounds(np.asarray(memory))
+
+
+def _memory(x: Any) -> tuple[str, Any] | None:
+    """The device that an array is on, and its addresses for numpy to compare. None if nothing can overwrite it."""
+    if isinstance(x, np.ndarray):
+        return ("cpu", x) if x.size else None
+    if not (hasattr(x, "data_ptr") and x.numel() and x.data_ptr()):
+        return None
+    size = x.element_size()
+    layout = {"shape": tuple(x.shape), "strides": tuple(step * size for step in x.stride()), "typestr": f"|V{size}"}
+    # An address on Apple's GPUs is a buffer's handle plus an offset, so there it is compared within one buffer only.
+    space = f"{x.device} {x.untyped_storage().data_ptr()}" if x.device.type == "mps" else str(x.device)
+    return space, SimpleNamespace(__array_interface__={"version": 3, "data": (x.data_ptr(), True), **layout})

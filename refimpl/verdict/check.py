@@ -1,0 +1,132 @@
+"""`check`, `assert_correct` and `expect`: the verdict on one result, with no tolerance to choose."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from refimpl.core.allowances import ALLOWANCES, parse_allowances
+from refimpl.core.arrays import as_numpy, owner, widen
+from refimpl.core.calls import Call
+from refimpl.core.dtypes import FLOATING, FORMATS, Array, format_of, name_of, parse_dtype, round_to
+from refimpl.core.errors import InvalidInput, listing, unknown
+from refimpl.core.host_calls import cast_dtype, read_call
+from refimpl.core.operators import find_operator
+from refimpl.core.results import flatten, learned, refill
+from refimpl.core.results import result_dtype as usual_dtype
+from refimpl.verdict.aliasing import refuse_overwritten_inputs
+from refimpl.verdict.expected import Expectation
+from refimpl.verdict.judge import Verdict, judge_all
+
+
+@dataclass(frozen=True)
+class Expected:
+    """`value` is what the reference returns, and `bound` is arranged like it."""
+
+    value: Any
+    bound: Any
+
+
+def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> Verdict:
+    """Judge what a kernel returned for `op(*args, **kwargs)`.
+
+    The result's dtype says how finely it was stored. Parts of it that are None, or left off the end, are not judged.
+    If the kernel works in place, pass what it left as the result, and copies from before the call as the arguments.
+
+    >>> import numpy as np
+    >>> x = np.float32([-2.0, 3.0])
+    >>> check(np.maximum(x, x / 100), "leaky_relu", x).status, check(np.maximum(x, 0), "leaky_relu", x).status
+    ('pass', 'fail')
+    """
+    operator, allowed = find_operator(op), parse_allowances(allow)
+    parts = flatten(operator, result)
+    call = read_call(operator, args, kwargs)
+    results = {slot: as_numpy(part, f"the result's {slot}") for slot, part in parts.items()}
+    refuse_overwritten_inputs(call, dict(zip(operator.signature.parameters, args)) | kwargs, parts)
+    if operator.is_backward and (cast := cast_dtype(operator, kwargs)):
+        results = {slot: _before_widening(result, cast) for slot, result in results.items()}
+    expectation = Expectation(_taught(call, results))
+    dtype = _storage_of(results)
+    truths = expectation.truths(dtype, allowed) if parts else expectation.values
+    if not parts and truths:
+        raise InvalidInput(f"the result holds nothing to judge; {operator.name} returns {listing(operator.outputs)}.")
+    for slot in parts.keys() - truths.keys():
+        raise InvalidInput(f"the result holds {slot}, but this call returns only {listing(truths)}.")
+    verdict = judge_all(results, expectation.truths(dtype, allowed)) if results else Verdict((), "")
+    if verdict.status != "fail":
+        absent = dict.fromkeys(owner(slot) for slot in truths if slot not in parts)
+        return (
+            Verdict(verdict._outputs, f"not judged, as the result lacks them: {listing(absent)}") if absent else verdict
+        )
+    if not all(hasattr(part, "dtype") for part in parts.values()):
+        return Verdict(verdict._outputs, "Python numbers are judged as float64; pass an array of the kernel's dtype")
+    cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
+    return Verdict(verdict._outputs, allowance_note(cure)) if cure else verdict
+
+
+def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
+    """Raise AssertionError if `check` fails the result, and warn if it is inconclusive."""
+    __tracebackhide__ = True
+    verdict = check(result, op, *args, allow=allow, **kwargs)
+    if verdict.status == "fail":
+        raise AssertionError(f"{op}: {verdict}")
+    if verdict.status == "inconclusive":
+        warnings.warn(f"{op}: {verdict}", stacklevel=2)
+
+
+def expect(op: str, /, *args: Any, allow: Iterable[str] = (), result_dtype: object = None, **kwargs: Any) -> Expected:
+    """The truth of `op(*args, **kwargs)`, and how far from it each element of an honest result may lie.
+
+    The result is taken to have the inputs' dtype, unless `result_dtype` names another. An infinite bound marks an
+    element that is not judged.
+
+    >>> import numpy as np
+    >>> expected = expect("leaky_relu", np.float16([3.0]))
+    >>> expected.value, expected.bound
+    (array([3.]), array([0.00097656]))
+    """
+    operator, allowed = find_operator(op), parse_allowances(allow)
+    expectation = Expectation(read_call(operator, args, kwargs))
+    dtypes = {name: dtype if dtype in FLOATING else "float64" for name, dtype in expectation.call.dtypes.items()}
+    if result_dtype is not None:
+        dtypes = dict.fromkeys(dtypes, parse_dtype(result_dtype))
+        if parse_dtype(result_dtype) not in FLOATING:
+            raise unknown("result_dtype", str(result_dtype), FLOATING)
+    truths = expectation.truths(dtypes.get(operator.spec.first, "float64"), allowed, spread=False)
+    bounds = {slot: truth.bound(format_of(usual_dtype(operator, slot, dtypes))) for slot, truth in truths.items()}
+    return Expected(expectation.result, refill(operator, expectation.result, bounds))
+
+
+def _storage_of(results: Mapping[str, Array]) -> str:
+    """The dtype that tells a kernel's arithmetic: that of its first result."""
+    return next((name for each in results.values() if (name := name_of(each.dtype)) in FLOATING), "float64")
+
+
+def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: frozenset[str]) -> str | None:
+    """The first single allowance under which every failing output would pass, and not for want of evidence."""
+    failing = {each.slot for each in judge_with(allowed)._outputs if each.status == "fail"}
+    for name in ALLOWANCES:
+        if name not in allowed:
+            outputs = judge_with(allowed | {name})._outputs
+            if all(each.status == "pass" for each in outputs if each.slot in failing):
+                return name
+    return None
+
+
+def allowance_note(name: str) -> str:
+    return f"passes with allow=[{name!r}] ({ALLOWANCES[name]}); that does not prove the formula right"
+
+
+def _before_widening(gradient: Array, dtype: str) -> Array:
+    """A gradient that came back through a cast was stored in that dtype first, if it shows no digit beyond it."""
+    stored = round_to(gradient, dtype)
+    is_coarser = name_of(gradient.dtype) in FORMATS and FORMATS[dtype].unit > FORMATS[name_of(gradient.dtype)].unit
+    return stored if is_coarser and np.array_equal(widen(stored), widen(gradient), equal_nan=True) else gradient
+
+
+def _taught(call: Call, results: Mapping[str, Array]) -> Call:
+    """The call with what the oracle learns from the result, unless the caller has given that."""
+    found = learned(call.operator, call.arguments, results)
+    return replace(call, arguments=call.arguments | {k: x for k, x in found.items() if call.arguments[k] is None})

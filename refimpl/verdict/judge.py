@@ -1,0 +1,192 @@
+"""Holding a result to its truth."""
+
+import cmath
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from refimpl.core.arrays import is_complex, widen
+from refimpl.core.dtypes import COMPLEX, FORMATS, Array, Format, format_of, name_of
+from refimpl.verdict.expected import Truth
+
+Status = Literal["pass", "fail", "inconclusive"]
+
+SPREAD_LIMIT = 1.5  # torch's attention kernels reach 1.26 on an H200
+_FEWEST_ERRORS = 256  # the root mean square of fewer distinct errors passes that limit by chance
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The verdict on one output."""
+
+    slot: str
+    status: Status
+    text: str = ""
+    usage: float = 0.0
+    spread: float | None = None
+    judged: int = 0  # how many of its elements had a finite bound
+    worst: tuple[int, ...] | None = None  # the element that the text speaks of
+    truth: complex = math.nan  # and its truth and bound
+    bound: float = math.nan
+    wrong: Array | None = field(default=None, repr=False)
+    is_idle: bool = False  # its truth is what doing nothing gives: zeros, or for an update in place the old value
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `check` found. `str()` says it in words."""
+
+    _outputs: tuple[Judgement, ...]
+    _note: str = ""
+
+    @property
+    def status(self) -> Status:
+        """ "fail" if any output fails, "inconclusive" if no output is evidence either way, else "pass"."""
+        seen = {each.status for each in self._outputs}
+        shown = any(each.status == "pass" and each.judged and not each.is_idle for each in self._outputs)
+        if "inconclusive" in seen and not shown:
+            seen.discard("pass")
+        return "fail" if "fail" in seen else "pass" if "pass" in seen else "inconclusive"
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "pass"
+
+    def _is_evidence(self, *, in_place: bool) -> bool:
+        """Whether it passes with something to judge. An update that changes nothing shows nothing about the others."""
+        return self.ok and any(each.judged and not (in_place and each.is_idle) for each in self._outputs)
+
+    @property
+    def usage(self) -> float:
+        """The largest error ÷ bound. Above 1 fails."""
+        return max((each.usage for each in self._outputs), default=0.0)
+
+    @property
+    def spread(self) -> float | None:
+        """The largest root mean square of error ÷ predicted standard deviation, or None if it was not tested."""
+        return max((each.spread for each in self._outputs if each.spread is not None), default=None)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [each.text for each in self._outputs if each.status == self.status and each.text]
+        if self.ok:
+            spread = "" if self.spread is None else f", spread {self.spread:.2f}"
+            lines = [f"{self.usage:.0%} of the bound used{spread}"]
+            lines += [each.text for each in self._outputs if each.status == "inconclusive"]
+        return "\n  ".join([f"{self.status}: {lines[0]}", *lines[1:], *[self._note] * bool(self._note)])
+
+    def __repr__(self) -> str:
+        return f"<Verdict {self}>"
+
+
+def judge_all(results: Mapping[str, Array], truths: Mapping[str, Truth]) -> Verdict:
+    return Verdict(tuple(judge(slot, result, truths[slot]) for slot, result in results.items()))
+
+
+def judge(slot: str, result: Array, truth: Truth) -> Judgement:
+    """Shape and dtype first, then the places of NaN and infinity, then the bound, then the spread."""
+    if result.shape != truth.value.shape:
+        return failure(slot, f"{slot} has shape {result.shape}; the truth has shape {truth.value.shape}")
+    dtypes = [*COMPLEX] if is_complex(truth.value) else ["bool"] if truth.value.dtype == bool else [*FORMATS]
+    if name_of(result.dtype) not in dtypes:
+        wanted = "one of " * (len(dtypes) > 1) + ", ".join(dtypes)
+        return failure(slot, f"{slot} has dtype {result.dtype}; it must be {wanted}")
+    with np.errstate(all="ignore"):
+        return _judge_values(slot, widen(result), truth, format_of(name_of(result.dtype)))
+
+
+def failure(slot: str, text: str) -> Judgement:
+    return Judgement(slot, "fail", text, math.inf)
+
+
+def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Judgement:
+    bound = truth.bound(storage)
+    ratio = error_ratio(result, truth, bound, storage)
+    usage, judged = float(ratio.max(initial=0.0)), int(np.isfinite(bound).sum())
+    if usage > 1:
+        wrong, worst = ratio > 1, tuple(int(i) for i in np.unravel_index(ratio.argmax(), ratio.shape))
+        value, allowed = truth.value[worst].item(), float(bound[worst])
+        count = f"{wrong.sum():,} of {wrong.size:,} elements {'is' if wrong.sum() == 1 else 'are'} wrong"
+        text = f"{_element(slot, worst, result[worst].item(), value, allowed, usage)}; {count}"
+        return Judgement(slot, "fail", text, usage, None, judged, worst, value, allowed, wrong)
+    spread = _spread(result, truth, bound, storage)
+    if spread is not None and spread > SPREAD_LIMIT:
+        excess = f"{spread:.2f} × what rounding gives (the limit is {SPREAD_LIMIT})"
+        text = f"{slot} is inside the bound, but its errors are {excess}"
+        return Judgement(slot, "fail", text, usage, spread, judged)
+    if doubt := _doubt(truth, bound, storage):
+        return Judgement(slot, "inconclusive", f"{slot} is no evidence: {doubt}", usage, spread, judged)
+    is_idle = bool(((truth.value == (0 if truth.before is None else truth.before)) | np.isinf(bound)).all())
+    return Judgement(slot, "pass", "", usage, spread, judged, is_idle=is_idle)
+
+
+def error_ratio(result: Array, truth: Truth, bound: Array, storage: Format) -> Array:
+    """Error ÷ bound for each element. A NaN or an infinity out of place is infinitely wrong."""
+    value = truth.value
+    error = np.abs(result - value)
+    if not np.isfinite(error).all():
+        overflowed = np.isinf(result) & np.isfinite(value)
+        error = np.where(overflowed, _short_of_overflow(result, value, storage), error)
+        error = np.where(overflowed & (error > bound), np.inf, error)
+        agree = (result == value) | (np.isnan(result) & np.isnan(value)) | (truth.may_be_nan & ~np.isfinite(result))
+        error = np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
+    ratio = np.where(error == 0, 0.0, error / bound)
+    # A NaN bound convicts only what no bound could excuse; `_doubt` keeps it from acquitting.
+    return np.where(np.isinf(bound), 0.0, np.where(np.isnan(bound), np.where(np.isinf(error), np.inf, 0.0), ratio))
+
+
+def _short_of_overflow(result: Array, value: Array, storage: Format) -> Array:
+    """The least error that explains an infinite result. The parts of a complex one overflow separately."""
+    if is_complex(result):
+        parts = (_short_of_overflow(part(result), part(value), storage) for part in (np.real, np.imag))
+        return np.asarray(np.hypot(*parts))
+    return np.where(np.isinf(result), np.maximum(storage.largest - np.sign(result) * value, 0.0), abs(result - value))
+
+
+def _spread(result: Array, truth: Truth, bound: Array, storage: Format) -> float | None:
+    if truth.variance is None:
+        return None
+    value = truth.value
+    variance = truth.variance + np.maximum(storage.unit * np.abs(value), storage.underflow) ** 2 / 3
+    usable = np.isfinite(variance) & np.isfinite(bound) & np.isfinite(result) & (value != 0) & (variance > 0)
+    squares = (np.abs(result - value) ** 2 / variance)[usable]
+    if squares.size < _FEWEST_ERRORS:
+        return None
+    spread = math.sqrt(squares.mean())
+    return spread if spread <= SPREAD_LIMIT or np.unique(squares).size >= _FEWEST_ERRORS else None
+
+
+def _doubt(truth: Truth, bound: Array, storage: Format) -> str | None:
+    """Why a result inside the bound shows nothing, if that is so."""
+    if np.isnan(bound).any():
+        return "no bound could be derived for some of its elements"
+    idle = np.zeros(bound.shape) if truth.before is None else truth.before
+    if (np.abs(truth.value - idle) > bound).any() or ((idle == truth.value) & np.isfinite(bound)).all():
+        return None
+    if error_ratio(idle, truth, bound, storage).max() > 1 or (_spread(idle, truth, bound, storage) or 0) > SPREAD_LIMIT:
+        return None
+    if np.isinf(bound).all():
+        return "none of its elements has a bound at these inputs"
+    if (np.isinf(bound) | (idle == truth.value) | np.isnan(idle)).all():
+        return None
+    return (
+        f"rounding can move it so far that {'zeros' if truth.before is None else 'the unchanged input'} would pass too"
+    )
+
+
+def _element(slot: str, index: tuple[int, ...], seen: complex, value: complex, bound: float, usage: float) -> str:
+    place = f"{slot}[{', '.join(map(str, index))}]" if index else slot
+    if isinstance(value, bool):
+        return f"{place} is {bool(seen)}; the truth is {value}"
+    if not cmath.isfinite(value):
+        return f"{place} is {seen:.4g}; the truth is {value}"
+    digits = next((n for n in range(4, 17) if f"{seen:.{n - 1}g}" != f"{value:.{n - 1}g}"), 17)
+    rough = float(f"{usage:.2g}")
+    times = f"{usage:.3g}" if usage < 100 else f"{rough:,.0f}" if usage < 1e9 else f"{rough:g}"
+    excess = f" ({times} × the bound)" if math.isfinite(usage) else ""
+    return f"{place} is {seen:.{digits}g}; the truth is {value:.{digits}g} ± {bound:.2g}{excess}"

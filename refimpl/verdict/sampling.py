@@ -1,0 +1,97 @@
+"""Parts of a case that can be judged alone: one head of attention, or one element of an activation."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from refimpl.core.arrays import map_slots, owner, slots
+from refimpl.core.calls import inspect_call
+from refimpl.core.case import Case
+from refimpl.core.dtypes import Array
+from refimpl.core.spec import Shape
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Units `start` to `stop` of the `units` along one dimension of the result, counted from the left."""
+
+    dimension: int
+    units: int
+    start: int
+    stop: int
+
+    def of(self, array: Array, dimension: int | None = None) -> Array:
+        dimension = self.dimension if dimension is None else dimension
+        size = array.shape[dimension] // self.units  # with groups of heads, several rows make a unit
+        return array[(slice(None),) * dimension + (slice(self.start * size, self.stop * size),)]
+
+
+def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
+    """Each dimension of the result along which its elements do not mix, with its number of units."""
+    operator, spec = case._operator, case._operator.spec
+    if not spec.independent or case._tiling or case._invalid:
+        return
+    shape, ndim = _result_shape(case)
+    names = [spec.factors(term.axes[0])[0] for term in shape.terms][max(len(shape.terms) - ndim, 0) :]
+    full = {slot: array for slot, array in slots(case._values) if not operator.operands[owner(slot)].broadcasts}
+    mixed = inspect_call(operator, case._arguments).readings[0].mixed if operator.function("measure") else ()
+    for dimension, name in enumerate([shape.star or ""] * (ndim - len(names)) + names):
+        if name in spec.independent and dimension not in mixed and all(array.size for array in full.values()):
+            places = ((array, _place(case, slot, array, dimension)) for slot, array in full.items())
+            units = math.gcd(*(array.shape[place] for array, place in places if place is not None))
+            if units > 1:
+                yield dimension, units
+
+
+def _result_shape(case: Case) -> tuple[Shape, int]:
+    """The shape that cuts refer to, and its number of dimensions. Leading dimensions are the first operand's."""
+    spec = case._operator.spec
+    shape = spec.operands[spec.first].shape
+    if shape.star:
+        return shape, case._values[spec.first].ndim
+    shape = next(iter(spec.outputs.values())).shape
+    return shape, len(shape.terms)
+
+
+def _place(case: Case, slot: str, array: Array, dimension: int) -> int | None:
+    """Where an operand has one of the result's dimensions, if it has it."""
+    shape, ndim = _result_shape(case)
+    if not shape.star:
+        terms = case._operator.operands[owner(slot)].shape.terms
+        if shape.terms[dimension] not in terms:
+            return None
+        dimension, ndim = terms.index(shape.terms[dimension]), len(terms)
+    place = dimension - (ndim - array.ndim)
+    return place if place >= 0 else None
+
+
+def sampled_cuts(dimensions: Sequence[tuple[int, int]], work: int, most: int, place: float) -> tuple[Cut, ...]:
+    """Cuts that leave about `most` of a call's work, at a place from 0 (the start) to 1 (the end)."""
+    cuts = []
+    for dimension, units in dimensions:
+        if work > most:
+            width = max(units * most // work, 1)
+            start = round(place * (units - width))
+            cuts.append(Cut(dimension, units, start, start + width))
+            work = work * width // units
+    return tuple(cuts)
+
+
+def cut_case(case: Case, cut: Cut) -> Case:
+    """The case's part. Its operands keep their strides."""
+
+    def part(slot: str, array: Array) -> Array:
+        place = _place(case, slot, array, cut.dimension)
+        return array if place is None or array.shape[place] == 1 else cut.of(array, place)
+
+    return replace(case, _values=map_slots(case._values, part), _earlier=())
+
+
+def cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:
+    """The results' part. The gradient of an operand that broadcasts, such as a mask, is left out."""
+    shared = {operand.gradient for operand in case._operator.spec.operands.values() if operand.broadcasts}
+    return {
+        slot: cut.of(array) if array.ndim > cut.dimension else array
+        for slot, array in results.items()
+        if slot not in shared
+    }
