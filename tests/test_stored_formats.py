@@ -44,7 +44,7 @@ def test_a_case_opens():
     assert query.ravel().tolist() == (-value).ravel().tolist() == [0, 0.25, 0.5, 0.75, 1, 1.25]
     options = {name: np.asarray(each).tolist() for name, each in case.kwargs.items()}
     assert options == {"attn_mask": [[True, False], [True, True]], "scale": 0.5, "window_size": [1, 0]}
-    assert (case._requires_grad, case._seed, len(case._earlier)) == (("value",), 7, 1)
+    assert (case.requires_grad, case.seed, len(case.earlier)) == (("value",), 7, 1)
     assert (kernel["target"], kernel["allow"]) == ("kernels.py:attention", ["prescale"])
 
 
@@ -130,6 +130,6 @@ def test_a_case_too_large_to_judge_is_refused(command, message, monkeypatch):
     monkeypatch.setattr("accel.validation.capacity.machine_memory", lambda: 2 << 30)
     x = np.ones((100_000, 1), np.float32)
     save_case(Case("scaled_dot_product_attention", {"query": x, "key": x, "value": x}), Path("long"), {})
-    save_case(Case("mish", {"input": x}, _tiling=Tiling(("input",), 100_000)), Path("tiled"), {})
+    save_case(Case("mish", {"input": x}, tiling=Tiling(("input",), 100_000)), Path("tiled"), {})
     done = CliRunner().invoke(app, f"{command} --no-isolate")
     assert (done.exit_code, message in done.output) == (2, True), done.output

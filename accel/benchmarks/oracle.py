@@ -75,7 +75,7 @@ def _bounds(*operands: Tensor) -> Callable[[], Any]:
 def _bounds_and_variances(*operands: Tensor) -> Callable[[], Any]:
     """As the validator needs them, for the test of the spread too."""
     arrays = _with_upstream(operands)
-    case = Case(_SDPA, dict(zip((*attention.LEAVES, UPSTREAM), arrays)), _requires_grad=attention.LEAVES)
+    case = Case(_SDPA, dict(zip((*attention.LEAVES, UPSTREAM), arrays)), requires_grad=attention.LEAVES)
     return lambda: AnswerKey(case).truths(frozenset())
 
 

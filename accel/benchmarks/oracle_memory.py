@@ -27,5 +27,5 @@ if __name__ == "__main__":
     names = ("query", "key", "value", UPSTREAM)
     arrays = np.random.default_rng(0).standard_normal((len(names), int(sys.argv[1]), 64), np.float32)
     started = time.perf_counter()
-    AnswerKey(Case("sdpa", dict(zip(names, arrays)), _requires_grad=names[:3])).truths(frozenset())
+    AnswerKey(Case("sdpa", dict(zip(names, arrays)), requires_grad=names[:3])).truths(frozenset())
     print(json.dumps([time.perf_counter() - started, _peak_bytes()]))

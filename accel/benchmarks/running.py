@@ -110,8 +110,8 @@ class Run:
         case = Case(
             op or self.operator.name,
             map_slots(values, lambda _, x: to_numpy(x)),
-            _same=same if len(same) > 1 else (),
-            _requires_grad=leaves,
+            same=same if len(same) > 1 else (),
+            requires_grad=leaves,
         )
         return Part(case, {slot: to_numpy(x) for slot, x in results.items()})
 

@@ -26,10 +26,10 @@ def along(run: Run, dimensions: Sequence[tuple[int, int]]) -> Iterator[Part]:
         results: Any = run.results
         for cut in cuts:
             results = cut_results(whole, results, cut)
-        part = run.part(dict(functools.reduce(cut_case, cuts, whole)._values), results)
+        part = run.part(dict(functools.reduce(cut_case, cuts, whole).values), results)
         described = run.operator.spec.operands
-        kept = tuple(name for name in part.case._requires_grad if not (cuts and described[name].broadcasts))
-        yield Part(replace(part.case, _requires_grad=kept), part.results)
+        kept = tuple(name for name in part.case.requires_grad if not (cuts and described[name].broadcasts))
+        yield Part(replace(part.case, requires_grad=kept), part.results)
 
 
 def last_and_another(run: Run, count: int) -> list[int]:

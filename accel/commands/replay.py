@@ -36,12 +36,12 @@ def replay(
         )
     word = {"pass": "PASS", "fail": "FAIL"}.get(outcome.status, "NOTHING JUDGED")
     detail = outcome.text or (
-        "raised, as it should" if outcome.case._invalid else str(outcome.verdict).partition(": ")[2]
+        "raised, as it should" if outcome.case.invalid else str(outcome.verdict).partition(": ")[2]
     )
     lines = [
         f"{word}  {outcome.case.op} · {kernel.name} · {place}",
         *detail.splitlines(),
-        f"case: {outcome.case._describe()}",
+        f"case: {outcome.case.describe()}",
     ]
     say(Console(), "\n  ".join(printable(line.strip()) for line in lines))
     raise typer.Exit({"pass": PASSED, "fail": FINDINGS}.get(outcome.status, BAD_USAGE))

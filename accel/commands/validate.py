@@ -109,7 +109,7 @@ def validate(
             show(report, Console())
         if unwritten:
             raise InvalidInput(f"cannot write the report to {'; nor to '.join(unwritten)}.")
-    raise typer.Exit(INTERRUPTED if report._interrupted else STATUSES[report._status])
+    raise typer.Exit(INTERRUPTED if report.interrupted else STATUSES[report.status])
 
 
 def _check_outputs(paths: list[Path], known: Path | None) -> None:

@@ -22,13 +22,13 @@ def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str,
     place = usable_device(device)
 
     def placed(slot: str, array: Array) -> Tensor:
-        view = case._view(slot, array.shape)
+        view = case.view(slot, array.shape)
         buffer = torch.empty(view.span(array.shape), dtype=torch_dtype(array), device=place)
         tensor = view_of(fill(buffer, math.nan, 0), array.shape, view)
         write(tensor, from_numpy(array))
         return tensor
 
-    return case._split(case._aliased(map_slots(case._values, placed)))
+    return case.split(case.aliased(map_slots(case.values, placed)))
 
 
 def fill(buffer: Tensor, poison: float, index: int) -> Tensor:

@@ -23,12 +23,12 @@ class Failure:
     summary: str
     path: Path
     count: int = 1
-    _unsaved: str | None = None  # why nothing is at `path`
+    unsaved: str | None = None  # why nothing is at `path`
 
     def __str__(self) -> str:
         head, *lines = map(printable, self.summary.splitlines())
         replay = printable(shlex.join(["accel", "replay", str(self.path)]))
-        last = printable(self._unsaved or "") or f"replay: {replay}"
+        last = printable(self.unsaved or "") or f"replay: {replay}"
         return "\n  ".join([f"FAIL  {head} · {self.count:,} call{'s' * (self.count > 1)}", *lines, last])
 
 
@@ -37,15 +37,15 @@ class Audit(Tally):
 
     def __init__(self) -> None:
         super().__init__()
-        self._failures: dict[Any, Failure] = {}
-        self._judged = {"forward": 0, "backward": 0, "inconclusive": 0}
-        self._is_call_judged = False  # the one in progress
+        self.failures_by_kind: dict[Any, Failure] = {}
+        self.verdicts = {"forward": 0, "backward": 0, "inconclusive": 0}
+        self.is_call_judged = False  # the one in progress
         self._judged_arithmetic = 0
         self._unjudged_calls: Counter[str] = Counter()
         self._unjudged_arithmetic: Counter[str] = Counter()
 
-    def _note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        was_judged, self._is_call_judged = self._is_call_judged, False
+    def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+        was_judged, self.is_call_judged = self.is_call_judged, False
         if torch._C._current_graph_task_id() >= 0:  # in a backward, most of which no mode can see
             return
         name = getattr(function, "__name__", "")
@@ -77,20 +77,20 @@ class Audit(Tally):
 
     @property
     def judged(self) -> int:
-        return self._judged["forward"] + self._judged["backward"]
+        return self.verdicts["forward"] + self.verdicts["backward"]
 
     @property
     def failures(self) -> list[Failure]:
-        return list(self._failures.values())
+        return list(self.failures_by_kind.values())
 
     @property
     def ok(self) -> bool:
         """Something was judged, and nothing failed."""
-        return bool(self.judged and not self._failures)
+        return bool(self.judged and not self.failures_by_kind)
 
     def __str__(self) -> str:
-        status = "FAIL" if self._failures else "PASS" if self.ok else "NOTHING JUDGED"
-        counts = ", ".join(f"{count:,} {kind}" for kind, count in self._judged.items())
+        status = "FAIL" if self.failures_by_kind else "PASS" if self.ok else "NOTHING JUDGED"
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in self.verdicts.items())
         total = f"{status}: {self.calls:,} supported calls seen. Verdicts: {counts}."
         share = f"{min(max(self.unjudged_share, 0.001), 0.999 if self._judged_arithmetic else 1):.1%}"
         total += f" Not judged: {self.unjudged:,} calls, with {share} of the arithmetic." if self.unjudged else ""

@@ -71,7 +71,7 @@ class _Auditor:
         call, is_random = inspect_call(operator, arguments), any(arguments[name] for name in operator.random_options)
         taken = sample(call, self.rng, is_whole=is_random)
         if not is_random:
-            read_call(operator, (), taken.case._arguments)  # values outside the domain are torch's to refuse
+            read_call(operator, (), taken.case.arguments)  # values outside the domain are torch's to refuse
         wanted = [name for name in operator.spec.differentiable if getattr(arguments[name], "requires_grad", False)]
         wanted = wanted if torch.is_grad_enabled() and not in_place and len(operator.upstream) == 1 else []
         # A view of its own shows which part of a tensor's gradient comes from this call.
@@ -106,7 +106,7 @@ class _Auditor:
             torch.autograd.graph.register_multi_grad_hook(list(inputs.values()), hook)
 
     def _watch_gradients(self, seen: _Seen, wanted: list[str], upstreams: list[Any], gradients: Sequence[Any]) -> None:
-        upstream, operands = upstreams.pop() if upstreams else None, seen.sample.case._operator.spec.operands
+        upstream, operands = upstreams.pop() if upstreams else None, seen.sample.case.operator.spec.operands
         found = {name: x for name, x in zip(wanted, gradients) if x is not None}
         if upstream is not None and found:
             results = seen.sample.of({str(operands[name].gradient): x for name, x in found.items()})
@@ -122,27 +122,27 @@ class _Auditor:
             )
 
         verdict = judge(self.allow)
-        self.report._judged["inconclusive" if verdict.status == "inconclusive" else direction] += 1
-        self.report._is_call_judged = direction == "forward" and verdict.status != "inconclusive"
-        if wrong := [each for each in verdict._outputs if each.status == "fail"]:
+        self.report.verdicts["inconclusive" if verdict.status == "inconclusive" else direction] += 1
+        self.report.is_call_judged = direction == "forward" and verdict.status != "inconclusive"
+        if wrong := [each for each in verdict.outputs if each.status == "fail"]:
             kind = frozenset(owner(each.slot) for each in wrong)
-            cure = self._place(seen, kind) not in self.report._failures and curing_allowance(judge, self.allow)
+            cure = self._place(seen, kind) not in self.report.failures_by_kind and curing_allowance(judge, self.allow)
             self._fail(seen, case, kind, wrong[0].text + (f"\n{allowance_note(cure)}" if cure else ""))
 
     def _place(self, seen: _Seen, kind: Any) -> tuple[Any, ...]:
         case = seen.sample.case
-        return case.op, str(next(slots(case._values))[1].dtype), str(seen.device), kind
+        return case.op, str(next(slots(case.values))[1].dtype), str(seen.device), kind
 
     def _fail(self, seen: _Seen, case: Case, kind: Any, text: str) -> None:
-        if earlier := self.report._failures.get(place := self._place(seen, kind)):
+        if earlier := self.report.failures_by_kind.get(place := self._place(seen, kind)):
             earlier.count += 1
             return
         target = FUNCTIONS[seen.function][1]
         about = {"name": target, "target": target, "device": str(seen.device), "allow": sorted(self.allow)}
         content = encode_case(case, about)
         path, trouble = self.store.save(f"{case.op}-{hashlib.sha256(content).hexdigest()[:8]}.safetensors", content)
-        summary = f"{' · '.join(place[:3])}\n{text}\ncase: {case._describe()}"
-        self.report._failures[place] = Failure(case.op, summary, path, _unsaved=trouble)
+        summary = f"{' · '.join(place[:3])}\n{text}\ncase: {case.describe()}"
+        self.report.failures_by_kind[place] = Failure(case.op, summary, path, unsaved=trouble)
 
 
 def _reached(out: torch.Tensor, ends: Sequence[Any]) -> set[Any]:
@@ -173,4 +173,4 @@ def _probe(operator: Operator, case: Case, run: Callable[..., Any], arguments: A
 
     if (probe := operator.function("probe")) is None:
         raise InvalidInput("its random numbers cannot be learned")
-    return probe(Probe(case._arguments, call))
+    return probe(Probe(case.arguments, call))

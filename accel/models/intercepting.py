@@ -53,20 +53,20 @@ class Tally:
     """How many calls were seen, and why some were left alone."""
 
     def __init__(self) -> None:
-        self._seen: Counter[str] = Counter()
-        self._passed: Counter[tuple[str, str]] = Counter()
+        self.seen: Counter[str] = Counter()
+        self.passed: Counter[tuple[str, str]] = Counter()
 
     @property
     def calls(self) -> int:
-        return self._seen.total()
+        return self.seen.total()
 
-    def _note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Shown every call of a torch function, supported or not, once it has run."""
 
     def _lines(self, taken: str, passed: str) -> list[str]:
         lines = []
-        for op, count in self._seen.items():
-            left = {why: number for (name, why), number in self._passed.items() if name == op}
+        for op, count in self.seen.items():
+            left = {why: number for (name, why), number in self.passed.items() if name == op}
             lines.append(f"{op}: {count:,} seen, {count - sum(left.values()):,} {taken}")
             lines += [f"  {number:,} {passed}: {printable(why)}" for why, number in left.items()]
         return lines
@@ -89,20 +89,20 @@ class _Intercepting(TorchFunctionMode):
             with self:
                 return _unannounced(function)(*args, **kwargs)
         result = self._call(function, args, kwargs)
-        self.tally._note(function, args, kwargs, result)
+        self.tally.note(function, args, kwargs, result)
         return result
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function not in FUNCTIONS or _is_inside_kernel():
             return function(*args, **kwargs)
         op = FUNCTIONS[function][0]
-        self.tally._seen[op] += 1
+        self.tally.seen[op] += 1
         try:
             operator = find_operator(op)
             given = _cast_first(*args, **kwargs) if function in _SOFTMAXES else (args, kwargs)
             return self.handle(function, operator, _arguments(operator, *given), kwargs.get("inplace", False))
         except (Passed, InvalidInput) as error:
-            self.tally._passed[op, str(error).removeprefix(f"{op}: ").partition("\n")[0].rstrip(".")] += 1
+            self.tally.passed[op, str(error).removeprefix(f"{op}: ").partition("\n")[0].rstrip(".")] += 1
         return function(*args, **kwargs)
 
 

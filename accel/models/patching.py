@@ -17,7 +17,7 @@ class Patch(Tally):
 
     @property
     def routed(self) -> int:
-        return self.calls - self._passed.total()
+        return self.calls - self.passed.total()
 
     def __str__(self) -> str:
         total = f"Routed {self.routed:,} of the {self.calls:,} supported calls seen."

@@ -40,13 +40,13 @@ class Sample:
 
     def with_upstream(self, upstream: Tensor, wanted: tuple[str, ...]) -> Case:
         """The case of the backward. A gradient that adds up over what was cut away is left out."""
-        operands = self.case._operator.spec.operands
+        operands = self.case.operator.spec.operands
         part: Any = functools.reduce(lambda x, cut: cut.of(x), self.cuts, upstream)  # type: ignore[arg-type,return-value]
         return replace(
             self.case,
-            _values={**self.case._values, UPSTREAM: to_numpy(part)},
-            _views={**self.case._views, **_views({UPSTREAM: part})},
-            _requires_grad=tuple(name for name in wanted if not (self.cuts and operands[name].broadcasts)),
+            values={**self.case.values, UPSTREAM: to_numpy(part)},
+            views={**self.case.views, **_views({UPSTREAM: part})},
+            requires_grad=tuple(name for name in wanted if not (self.cuts and operands[name].broadcasts)),
         )
 
 
@@ -62,10 +62,10 @@ def sample(call: Call, rng: random.Random, *, is_whole: bool) -> Sample:
     dimensions = [] if is_whole or positions else list(independent_dimensions(whole))
     cuts = sampled_cuts(dimensions, call.work, _USUAL_WORK, rng.choice([1.0, rng.random()]))
     part = functools.reduce(cut_case, cuts, whole)
-    if _size(inspect_call(operator, part._arguments)) > _MOST_WORK:
+    if _size(inspect_call(operator, part.arguments)) > _MOST_WORK:
         raise Passed(f"it cannot be cut down to {_MOST_WORK:,} numbers")
-    arrays = map_slots(part._values, lambda slot, x: to_numpy(x) if owner(slot) in operator.operands else x.item())
-    case = Case(operator.name, arrays, _views({name: part._values.get(name) for name in operator.operands}))
+    arrays = map_slots(part.values, lambda slot, x: to_numpy(x) if owner(slot) in operator.operands else x.item())
+    case = Case(operator.name, arrays, _views({name: part.values.get(name) for name in operator.operands}))
     return Sample(case, cuts, positions)
 
 

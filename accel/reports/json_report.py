@@ -13,15 +13,15 @@ FORMAT = 1
 def as_json(report: Report) -> bytes:
     document = {
         "format": FORMAT,
-        "status": report._status,
+        "status": report.status,
         "ok": report.ok,
-        "interrupted": report._interrupted,
+        "interrupted": report.interrupted,
         "seed": report.seed,
-        "suites": report._suites,
-        "strict": report._strict,
-        "seconds": round(report._seconds, 2),
+        "suites": report.suites,
+        "strict": report.strict,
+        "seconds": round(report.seconds, 2),
         "versions": versions(),
-        "results": [_cell(cell) for cell in report._cells],
+        "results": [_cell(cell) for cell in report.cells],
         "findings": [_finding(each) for each in report.findings],
         "warnings": [_finding(each) for each in report.warnings],
         "known": [_finding(each) for each in report.known],
@@ -77,7 +77,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "reason",
     )
     return {name: getattr(finding, name) for name in names} | {
-        "case": finding.case._describe(),
+        "case": finding.case.describe(),
         "path": str(finding.path),
-        "entry": finding._entry and finding._entry.as_toml(),
+        "entry": finding.entry and finding.entry.as_toml(),
     }

@@ -11,14 +11,14 @@ _COUNTS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "s
 
 def as_junit(report: Report) -> bytes:
     root = Element("testsuites")
-    suite = _add(root, "testsuite", name="accel validate", time=f"{report._seconds:.2f}")
+    suite = _add(root, "testsuite", name="accel validate", time=f"{report.seconds:.2f}")
     _add(_add(suite, "properties"), "property", name="seed", value=str(report.seed))
-    for row in report._rows.values():
+    for row in report.rows.values():
         for cell in row:
             _add_cell(suite, cell, is_judged(row))
     for line in report.stale:
         _add(_add(suite, "testcase", classname="stale known failures", name=line), "skipped", message=line)
-    if report._interrupted:
+    if report.interrupted:
         _add(_add(suite, "testcase", classname="accel", name="the run"), "error", message="interrupted")
     _add(suite, "system-out").text = "\n".join(map(printable, [*remarks(report), last_line(report)]))
     for name, path in _COUNTS.items():
@@ -35,7 +35,7 @@ def _add(parent: Element, tag: str, **attributes: str) -> Element:
 
 def _add_cell(suite: Element, cell: Cell, is_row_judged: bool) -> None:
     case = _add(suite, "testcase", classname=cell.op, name=f"{cell.kernel}[{cell.dtype}-{cell.device}]")
-    errors = [each for each in cell.findings if each._level == "fail"]
+    errors = [each for each in cell.findings if each.level == "fail"]
     if errors:
         _add(case, "failure", message=errors[0].summary, type=errors[0].symptom).text = "\n\n".join(map(str, errors))
     elif cell.known:
@@ -43,4 +43,4 @@ def _add_cell(suite: Element, cell: Cell, is_row_judged: bool) -> None:
     elif cell.status != "pass":
         _add(case, "skipped" if is_row_judged else "error", message=cell.word)
     counts = f"{cell.passed:,} cases passed, using at most {cell.usage:.0%} of the bound"
-    _add(case, "system-out").text = "\n\n".join([counts, *(str(e) for e in cell.findings if e._level != "fail")])
+    _add(case, "system-out").text = "\n\n".join([counts, *(str(e) for e in cell.findings if e.level != "fail")])

@@ -17,7 +17,7 @@ _MOST_REFUSALS = 3
 
 
 def remarks(report: Report) -> Iterator[str]:
-    rows, cells = report._rows, report._cells
+    rows, cells = report.rows, report.cells
     if purposes := sum((cell.purposes for cell in cells), Counter[str]()):
         yield "covered: " + ", ".join(f"{purpose} {count:,}" for purpose, count in purposes.items())
     shared = not_run(report)
@@ -44,7 +44,7 @@ def remarks(report: Report) -> Iterator[str]:
 
 def not_run(report: Report) -> list[str]:
     """What was left out for every kernel."""
-    first, *others = [cell.left_out for cell in report._cells] or [[]]
+    first, *others = [cell.left_out for cell in report.cells] or [[]]
     return [each for each in first if all(each in other for other in others)]
 
 
@@ -61,11 +61,11 @@ def last_line(report: Report) -> str:
         return f"{count:,} {noun}{'s' * (count != 1)}"
 
     totals = {
-        name: sum(getattr(cell, name) for cell in report._cells)
+        name: sum(getattr(cell, name) for cell in report.cells)
         for name in ("passed", "failed", "inconclusive", "refused")
     }
     cases = ", ".join(f"{count:,} {name}" for name, count in totals.items() if count) or "none"
     found = f"{counted(len(report.findings), 'finding')}, {counted(len(report.warnings), 'warning')}"
-    found += f", {len(report.known):,} known, {len(report.stale):,} stale" * report._has_list
-    status = report._status.upper() + " (interrupted)" * (report._interrupted and report._status != "interrupted")
-    return f"{status}: {found}. Cases: {cases}. {report._seconds:.0f} s, seed {report.seed}."
+    found += f", {len(report.known):,} known, {len(report.stale):,} stale" * report.has_list
+    status = report.status.upper() + " (interrupted)" * (report.interrupted and report.status != "interrupted")
+    return f"{status}: {found}. Cases: {cases}. {report.seconds:.0f} s, seed {report.seed}."

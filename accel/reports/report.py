@@ -37,21 +37,21 @@ class Finding:
     replay: str
     script: str
     reason: str | None = None  # why it is accepted, if it is a known failure
-    _tags: tuple[str, ...] = ()
-    _is_error: bool = True
-    _entry: "Entry | None" = None  # the known failure that would accept it
-    _heat_map: HeatMap | None = None
-    _unsaved: str | None = None  # why nothing is at `path`
+    tags: tuple[str, ...] = ()
+    is_error: bool = True
+    entry: "Entry | None" = None  # the known failure that would accept it
+    heat_map: HeatMap | None = None
+    unsaved: str | None = None  # why nothing is at `path`
 
     @property
-    def _level(self) -> str:
-        return "known" if self.reason is not None else "fail" if self._is_error else "warn"
+    def level(self) -> str:
+        return "known" if self.reason is not None else "fail" if self.is_error else "warn"
 
     def __str__(self) -> str:
-        title = f"{self._level.upper()}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
-        lines = [self.summary, f"smallest case: {self.case._describe()}", *(f"cause: {cause}" for cause in self.causes)]
+        title = f"{self.level.upper()}  {self.op} · {self.kernel} · {', '.join(self.dtypes)} · {self.device}"
+        lines = [self.summary, f"smallest case: {self.case.describe()}", *(f"cause: {cause}" for cause in self.causes)]
         files = [f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
-        lines += [*self.notes, *([self._unsaved] if self._unsaved else files)]
+        lines += [*self.notes, *([self.unsaved] if self.unsaved else files)]
         lines += [] if self.reason is None else [f"reason: {self.reason}"]
         return "\n  ".join(map(printable, [f"{title} · {self.count} case{'s' * (self.count != 1)}", *lines]))
 
@@ -108,7 +108,7 @@ class Cell:
             for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
                 self.tried[knob].add(planned.recipe[knob])
             self._judged(outcome)
-            if outcome.status == "pass" and outcome.verdict._is_evidence(in_place=bool(space.spec.in_place)):
+            if outcome.status == "pass" and outcome.verdict.is_evidence(in_place=bool(space.spec.in_place)):
                 self.evidence += not is_thin
                 self.thin += is_thin
 
@@ -134,45 +134,45 @@ class Report:
     """`findings` are errors and `warnings` and `known` are not. `str()` gives what the command line prints."""
 
     seed: int
-    _suites: tuple[str, ...]
-    _strict: bool
+    suites: tuple[str, ...]
+    strict: bool
     findings: list[Finding] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     known: list[Finding] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
-    _cells: list[Cell] = field(default_factory=list)
-    _interrupted: bool = False
-    _seconds: float = 0.0
-    _has_list: bool = False  # of known failures
+    cells: list[Cell] = field(default_factory=list)
+    interrupted: bool = False
+    seconds: float = 0.0
+    has_list: bool = False  # of known failures
 
     @property
     def ok(self) -> bool:
         """Whether the run ended with no finding, and judged something of every kernel."""
-        return self._status == "pass"
+        return self.status == "pass"
 
     @property
-    def _status(self) -> str:
+    def status(self) -> str:
         if self.findings:
             return "fail"
-        if self._interrupted:
+        if self.interrupted:
             return "interrupted"
-        return "pass" if self._cells and all(map(is_judged, self._rows.values())) else "nothing judged"
+        return "pass" if self.cells and all(map(is_judged, self.rows.values())) else "nothing judged"
 
     @property
-    def _rows(self) -> dict[tuple[str, str, str], list[Cell]]:
+    def rows(self) -> dict[tuple[str, str, str], list[Cell]]:
         """The cells of each operator, kernel and device."""
         rows: dict[tuple[str, str, str], list[Cell]] = {}
-        for cell in self._cells:
+        for cell in self.cells:
             rows.setdefault((cell.op, cell.kernel, cell.device), []).append(cell)
         return rows
 
     @property
-    def _dtypes(self) -> list[str]:
-        return [dtype for dtype in FLOATING if any(cell.dtype == dtype for cell in self._cells)]
+    def dtypes(self) -> list[str]:
+        return [dtype for dtype in FLOATING if any(cell.dtype == dtype for cell in self.cells)]
 
-    def _add(self, finding: Finding, cells: list[Cell]) -> None:
+    def add(self, finding: Finding, cells: list[Cell]) -> None:
         """File a finding, and count it in those of its kernel's cells that it is about."""
-        level = finding._level
+        level = finding.level
         {"fail": self.findings, "warn": self.warnings, "known": self.known}[level].append(finding)
         for cell in (cell for cell in cells if cell.dtype in finding.dtypes):
             cell.errors += level == "fail"

@@ -57,8 +57,8 @@ class _Code(str):
 
 def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Path) -> str:
     case = outcome.case
-    calls = [*((f"earlier.{i}.", each) for i, each in enumerate(case._earlier)), ("", case)]
-    inline = sum(array.size for _, each in calls for _, array in slots(each._values)) <= _MOST_INLINE
+    calls = [*((f"earlier.{i}.", each) for i, each in enumerate(case.earlier)), ("", case)]
+    inline = sum(array.size for _, each in calls for _, array in slots(each.values)) <= _MOST_INLINE
     body: list[str] = []
     seen: dict[str, Any] = {}
     for prefix, each in calls:
@@ -96,37 +96,37 @@ def _import(kernel: Kernel) -> list[str]:
 
 
 def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, seen: dict[str, Any]) -> list[str]:
-    operator, lines = case._operator, []
-    for slot, array in slots(case._values):
-        if slot in case._same[1:]:
-            lines.append(f"{_variable(slot)} = {_variable(case._same[0])}")
+    operator, lines = case.operator, []
+    for slot, array in slots(case.values):
+        if slot in case.same[1:]:
+            lines.append(f"{_variable(slot)} = {_variable(case.same[0])}")
             continue
         values = _literal(array) if prefix is None else f"load({prefix + slot!r}, torch.{name_of(array.dtype)})"
-        if case._tiling and owner(slot) in case._tiling.operands:
-            values += f".repeat({case._tiling.times}, *[1] * {array.ndim - 1})"
-        view, name = case._view(slot, array.shape), _variable(slot)
-        if (view != View(dense_strides(array.shape)) or case._offset or keep_copies) and not case._tiling:
-            values = f"place({values}, {view.strides}, {view.offset + 256 * case._offset})"
+        if case.tiling and owner(slot) in case.tiling.operands:
+            values += f".repeat({case.tiling.times}, *[1] * {array.ndim - 1})"
+        view, name = case.view(slot, array.shape), _variable(slot)
+        if (view != View(dense_strides(array.shape)) or case.offset or keep_copies) and not case.tiling:
+            values = f"place({values}, {view.strides}, {view.offset + 256 * case.offset})"
         form = (array.shape, array.dtype, view)
         if seen.get(slot) == form and 0 not in view.strides:  # new values at the same address
             lines += [f"{name}.grad = None", f"{name}.detach().copy_({values})"]
         else:
-            lines.append(f"{name} = {values}{'.requires_grad_()' * (slot in case._requires_grad)}")
+            lines.append(f"{name} = {values}{'.requires_grad_()' * (slot in case.requires_grad)}")
         seen[slot] = form
     if keep_copies:
-        names = ", ".join(_variable(slot) for slot, _ in slots(case._values))
+        names = ", ".join(_variable(slot) for slot, _ in slots(case.values))
         lines += [f"inputs = [{names}]", "before = [x.untyped_storage().clone().tolist() for x in inputs]"]
-    saved = {} if case._invalid else saved_outputs(case, kernel.convention.saved)
-    arguments = operator.bind(*case._split(map_slots(case._values, lambda slot, _: _Code(_variable(slot)))))
+    saved = {} if case.invalid else saved_outputs(case, kernel.convention.saved)
+    arguments = operator.bind(*case.split(map_slots(case.values, lambda slot, _: _Code(_variable(slot)))))
     words = [repr(arguments[name]) for name in operator.required]
     words += [f"{name}={arguments[name]!r}" for name in kernel.convention.options]
     words += [f"{name}={_literal(array)}" for name, array in saved.items()]
-    lines += [f"torch.manual_seed({case._seed})"] * any(name in case._values for name in operator.random_options)
-    lines += [f"{'with torch.no_grad(): ' * case._no_grad}result = kernel({', '.join(words)})"]
-    if not (operator.spec.in_place or case._invalid):
+    lines += [f"torch.manual_seed({case.seed})"] * any(name in case.values for name in operator.random_options)
+    lines += [f"{'with torch.no_grad(): ' * case.no_grad}result = kernel({', '.join(words)})"]
+    if not (operator.spec.in_place or case.invalid):
         lines.append("outputs = result if isinstance(result, (tuple, list)) else [result]")
-    if case._requires_grad and not case._no_grad:
-        upstream = ", ".join(_variable(slot) for slot, _ in slots({UPSTREAM: case._values[UPSTREAM]}))
+    if case.requires_grad and not case.no_grad:
+        upstream = ", ".join(_variable(slot) for slot, _ in slots({UPSTREAM: case.values[UPSTREAM]}))
         lines += [f"pairs = [(y, g) for y, g in zip(outputs, [{upstream}]) if y.requires_grad]"]
         lines += ['assert pairs, "the result has no gradient"', "torch.autograd.backward(*zip(*pairs))"]
     return lines
@@ -152,22 +152,22 @@ def _number(value: complex) -> str:
 
 def _check(case: Case, outcome: "Outcome") -> list[str]:
     """An assertion that fails for as long as the fault is there."""
-    if case._invalid:
-        return [f"raise AssertionError({f'the call should have raised: {case._invalid}'!r})"]
-    if outcome.symptom == "memory" and not case._operator.spec.in_place:
+    if case.invalid:
+        return [f"raise AssertionError({f'the call should have raised: {case.invalid}'!r})"]
+    if outcome.symptom == "memory" and not case.operator.spec.in_place:
         return [
             'assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"'
         ]
     if not outcome.wrong:
         return []
-    wrong, operator = outcome.wrong[0], case._operator
+    wrong, operator = outcome.wrong[0], case.operator
     if operator.spec.in_place:
         found = _variable(wrong.slot)
     elif wrong.slot in operator.outputs:
         found = f"outputs[{list(operator.outputs).index(wrong.slot)}]"
     else:
         found = f"{_variable(str(operator.backward.outputs[wrong.slot].like))}.grad"
-    if wrong.worst is None or case._tiling or (outcome.key and outcome.key.case._values is not case._values):
+    if wrong.worst is None or case.tiling or (outcome.key and outcome.key.case.values is not case.values):
         return [f"print({found})", f"assert {found} is not None", f"# {printable(wrong.text)}"]
     lines = ["", f"seen, truth, bound = {found}[{wrong.worst}].item(), {_number(wrong.truth)}, {wrong.bound!r}"]
     test = "seen != seen" if cmath.isnan(wrong.truth) else "seen == truth or abs(seen - truth) <= bound"

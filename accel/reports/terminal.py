@@ -51,20 +51,20 @@ def say(console: Console, text: str, style: str = "") -> None:
 def show(report: Report, console: Console) -> None:
     for finding in (*report.known, *report.warnings, *report.findings):
         title, _, rest = str(finding).partition("\n")
-        say(console, title, _COLOURS[finding._level])
+        say(console, title, _COLOURS[finding.level])
         say(console, f"{rest}\n")
-        if report._has_list and finding._level == "fail" and finding._entry:
-            say(console, f"To accept it, add this to the list, with a reason:\n{finding._entry.as_toml()}\n")
-    if report._cells:
+        if report.has_list and finding.level == "fail" and finding.entry:
+            say(console, f"To accept it, add this to the list, with a reason:\n{finding.entry.as_toml()}\n")
+    if report.cells:
         show_table(console, _table(report))
-    if any(cell.status == "pass" for cell in report._cells):
+    if any(cell.status == "pass" for cell in report.cells):
         say(console, USAGE)
     say(console, "")
     for line in remarks(report):
         say(console, printable(line))
     for line in report.stale:
         say(console, f"STALE  {line}", "yellow")
-    say(console, last_line(report), _COLOURS[report._status])
+    say(console, last_line(report), _COLOURS[report.status])
 
 
 def show_table(console: Console, content: Table) -> None:
@@ -78,9 +78,9 @@ def table(*headings: str) -> Table:
 
 
 def _table(report: Report) -> Table:
-    dtypes = report._dtypes
+    dtypes = report.dtypes
     result = table("operator", "backend", "device", *dtypes)
-    for names, cells in report._rows.items():
+    for names, cells in report.rows.items():
         entries = [
             Text("\n").join(_entry(cell) for cell in cells if cell.dtype == dtype) or Text("–") for dtype in dtypes
         ]

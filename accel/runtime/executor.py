@@ -52,7 +52,7 @@ class Executor:
         response, case = Response(), request.case
         try:
             with watching_interpreter(response.interpretation, on_interpreting):
-                for earlier in case._earlier:
+                for earlier in case.earlier:
                     with contextlib.suppress(Exception):  # only the last call is on trial
                         for poison in request.poisons:
                             self._call(earlier, poison, request.saved, Response())
@@ -76,31 +76,31 @@ class Executor:
         return True
 
     def _call(self, case: Case, poison: Poison, saved: Mapping[str, Array], response: Response) -> None:
-        operator, fresh = case._operator, self._fresh
+        operator, fresh = case.operator, self._fresh
         fresh.poison, fresh.guards = poison.fresh, []
         operands = self._load(case, poison.guards)
-        values = map_slots(case._values, lambda slot, _: operands[slot].tensor)
-        for name in case._requires_grad:
+        values = map_slots(case.values, lambda slot, _: operands[slot].tensor)
+        for name in case.requires_grad:
             values[name].requires_grad_()
-        arguments = operator.bind(*case._split(values)) | {
+        arguments = operator.bind(*case.split(values)) | {
             name: from_numpy(x).to(self.device) for name, x in saved.items()
         }
-        if any(name in case._values for name in operator.random_options):
-            torch.manual_seed(case._seed)
-        with torch.set_grad_enabled(not case._no_grad), self._watching_torch():
+        if any(name in case.values for name in operator.random_options):
+            torch.manual_seed(case.seed)
+        with torch.set_grad_enabled(not case.no_grad), self._watching_torch():
             arguments |= {
-                name: _Entering.apply(values[name]) for name in self.setup.clobbers if name in case._requires_grad
+                name: _Entering.apply(values[name]) for name in self.setup.clobbers if name in case.requires_grad
             }
             synchronize(self.device)
             with _poisoning(fresh, case):
                 result = self.setup.convention.call(self.function, operator, arguments)
-            if case._invalid:
+            if case.invalid:
                 synchronize(self.device)
                 response.results.append({})
                 return
             outputs = self._outputs(case, result, values)
             results = self._read(case, outputs)
-            if case._requires_grad and not case._no_grad:
+            if case.requires_grad and not case.no_grad:
                 try:
                     with _poisoning(fresh, case):
                         gradients = self._gradients(case, outputs, values)
@@ -119,33 +119,33 @@ class Executor:
     def _load(self, case: Case, poison: float) -> dict[str, Guarded]:
         """Within a request, an operand keeps its address for as long as it keeps its shape and strides."""
         operands = {}
-        for slot, array in slots(case._values):
-            if slot in case._same[1:]:
+        for slot, array in slots(case.values):
+            if slot in case.same[1:]:
                 continue
-            view, tiling = case._view(slot, array.shape), case._tiling
-            key = (slot, array.shape, array.dtype, view, case._offset)
+            view, tiling = case.view(slot, array.shape), case.tiling
+            key = (slot, array.shape, array.dtype, view, case.offset)
             if key not in self._operands:
                 times = tiling.times if tiling and owner(slot) in tiling.operands else 1
-                self._operands[key] = Guarded(array, view, self.device, offset=case._offset, times=times)
+                self._operands[key] = Guarded(array, view, self.device, offset=case.offset, times=times)
             operands[slot] = self._operands[key]
             operands[slot].load(array, poison)
-        return case._aliased(operands)
+        return case.aliased(operands)
 
     def _outputs(self, case: Case, result: Any, values: Mapping[str, Any]) -> dict[str, Any]:
-        if in_place := case._operator.spec.in_place:
+        if in_place := case.operator.spec.in_place:
             return dict(slots({name: values[name] for name in in_place}))
         try:
-            return flatten(case._operator, tuple(result) if isinstance(result, list) else result)
+            return flatten(case.operator, tuple(result) if isinstance(result, list) else result)
         except InvalidInput as error:
             raise _Found(Problem("bad result", str(error).rstrip("."))) from None
 
     def _gradients(self, case: Case, outputs: Mapping[str, Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
-        operator, upstream = case._operator, values[UPSTREAM]
+        operator, upstream = case.operator, values[UPSTREAM]
         pairs = zip(operator.upstream, upstream if isinstance(upstream, list) else [upstream])
         usable = [(outputs[name], g) for name, g in pairs if name in outputs and outputs[name].requires_grad]
         if usable := [(output, g) for output, g in usable if output.shape == g.shape]:
             torch.autograd.backward(*zip(*usable))
-        names = [name for name in case._requires_grad if name not in case._same[1:] and values[name].grad is not None]
+        names = [name for name in case.requires_grad if name not in case.same[1:] and values[name].grad is not None]
         return {str(operator.spec.operands[name].gradient): values[name].grad for name in names}
 
     def _read(self, case: Case, tensors: Mapping[str, Any]) -> list[dict[str, Array]]:
@@ -154,9 +154,9 @@ class Executor:
         for slot, tensor in tensors.items():
             if wrong := self._why_not_plain(tensor):
                 raise _Found(Problem("bad result", f"{slot} {wrong}"))
-        if case._tiling is None:
+        if case.tiling is None:
             return [{slot: to_numpy(tensor) for slot, tensor in tensors.items()}]
-        times, low, high = case._tiling.times, {}, {}
+        times, low, high = case.tiling.times, {}, {}
         for slot, tensor in tensors.items():
             repeats = (
                 tensor.detach().unflatten(0, (times, -1)) if tensor.ndim and len(tensor) % times == 0 else tensor[None]
@@ -192,7 +192,7 @@ def _by_parts(extreme: Callable[[Tensor, int], Tensor], repeats: Tensor) -> Tens
 
 
 def _poisoning(fresh: FreshMemory, case: Case) -> Any:
-    return contextlib.nullcontext() if case._tiling else fresh.active()
+    return contextlib.nullcontext() if case.tiling else fresh.active()
 
 
 def _in_backward(problem: Problem) -> Problem:

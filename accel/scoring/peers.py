@@ -74,16 +74,16 @@ def _exceeds_twice(ours: Array, yardstick: Array, error: Callable[[Array], Array
 
 
 def _eager_results(case: Case) -> Mapping[str, Array]:
-    operator = case._operator.forward
-    if any(name in case._values for name in operator.random_options):
+    operator = case.operator.forward
+    if any(name in case.values for name in operator.random_options):
         return {}
-    if case._operator.is_backward:
+    if case.operator.is_backward:
         floats = [
-            name for name in operator.spec.differentiable if name in case._values and case._values[name].dtype != bool
+            name for name in operator.spec.differentiable if name in case.values and case.values[name].dtype != bool
         ]
-        case = replace(case, op=operator.name, _requires_grad=tuple(floats), _no_grad=False, _same=())
+        case = replace(case, op=operator.name, requires_grad=tuple(floats), no_grad=False, same=())
     executor = Executor(EAGER[operator.name], Setup(Convention(operator.kernel_options), "cpu"))
-    results = executor.run(Request(replace(case, _earlier=()), NO_POISON)).results
+    results = executor.run(Request(replace(case, earlier=()), NO_POISON)).results
     return results[0] if results else {}
 
 

@@ -76,7 +76,7 @@ def mark(name: str, device: str, settings: Settings) -> Mark:
     with tempfile.TemporaryDirectory() as folder:
         settings = replace(settings, folder=Path(folder), environment=interpreted, is_fresh_import=True)
         report = run_campaign(placed, settings, watch=watch)
-    found = report.findings + [each for each in report.warnings if _WARNED_ONLY & set(entry.causes) & set(each._tags)]
+    found = report.findings + [each for each in report.warnings if _WARNED_ONLY & set(entry.causes) & set(each.tags)]
     on_randn: set[str] = set()
     examiner = Examiner(kernel, make_runner(kernel, device, settings), settings.timeout)
     try:
@@ -91,14 +91,14 @@ def mark(name: str, device: str, settings: Settings) -> Mark:
         name,
         entry.kind,
         settings.seed,
-        sum(cell.passed + cell.failed + cell.inconclusive for cell in report._cells),
+        sum(cell.passed + cell.failed + cell.inconclusive for cell in report.cells),
         frozenset(rejected | ({OURS} if found or not report.ok else set())),
         frozenset(on_randn),
-        any(set(entry.causes) & set(each._tags) for each in found),
+        any(set(entry.causes) & set(each.tags) for each in found),
         tuple(map(_summary, found)),
-        max(cell.usage for cell in report._cells),
-        max(cell.spread or 0.0 for cell in report._cells),
-        report._seconds,
+        max(cell.usage for cell in report.cells),
+        max(cell.spread or 0.0 for cell in report.cells),
+        report.seconds,
     )
 
 

@@ -43,7 +43,7 @@ class KernelTest:
 def _remarks(report: Report) -> Properties:
     warnings = [f"{each.op} · {each.kernel} · {each.dtypes[0]}: {each.summary}" for each in report.warnings]
     # Each dtype is an item of its own.
-    skipped = [each for cell in report._cells for each in (*cell.left_out, *cell.untested) if each not in FLOATING]
+    skipped = [each for cell in report.cells for each in (*cell.left_out, *cell.untested) if each not in FLOATING]
     kinds = {
         "untested": skipped,
         "warning": warnings,
@@ -55,7 +55,7 @@ def _remarks(report: Report) -> Properties:
 
 def _conclude(report: Report) -> None:
     __tracebackhide__ = True
-    (cell,) = report._cells
+    (cell,) = report.cells
     if not report.ok and not report.findings and (excuse := next(filter(cell.untested.get, _NEED_A_GPU), None)):
         pytest.skip(f"untested: {excuse}")
     if not report.ok and not report.findings and cell.refused and not cell.thin:
@@ -63,5 +63,5 @@ def _conclude(report: Report) -> None:
     if not report.ok:
         pytest.fail(str(report), pytrace=False)
     print(report)
-    if reasons := dict.fromkeys(str(each.reason) for each in report.known if each._is_error):
+    if reasons := dict.fromkeys(str(each.reason) for each in report.known if each.is_error):
         pytest.xfail(printable("; ".join(reasons)))

@@ -60,14 +60,14 @@ def _is_own(about: About, kernel: Kernel) -> bool:
 
 def _is_within(case: Case, kernel: Kernel) -> bool:
     """Declaring a limit is one way to mend a failure. Invalid calls are left to the run, which makes them all."""
-    if case._invalid or case._operator is not kernel.operator:
+    if case.invalid or case.operator is not kernel.operator:
         return False
-    call, layouts = inspect_call(case._operator, case._arguments), {}
-    for slot, x in slots(case._values):
-        view = case._view(slot, x.shape)
+    call, layouts = inspect_call(case.operator, case.arguments), {}
+    for slot, x in slots(case.values):
+        view = case.view(slot, x.shape)
         layouts[slot] = classify(x.shape, view.strides, view.offset * x.itemsize, x.itemsize)
         layouts[slot] |= {"broadcast"} if any(slot in each.stretched for each in call.readings) else set()
-    needs_grad = bool(case._requires_grad) and not case._no_grad
+    needs_grad = bool(case.requires_grad) and not case.no_grad
     return call.facts["dtype"] in kernel.dtypes and not kernel.limits.reasons(call, layouts, needs_grad)
 
 
@@ -88,5 +88,5 @@ def _finding(kernel: Kernel, device: str, outcome: Outcome, path: Path, about: A
         path=path,
         replay=shlex.join(["accel", "replay", str(path), kernel.target or "TARGET"]),
         script="",
-        _entry=Entry(op=op, kernel=kernel.name, causes=tuple(about.get("causes") or ()), reason=""),
+        entry=Entry(op=op, kernel=kernel.name, causes=tuple(about.get("causes") or ()), reason=""),
     )

@@ -53,14 +53,14 @@ def check_memory(needed: int, what: str) -> None:
 
 def check_case(case: Case, device: str, name: str) -> None:
     """A small file can ask for a great deal: an outer product, long attention, or operands repeated many times."""
-    for each in (*case._earlier, case):
+    for each in (*case.earlier, case):
         needed = 0
-        if each._tiling and device.startswith("cpu"):
-            tiled = (array.nbytes for slot, array in slots(each._values) if owner(slot) in each._tiling.operands)
-            needed = 2 * sum(tiled) * each._tiling.times  # with its result
-        if not each._invalid:
-            facts = inspect_call(each._operator, each._arguments).facts
-            if work(each._operator.spec, facts) > LARGEST_COST:
+        if each.tiling and device.startswith("cpu"):
+            tiled = (array.nbytes for slot, array in slots(each.values) if owner(slot) in each.tiling.operands)
+            needed = 2 * sum(tiled) * each.tiling.times  # with its result
+        if not each.invalid:
+            facts = inspect_call(each.operator, each.arguments).facts
+            if work(each.operator.spec, facts) > LARGEST_COST:
                 raise InvalidInput(f"{name} has more than the {LARGEST_COST:,} numbers that the oracle takes on.")
-            needed += footprint(each._operator, facts)
+            needed += footprint(each.operator, facts)
         check_memory(needed, name)

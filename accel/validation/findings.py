@@ -68,9 +68,9 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell], carried: Sequenc
     causes = [cause.text for cause in fault.causes if cause.text]
     notes = [fault.note] if fault.note else []
     if shown.symptom == "accepted":
-        others = list(
-            dict.fromkeys(each.outcome.case._invalid for each in failures if each.space is fault.first.space)
-        )[1:]
+        others = list(dict.fromkeys(each.outcome.case.invalid for each in failures if each.space is fault.first.space))[
+            1:
+        ]
         notes += [f"also accepted: {each}" for each in others[:_MOST_LISTED]]
     advice = sorted((cause.advice for cause in fault.causes if cause.advice), key=lambda each: each == "grad=False")
     if clean := [
@@ -101,8 +101,8 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell], carried: Sequenc
         path=path,
         replay=shlex.join(["accel", "replay", str(path)]) + " TARGET" * (kernel.target is None),
         script=script,
-        _tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
-        _heat_map=fault.heat_map,
-        _entry=entry,
-        _unsaved=trouble,
+        tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
+        heat_map=fault.heat_map,
+        entry=entry,
+        unsaved=trouble,
     )

@@ -88,13 +88,11 @@ class KernelRun:
         for fault in faults:
             finding = write_up(fault, self.archive, self.cells, self.examiner.runner.carried)
             is_error = finding.symptom != "unsteady" and (finding.suite != "extreme" or self.settings.strict)
-            report._add(
-                replace(finding, _is_error=is_error, reason=ledger.reason_for(finding, self.kernel)), self.cells
-            )
-        if not report._interrupted:
+            report.add(replace(finding, is_error=is_error, reason=ledger.reason_for(finding, self.kernel)), self.cells)
+        if not report.interrupted:
             ledger.cover(self.kernel, self.cells, self.settings.suites)
         self.archive.tidy()
         for cell, space in zip(self.cells, self.spaces):
             cell.held = held_options(space)
             cell.left_out = [*left_out(space, self.kernel.dtypes, self.device, self.settings.suites), *self.caveats]
-        report._cells += self.cells
+        report.cells += self.cells

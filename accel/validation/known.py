@@ -40,7 +40,7 @@ def entry_for(fault: Fault, kernel: Kernel, device: str, dtypes: tuple[str, ...]
 def _causes(fault: Fault) -> tuple[str, ...]:
     """The identities by which faults are told apart, and what else distinguishes those that have none."""
     causes = {each.tag if each.identity == "allowance" else each.identity for each in fault.causes if each.identity}
-    shown, operator = fault.shown, fault.shown.case._operator
+    shown, operator = fault.shown, fault.shown.case.operator
     if shown.symptom == "wrong" and shown.wrong:
         if shown.wrong[0].worst is None and math.isinf(shown.wrong[0].usage):
             causes.add("form")
@@ -112,7 +112,7 @@ class Ledger:
 
 
 def _matches(entry: Entry, finding: Finding) -> bool:
-    causes = finding._entry and finding._entry.causes
+    causes = finding.entry and finding.entry.causes
     return (
         entry.suite in (None, finding.suite)
         and (entry.symptom in (None, finding.symptom) or _is_missing_backward(entry, finding))

@@ -37,7 +37,7 @@ def replay(
         if not isinstance(target := about.get("target"), str):
             raise InvalidInput(f"{path} does not say where its kernel is. Give it as TARGET, for example file.py:name.")
         announce(f"loading and running {target}, which the case names")
-    limits = parse_limits(case._operator, allow=[*about.get("allow", ()), *allow], clobbers=about.get("clobbers", ()))
+    limits = parse_limits(case.operator, allow=[*about.get("allow", ()), *allow], clobbers=about.get("clobbers", ()))
     kernel = _kernel(target, case, limits)
     runner = make_runner(kernel, place, replace(settings, forbid_torch=bool(about.get("forbid_torch"))))
     try:
@@ -49,12 +49,12 @@ def replay(
 def _kernel(target: str, case: Case, limits: Limits) -> Kernel:
     found, label = find(target)
     if callable(found):
-        return replace(make_kernel(found, case._operator, limits, label), target=target)
-    kernels = [kernel.narrowed(limits) for kernel in found if kernel.operator is case._operator]
+        return replace(make_kernel(found, case.operator, limits, label), target=target)
+    kernels = [kernel.narrowed(limits) for kernel in found if kernel.operator is case.operator]
     if not kernels:
         raise InvalidInput(f"{target} has no kernel for {case.op}.")
     return min(kernels, key=lambda kernel: len(_objections(kernel, case)))
 
 
 def _objections(kernel: Kernel, case: Case) -> list[Any]:
-    return [] if case._invalid else kernel.limits.reasons(inspect_call(case._operator, case._arguments), {}, False)
+    return [] if case.invalid else kernel.limits.reasons(inspect_call(case.operator, case.arguments), {}, False)

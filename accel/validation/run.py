@@ -59,7 +59,7 @@ def run_campaign(
     cluster: Cluster | None = None,
 ) -> Report:
     """Validate each kernel on its device. `watch` is shown the outcome of every planned case, and rules out jobs."""
-    report = Report(settings.seed, settings.suites, settings.strict, _has_list=settings.known is not None)
+    report = Report(settings.seed, settings.suites, settings.strict, has_list=settings.known is not None)
     started, runs = time.monotonic(), []
     try:
         if settings.isolate and not cluster:
@@ -75,16 +75,16 @@ def run_campaign(
                 for device in dict.fromkeys(run.device for run in runs):
                     _run_on_device([run for run in runs if run.device == device], counter, watch)
     except KeyboardInterrupt:
-        report._interrupted = True
+        report.interrupted = True
         raise Interrupted(report) from None
     finally:
         ledger = Ledger(settings.known)
         for run in runs:
             run.examiner.runner.stop()
-            if run.has_begun or not report._interrupted:
+            if run.has_begun or not report.interrupted:
                 run.report(report, ledger)
         report.stale = ledger.stale()
-        report._seconds = time.monotonic() - started
+        report.seconds = time.monotonic() - started
     return report
 
 

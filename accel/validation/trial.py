@@ -43,7 +43,7 @@ class Outcome:
 
     @property
     def wrong(self) -> list[Judgement]:
-        return [each for each in self.verdict._outputs if each.status == "fail"]
+        return [each for each in self.verdict.outputs if each.status == "fail"]
 
     @property
     def wrong_names(self) -> frozenset[str]:
@@ -100,40 +100,40 @@ class Examiner:
                 break
             later = next_step(outcome.case, dict(outcome.results))
             # The earlier steps were just made in this worker, so they are not made again.
-            step = replace(self.examine(replace(later, _earlier=()), poisons), case=later)
+            step = replace(self.examine(replace(later, earlier=()), poisons), case=later)
             outcome = (
                 step
                 if step.status == "fail"
-                else replace(step, verdict=Verdict(outcome.verdict._outputs + step.verdict._outputs))
+                else replace(step, verdict=Verdict(outcome.verdict.outputs + step.verdict.outputs))
             )
         if outcome.is_too_slow and space in self.passing and cost(space, recipe) <= cost(space, self.passing[space]):
             return Outcome("fail", case, "timeout", "no result, though a case as large had one in good time")
-        if outcome.status == "pass" and not case._invalid and all(recipe[axis] for axis in space.free_axes):
+        if outcome.status == "pass" and not case.invalid and all(recipe[axis] for axis in space.free_axes):
             self.passing.setdefault(space, recipe)
         return outcome
 
     def examine(self, case: Case, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome:
         try:
-            learned = {} if case._invalid else self._probe(case)
+            learned = {} if case.invalid else self._probe(case)
         except Untestable as error:
             return Outcome("untested", case, text=str(error))
         except Wrong as error:
             return Outcome("fail", case, "wrong", str(error))
         except _ProbeFailed as failed:
             return self._failed(case, failed.args[0], failed.args[1])
-        saved = {} if case._invalid else saved_outputs(case, self.runner.setup.convention.saved)
-        self._send(Request(case, poisons[: 1 if _is_huge(case) or case._invalid else None], saved))
+        saved = {} if case.invalid else saved_outputs(case, self.runner.setup.convention.saved)
+        self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved))
         whole: Any = [(case, lambda results: results)]
-        parts = [] if case._invalid else whole if learned else list(parts_to_judge(case))
+        parts = [] if case.invalid else whole if learned else list(parts_to_judge(case))
         keys = [(AnswerKey(part, learned), select) for part, select in parts]
-        for key, _ in [] if case._operator.spec.learned or self._was_refused else keys:
+        for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
             key.truths(self.allow)
         response = self._receive()
         self._was_refused = response.problem is not None and response.problem.symptom == "refusal"
         if response.problem:
             return self._failed(case, response.problem, response.interpretation)
-        if case._invalid:
-            return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case._invalid}", "invalid")
+        if case.invalid:
+            return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case.invalid}", "invalid")
         if response.backward_problem:
             keys = [(key.forward_only(), select) for key, select in keys]
         outcomes = [self._judged(case, key, [select(each) for each in response.results]) for key, select in keys]
@@ -159,11 +159,11 @@ class Examiner:
     def _failed(self, case: Case, problem: Problem, interpretation: Interpretation) -> Outcome:
         if problem.symptom == "timeout" and interpretation.ran:
             return Outcome("untested", case, text=TOO_SLOW, is_too_slow=True)
-        if case._invalid and problem.symptom in ("exception", "refusal"):
+        if case.invalid and problem.symptom in ("exception", "refusal"):
             return Outcome("pass", case)
-        if case._invalid:
+        if case.invalid:
             return Outcome(
-                "fail", case, "accepted", f"{problem.text}, on a call that should raise: {case._invalid}", "invalid"
+                "fail", case, "accepted", f"{problem.text}, on a call that should raise: {case.invalid}", "invalid"
             )
         if problem.symptom == "out of memory" and _is_huge(case):
             return Outcome("untested", case, text="huge cases that do not fit in the device's memory")
@@ -180,7 +180,7 @@ class Examiner:
         if outcome.status == "fail":
             outcome.text = outcome.wrong[0].text
             outcome.symptom = NO_GRADIENT if outcome.text.startswith(NO_GRADIENT) else "wrong"
-        elif len(distinct) > 1 and not case._tiling:
+        elif len(distinct) > 1 and not case.tiling:
             outcome.unsteady = self._unsteadiness(key, *distinct[:2])
         return outcome
 
@@ -197,15 +197,15 @@ class Examiner:
 
     def _probe(self, case: Case) -> dict[str, Any]:
         """What the oracle has to learn from the kernel, such as a dropout mask."""
-        operator = case._operator
+        operator = case.operator
         probe = operator.function("probe")
-        if probe is None or not any(name in case._values for name in operator.random_options):
+        if probe is None or not any(name in case.values for name in operator.random_options):
             return {}
         if operator.is_backward:
             raise Untestable(f"{', '.join(operator.random_options)} in a backward kernel alone")
 
         def call(changes: Mapping[str, Array]) -> Array:
-            self._send(Request(replace(case, _values={**case._values, **changes}, _earlier=()), BOTH_POISONS[:1]))
+            self._send(Request(replace(case, values={**case.values, **changes}, earlier=()), BOTH_POISONS[:1]))
             response = self._receive()
             output = None if response.problem else response.results[0].get(next(iter(operator.outputs)))
             if output is None:
@@ -214,7 +214,7 @@ class Examiner:
             return output
 
         try:
-            return probe(Probe(case._arguments, call))  # type: ignore[no-any-return]
+            return probe(Probe(case.arguments, call))  # type: ignore[no-any-return]
         except ValueError as error:  # numpy's word for shapes that do not fit
             raise Wrong(f"the output does not have the shape that the call asks for ({error})") from None
 
@@ -238,8 +238,8 @@ def _without_interpreters_faults(outcome: Outcome, interpretation: Interpretatio
 
 
 def _is_huge(case: Case) -> bool:
-    spans = (case._view(slot, array.shape).span(array.shape) for slot, array in slots(case._values))
-    return case._tiling is not None or max(spans, default=0) > _LARGEST_REPEATED
+    spans = (case.view(slot, array.shape).span(array.shape) for slot, array in slots(case.values))
+    return case.tiling is not None or max(spans, default=0) > _LARGEST_REPEATED
 
 
 def _differences(first: Mapping[str, Array], second: Mapping[str, Array]) -> list[str]:

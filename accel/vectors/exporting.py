@@ -84,8 +84,8 @@ def _planned(spaces: Sequence[Space], settings: Settings) -> Iterator[tuple[Spac
 
 
 def _write(folder: Path, name: str, planned: Planned, case: Case, allow: frozenset[str]) -> dict[str, Any]:
-    if case._no_grad:
-        case = replace(case, _requires_grad=(), _no_grad=False)
+    if case.no_grad:
+        case = replace(case, requires_grad=(), no_grad=False)
     key = AnswerKey(case)
     truths = key.truths(allow)
     expected = {

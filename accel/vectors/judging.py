@@ -50,9 +50,9 @@ def _rule(vector: Vector, key: AnswerKey, path: Path, allow: frozenset[str], str
         return Ruling(vector.name, key.case, "fail", (str(error),))
     verdict = key.judge(results, allow)
     if verdict.status != "fail":
-        is_evidence = verdict._is_evidence(in_place=bool(key.operator.spec.in_place))
+        is_evidence = verdict.is_evidence(in_place=bool(key.operator.spec.in_place))
         return Ruling(vector.name, key.case, verdict.status, (), verdict.usage, is_evidence)
-    lines = [each.text for each in verdict._outputs if each.status == "fail"]
+    lines = [each.text for each in verdict.outputs if each.status == "fail"]
     if cure := curing_allowance(lambda more: key.judge(results, more), allow):
         lines.append(allowance_note(cure))
     return Ruling(vector.name, key.case, "warn" if vector.suite == "extreme" and not strict else "fail", tuple(lines))

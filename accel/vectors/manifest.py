@@ -41,8 +41,8 @@ def describe(name: str, planned: Planned, key: AnswerKey, truths: Mapping[str, T
     """A vector's entry: everything that a program needs to make the call, with no default left to know."""
     case = key.case
     inputs = {
-        slot: {"dtype": name_of(x.dtype), "shape": x.shape, **case._view(slot, x.shape)._asdict()}
-        for slot, x in slots(case._values)
+        slot: {"dtype": name_of(x.dtype), "shape": x.shape, **case.view(slot, x.shape)._asdict()}
+        for slot, x in slots(case.values)
     }
     return {
         "name": name,
@@ -51,8 +51,8 @@ def describe(name: str, planned: Planned, key: AnswerKey, truths: Mapping[str, T
         "suite": planned.suite,
         "purpose": planned.purpose,
         "inputs": inputs,
-        "same_tensor": case._same,
-        "options": {each: value for each, value in case._arguments.items() if each in case._operator.spec.options},
+        "same_tensor": case.same,
+        "options": {each: value for each, value in case.arguments.items() if each in case.operator.spec.options},
         "outputs": {slot: {"dtype": key.dtypes[slot], "shape": truth.value.shape} for slot, truth in truths.items()},
     }
 

@@ -26,14 +26,14 @@ class Summary:
 
     def add(self, ruling: Ruling) -> None:
         case = ruling.case
-        first = case._operator.spec.first
-        row = (case.op, next((str(x.dtype) for _, x in slots({first: case._values[first]})), ""))
+        first = case.operator.spec.first
+        row = (case.op, next((str(x.dtype) for _, x in slots({first: case.values[first]})), ""))
         self.counts[row][ruling.status] += 1
         self.usage[row] = max(self.usage[row], ruling.usage)
         if ruling.is_evidence:
             self.judged.add(case.op)
         if ruling.lines and self.counts[row][ruling.status] <= _MOST_SHOWN:
-            self.shown.append([f"{ruling.status.upper()}  {ruling.name}", *ruling.lines, f"case: {case._describe()}"])
+            self.shown.append([f"{ruling.status.upper()}  {ruling.name}", *ruling.lines, f"case: {case.describe()}"])
 
     @property
     def status(self) -> str:

@@ -41,11 +41,11 @@ def build(space: Space, recipe: Recipe) -> Case | None:
         recipe["grad"] == NO_GRAD,
         recipe["seed"],
         recipe["offset"],
-        _earlier=tuple(filter(None, (_earlier_call(space, recipe, change) for change in recipe["earlier"]))),
+        earlier=tuple(filter(None, (_earlier_call(space, recipe, change) for change in recipe["earlier"]))),
     )
-    if UPSTREAM in values and not (space.operator.is_backward or case._requires_grad):
-        case = replace(case, _values={name: value for name, value in case._values.items() if name != UPSTREAM})
-        case = replace(case, _views={slot: view for slot, view in case._views.items() if owner(slot) != UPSTREAM})
+    if UPSTREAM in values and not (space.operator.is_backward or case.requires_grad):
+        case = replace(case, values={name: value for name, value in case.values.items() if name != UPSTREAM})
+        case = replace(case, views={slot: view for slot, view in case.views.items() if owner(slot) != UPSTREAM})
     if recipe["invalid"]:
         return invalidated(case, *recipe["invalid"])
     return enlarged(case, *recipe["huge"]) if recipe["huge"] else case
@@ -62,11 +62,11 @@ def _earlier_call(space: Space, recipe: Recipe, change: Recipe) -> Case | None:
 
 def next_step(case: Case, results: dict[str, Array]) -> Case:
     """The call that follows one in place: it starts from the state that the kernel left."""
-    values = map_slots(case._values, lambda slot, array: results.get(slot, array))
-    advance = case._operator.function("advance")
+    values = map_slots(case.values, lambda slot, array: results.get(slot, array))
+    advance = case.operator.function("advance")
     assert advance is not None
-    advance(values, np.random.default_rng([case._seed, len(case._earlier)]))
-    return replace(case, _values=values, _earlier=(*case._earlier, replace(case, _earlier=())))
+    advance(values, np.random.default_rng([case.seed, len(case.earlier)]))
+    return replace(case, values=values, earlier=(*case.earlier, replace(case, earlier=())))
 
 
 def _draft(space: Space, recipe: Recipe) -> Draft:

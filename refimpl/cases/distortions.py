@@ -19,7 +19,7 @@ def invalidated(case: Case, kind: str, name: str, detail: Any = None) -> Case | 
 
     A recipe that breaks a constraint is invalid already.
     """
-    values = dict(case._values)
+    values = dict(case.values)
     if kind == "size":
         array = values[name][0] if isinstance(values[name], list) else values[name]
         if array.ndim < -detail or array.shape[detail] < 2:
@@ -28,27 +28,25 @@ def invalidated(case: Case, kind: str, name: str, detail: Any = None) -> Case | 
         values[name] = [longer, *values[name][1:]] if isinstance(values[name], list) else longer
     elif kind == "option":
         values[name] = detail
-    views = {slot: view for slot, view in case._views.items() if owner(slot) != name}
-    changed = replace(case, _values=values, _views=views)
+    views = {slot: view for slot, view in case.views.items() if owner(slot) != name}
+    changed = replace(case, values=values, views=views)
     try:
-        inspect_call(changed._operator, changed._arguments)
+        inspect_call(changed.operator, changed.arguments)
     except InvalidInput as error:
-        return replace(changed, _invalid=str(error).partition(": ")[2].rstrip("."))
+        return replace(changed, invalid=str(error).partition(": ")[2].rstrip("."))
     return None
 
 
 def enlarged(case: Case, kind: str, reach: int, name: str | None = None, dimension: int = 0) -> Case | None:
     """The case with offsets past `reach`: by repeating its operands, or by one huge stride in one of them."""
-    operator, arrays = case._operator, dict(slots(case._values))
+    operator, arrays = case.operator, dict(slots(case.values))
     if kind == "repeated":
         along = operator.spec.huge["along"]
-        shapes = {each: operand.shape for each, operand in operator.operands.items() if each in case._values}
+        shapes = {each: operand.shape for each, operand in operator.operands.items() if each in case.values}
         names = tuple(each for each, shape in shapes.items() if along in (shape.star, *map(str, shape.terms[:1])))
         smallest = min(array.size for slot, array in arrays.items() if owner(slot) in names)
-        gradients = tuple(each for each in case._requires_grad if each in names)
-        return (
-            replace(case, _tiling=Tiling(names, reach // smallest + 2), _requires_grad=gradients) if smallest else None
-        )
+        gradients = tuple(each for each in case.requires_grad if each in names)
+        return replace(case, tiling=Tiling(names, reach // smallest + 2), requires_grad=gradients) if smallest else None
     slot = next((slot for slot in arrays if owner(slot) == name), None)
     if slot is None or dimension >= arrays[slot].ndim - 1 or arrays[slot].shape[dimension] < 4:
         return None
@@ -56,4 +54,4 @@ def enlarged(case: Case, kind: str, reach: int, name: str | None = None, dimensi
     # Each stride fits in 32 bits, so a kernel is handed it as such, but its product with the last index does not.
     strides = list(dense_strides([1 if i == dimension else size for i, size in enumerate(shape)]))
     strides[dimension] = (reach // (shape[dimension] - 1) // _STRIDE_MULTIPLE + 1) * _STRIDE_MULTIPLE
-    return replace(case, _views={**case._views, slot: View(tuple(strides))})
+    return replace(case, views={**case.views, slot: View(tuple(strides))})

@@ -25,75 +25,75 @@ class Case:
     """Call a kernel, or the oracle, with `*case.args, **case.kwargs`. `accel.tensors` makes tensors of them."""
 
     op: str
-    _values: Mapping[str, Any]  # dense arrays and options, by name; also the upstream gradient, if there is one
-    _views: Mapping[str, View] = field(default_factory=dict)  # by slot, for those that are not contiguous
-    _same: tuple[str, ...] = ()  # operands that are one tensor
-    _requires_grad: tuple[str, ...] = ()
-    _no_grad: bool = False
-    _seed: int = 0  # for the kernel's own random numbers
-    _offset: bool = True  # whether a guard zone precedes each operand, which gives it a storage offset
-    _tiling: Tiling | None = None
-    _invalid: str | None = None  # why the call should raise
-    _earlier: tuple["Case", ...] = ()  # calls to make first, in the same process
+    values: Mapping[str, Any]  # dense arrays and options, by name; also the upstream gradient, if there is one
+    views: Mapping[str, View] = field(default_factory=dict)  # by slot, for those that are not contiguous
+    same: tuple[str, ...] = ()  # operands that are one tensor
+    requires_grad: tuple[str, ...] = ()
+    no_grad: bool = False
+    seed: int = 0  # for the kernel's own random numbers
+    offset: bool = True  # whether a guard zone precedes each operand, which gives it a storage offset
+    tiling: Tiling | None = None
+    invalid: str | None = None  # why the call should raise
+    earlier: tuple["Case", ...] = ()  # calls to make first, in the same process
 
     @property
     def args(self) -> tuple[Any, ...]:
         """The required arguments: numpy arrays with the case's strides."""
-        return self._split(self._strided)[0]
+        return self.split(self._strided)[0]
 
     @property
     def kwargs(self) -> dict[str, Any]:
         """The options that the case sets."""
-        return self._split(self._strided)[1]
+        return self.split(self._strided)[1]
 
     @property
-    def _operator(self) -> Operator:
+    def operator(self) -> Operator:
         return find_operator(self.op)
 
     @property
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         """Every argument of the operator, defaults filled in."""
-        return self._operator.bind(*self._split(self._values))
+        return self.operator.bind(*self.split(self.values))
 
-    def _split(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        operator = self._operator
+    def split(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        operator = self.operator
         options = {name: values[name] for name in operator.defaults if name in values}
         return tuple(values[name] for name in operator.required), options
 
-    def _view(self, slot: str, shape: tuple[int, ...]) -> View:
-        return self._views.get(slot) or View(dense_strides(shape))
+    def view(self, slot: str, shape: tuple[int, ...]) -> View:
+        return self.views.get(slot) or View(dense_strides(shape))
 
     @functools.cached_property
     def _strided(self) -> dict[str, Any]:
-        values = map_slots(self._values, lambda slot, array: _placed(array, self._view(slot, array.shape)))
-        return self._aliased(values)
+        values = map_slots(self.values, lambda slot, array: _placed(array, self.view(slot, array.shape)))
+        return self.aliased(values)
 
-    def _aliased(self, values: dict[str, Any]) -> dict[str, Any]:
+    def aliased(self, values: dict[str, Any]) -> dict[str, Any]:
         """With the operands that are one tensor made one object."""
-        return values | dict.fromkeys(self._same, values[self._same[0]]) if self._same else values
+        return values | dict.fromkeys(self.same, values[self.same[0]]) if self.same else values
 
-    def _describe(self) -> str:
+    def describe(self) -> str:
         """The call in words, leaving out what is usual."""
-        parts = [self._describe_array(slot, array) for slot, array in slots(self._values)]
+        parts = [self._describe_array(slot, array) for slot, array in slots(self.values)]
         parts = parts if len(parts) <= _MOST_DESCRIBED else [*parts[:_MOST_DESCRIBED], "…"]
-        defaults = self._operator.defaults
-        options = ((name, value) for name, value in self._values.items() if name in self._operator.spec.options)
+        defaults = self.operator.defaults
+        options = ((name, value) for name, value in self.values.items() if name in self.operator.spec.options)
         parts += [f"{name}={value!r}" for name, value in options if value != defaults.get(name, ...)]
-        parts += [" is ".join(self._same)] * bool(self._same) + ["under no_grad"] * self._no_grad
-        parts += [f"repeated {self._tiling.times:,} times along the first dimension"] if self._tiling else []
-        parts += [f"after {len(self._earlier)} earlier call{'s' * (len(self._earlier) > 1)}"] if self._earlier else []
+        parts += [" is ".join(self.same)] * bool(self.same) + ["under no_grad"] * self.no_grad
+        parts += [f"repeated {self.tiling.times:,} times along the first dimension"] if self.tiling else []
+        parts += [f"after {len(self.earlier)} earlier call{'s' * (len(self.earlier) > 1)}"] if self.earlier else []
         return "; ".join(parts)
 
     def _describe_array(self, slot: str, array: Array) -> str:
-        view, first = self._view(slot, array.shape), next(slots(self._values))[1]
+        view, first = self.view(slot, array.shape), next(slots(self.values))[1]
         words = [f"{slot} of shape {array.shape}"] + [str(array.dtype)] * (array.dtype != first.dtype)
         words += [f"strides {view.strides}"] * (view.strides != dense_strides(array.shape))
-        words += [f"offset {view.offset}"] * bool(view.offset) + ["requires grad"] * (slot in self._requires_grad)
+        words += [f"offset {view.offset}"] * bool(view.offset) + ["requires grad"] * (slot in self.requires_grad)
         return ", ".join(words)
 
     def __repr__(self) -> str:
-        dtype = next((str(array.dtype) for _, array in slots(self._values)), "")
-        return f"<Case {self.op}, {dtype}: {self._describe()}>"
+        dtype = next((str(array.dtype) for _, array in slots(self.values)), "")
+        return f"<Case {self.op}, {dtype}: {self.describe()}>"
 
 
 _MOST_DESCRIBED = 10

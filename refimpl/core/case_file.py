@@ -30,7 +30,7 @@ _DTYPES |= {"U8": "uint8", "I32": "int32", "I64": "int64"}
 def encode_case(case: Case, kernel: Mapping[str, Any]) -> bytes:
     """A case file's content. `kernel` says which kernel met the case, and how it was called."""
     tensors: dict[str, Array] = {}
-    calls = [_encode_call(each, f"earlier.{i}.", tensors) for i, each in enumerate(case._earlier)]
+    calls = [_encode_call(each, f"earlier.{i}.", tensors) for i, each in enumerate(case.earlier)]
     header = {"format": FORMAT, "call": _encode_call(case, "", tensors), "earlier": calls, "kernel": dict(kernel)}
     return bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
 
@@ -40,22 +40,22 @@ def save_case(case: Case, path: Path, kernel: Mapping[str, Any]) -> None:
 
 
 def _encode_call(case: Case, prefix: str, tensors: dict[str, Array]) -> dict[str, Any]:
-    tensors |= {prefix + slot: as_pairs(array) for slot, array in slots(case._values)}
-    named = map_slots(case._values, lambda slot, _: prefix + slot)
-    operands = {name: value for name, value in named.items() if name in case._operator.operands}
+    tensors |= {prefix + slot: as_pairs(array) for slot, array in slots(case.values)}
+    named = map_slots(case.values, lambda slot, _: prefix + slot)
+    operands = {name: value for name, value in named.items() if name in case.operator.operands}
     return {
         "op": case.op,
         "operands": operands,
-        "complex": [prefix + slot for slot, array in slots(case._values) if is_complex(array)],
+        "complex": [prefix + slot for slot, array in slots(case.values) if is_complex(array)],
         "options": {name: value for name, value in named.items() if name not in operands},
-        "views": {slot: view._asdict() for slot, view in case._views.items()},
-        "same_tensor": case._same,
-        "requires_grad": case._requires_grad,
-        "no_grad": case._no_grad,
-        "seed": case._seed,
-        "storage_offset": case._offset,
-        "tiling": case._tiling and case._tiling._asdict(),
-        "invalid": case._invalid,
+        "views": {slot: view._asdict() for slot, view in case.views.items()},
+        "same_tensor": case.same,
+        "requires_grad": case.requires_grad,
+        "no_grad": case.no_grad,
+        "seed": case.seed,
+        "storage_offset": case.offset,
+        "tiling": case.tiling and case.tiling._asdict(),
+        "invalid": case.invalid,
     }
 
 
@@ -64,7 +64,7 @@ def load_case(path: Path) -> tuple[Case, dict[str, Any]]:
     try:
         header, tensors = _read(path)
         earlier = tuple(_decode_call(each, tensors) for each in header["earlier"])
-        return replace(_decode_call(header["call"], tensors), _earlier=earlier), dict(header["kernel"])
+        return replace(_decode_call(header["call"], tensors), earlier=earlier), dict(header["kernel"])
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
     except OSError as error:
@@ -112,20 +112,20 @@ def _decode_call(call: Mapping[str, Any], tensors: Mapping[str, Array]) -> Case:
 
 
 def _check(case: Case) -> None:
-    arrays = dict(slots(case._values))
-    if case._tiling and case._tiling.times < 1:
-        raise InvalidInput(f"its operands are repeated {case._tiling.times} times; it must be at least once.")
-    for name in {*case._views, *case._same, *case._requires_grad} - arrays.keys():
+    arrays = dict(slots(case.values))
+    if case.tiling and case.tiling.times < 1:
+        raise InvalidInput(f"its operands are repeated {case.tiling.times} times; it must be at least once.")
+    for name in {*case.views, *case.same, *case.requires_grad} - arrays.keys():
         raise InvalidInput(f"it speaks of a tensor {name!r} that it does not hold.")
     for slot, array in arrays.items():
-        view = case._view(slot, array.shape)
+        view = case.view(slot, array.shape)
         if len(view.strides) != array.ndim or min((*view.strides, view.offset)) < 0:
             raise InvalidInput(f"{slot} has shape {array.shape}, which its strides {view.strides} do not fit.")
         if (
-            max(view.span(array.shape), math.prod(array.shape) * (case._tiling.times if case._tiling else 1))
+            max(view.span(array.shape), math.prod(array.shape) * (case.tiling.times if case.tiling else 1))
             > LARGEST_SPAN
         ):
             raise InvalidInput(f"{slot} would cover more than the limit of {LARGEST_SPAN:,} elements.")
-    arguments = case._arguments
-    if case._invalid is None and not case._operator.function("probe"):
-        read_call(case._operator, (), arguments)
+    arguments = case.arguments
+    if case.invalid is None and not case.operator.function("probe"):
+        read_call(case.operator, (), arguments)

@@ -96,4 +96,4 @@ def _listed(given: Any, word: str) -> tuple[Function, ...]:
     if not functions or not all(map(callable, functions)):
         raise InvalidInput(f"{word}={given!r}; it must be a function or a list of functions: {_USAGE}.")
     # After `f = define(spec, f)`, running that line again passes the reference.
-    return tuple(each._operator.formulas[0].function if isinstance(each, Reference) else each for each in functions)
+    return tuple(each.operator.formulas[0].function if isinstance(each, Reference) else each for each in functions)

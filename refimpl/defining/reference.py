@@ -14,16 +14,16 @@ from refimpl.defining.formulas import arranged
 class Reference(str):
     """A defined operator's name, so that it can be given wherever one is asked for. Calling it gives the truth."""
 
-    _operator: Defined
+    operator: Defined
 
     def __new__(cls, operator: Defined) -> "Reference":
         self = super().__new__(cls, operator.name)
-        self._operator = operator
+        self.operator = operator
         vars(self).update(__name__=operator.name, __doc__=operator.spec.summary, __signature__=operator.signature)
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operator = self._operator
+        operator = self.operator
         carried = next((each for each in (*args, *kwargs.values()) if isinstance(each, Carried)), None)
         if carried is not None:  # from inside another formula
             return arranged(operator, operator.formulas[0].run(operator.bind(args, kwargs)))
@@ -32,12 +32,12 @@ class Reference(str):
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         """The gradients, given the upstream gradient and then the forward's arguments."""
-        if not self._operator.spec.differentiable:
+        if not self.operator.spec.differentiable:
             raise InvalidInput(f"{self} was defined without a backward.")
-        return Reference(self._operator.backward)(*args, **kwargs)
+        return Reference(self.operator.backward)(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return Reference, (self._operator,)
+        return Reference, (self.operator,)
 
 
 def reference_to(name: str) -> Reference:

@@ -60,7 +60,7 @@ class SmallCalls:
             raise InvalidInput(
                 f"the values {recipe['values']!r} cannot be drawn ({error}). Check each `draw`."
             ) from None
-        return SmallCall(self.operator, case._values) if case else None
+        return SmallCall(self.operator, case.values) if case else None
 
     def settings(self) -> Iterator[Recipe]:
         """Each value of each option, with the optional operands and without them; and each of those alone."""

@@ -27,12 +27,12 @@ _Results = Mapping[str, Array]
 
 class AnswerKey:
     def __init__(self, case: Case, known: Mapping[str, Any] | None = None) -> None:
-        self.case, self.operator = case, case._operator
+        self.case, self.operator = case, case.operator
         self._learned = dict(known or {})
-        arguments = case._arguments | self._learned
+        arguments = case.arguments | self._learned
         self.expectations = [Expectation(read_call(self.operator, (), arguments))]
-        if case._requires_grad and not case._no_grad:
-            upstream = {UPSTREAM: case._values[UPSTREAM]}
+        if case.requires_grad and not case.no_grad:
+            upstream = {UPSTREAM: case.values[UPSTREAM]}
             self.expectations.append(Expectation(read_call(self.operator.backward, (), arguments | upstream)))
         self.dtype = self.expectations[0].call.facts["dtype"] or "float64"
 
@@ -50,14 +50,14 @@ class AnswerKey:
 
     def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
         truths = [each.truths(self.dtype, allow) for each in self.expectations]
-        if self.case._tiling:  # the least and greatest of many errors are not spread as one error is
+        if self.case.tiling:  # the least and greatest of many errors are not spread as one error is
             truths = [{slot: replace(truth, variance=None) for slot, truth in each.items()} for each in truths]
         return self.merged(truths, lambda a, b: a.plus(b, format_of(self.dtype)))
 
     def merged(self, parts: list[dict[str, Any]], add: Callable[[Any, Any], Any]) -> dict[str, Any]:
         """The forward's slots, and the gradients that were asked for. One tensor in several places has their sum."""
-        merged, same = dict(parts[0]), self.case._same
-        for name in self.case._requires_grad if len(parts) > 1 else ():
+        merged, same = dict(parts[0]), self.case.same
+        for name in self.case.requires_grad if len(parts) > 1 else ():
             if name not in same[1:]:
                 slots = [
                     self.operator.spec.operands[each].gradient or "" for each in (same if name in same else [name])
@@ -66,7 +66,7 @@ class AnswerKey:
         return merged
 
     def forward_only(self) -> "AnswerKey":
-        return AnswerKey(replace(self.case, _requires_grad=()), self._learned)
+        return AnswerKey(replace(self.case, requires_grad=()), self._learned)
 
     def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
         truths = truths or self.knowing(results).truths(allow)
@@ -93,8 +93,8 @@ class AnswerKey:
 
     def _shared_dimensions(self, slot: str) -> tuple[int, ...]:
         """If the slot is a gradient that autograd gave, the dimensions along which its operand has a stride of 0."""
-        name = next((x for x in self.case._requires_grad if self.operator.spec.operands[x].gradient == slot), None)
-        view = self.case._views.get(name) if name else None
+        name = next((x for x in self.case.requires_grad if self.operator.spec.operands[x].gradient == slot), None)
+        view = self.case.views.get(name) if name else None
         return tuple(i for i, stride in enumerate(view.strides) if stride == 0) if view else ()
 
     def _missing(self, slot: str, truth: Truth) -> Judgement | None:
@@ -121,17 +121,17 @@ def _averaged(truth: Truth, dimensions: tuple[int, ...], storage: Format) -> Tru
 
 def parts_to_judge(case: Case) -> Iterator[tuple[Case, Callable[[_Results], _Results]]]:
     """The case itself or, if it is large, its first, last and one other head; and how to find each in the results."""
-    call, dimensions = inspect_call(case._operator, case._arguments), list(independent_dimensions(case))
-    if not (case._operator.spec.work and dimensions and call.work > _SAMPLED_FROM):
+    call, dimensions = inspect_call(case.operator, case.arguments), list(independent_dimensions(case))
+    if not (case.operator.spec.work and dimensions and call.work > _SAMPLED_FROM):
         yield case, lambda results: results
         return
-    rng = np.random.default_rng(case._seed)
+    rng = np.random.default_rng(case.seed)
     picks = [[0, units - 1, int(rng.integers(units))] for _, units in dimensions]
     for corner in dict.fromkeys(zip(*picks)):
         cuts = [Cut(dimension, units, at, at + 1) for (dimension, units), at in zip(dimensions, corner)]
         part = functools.reduce(cut_case, cuts, case)
-        shared = [name for name in case._requires_grad if case._operator.spec.operands[name].broadcasts]
-        part = replace(part, _requires_grad=tuple(name for name in part._requires_grad if name not in shared))
+        shared = [name for name in case.requires_grad if case.operator.spec.operands[name].broadcasts]
+        part = replace(part, requires_grad=tuple(name for name in part.requires_grad if name not in shared))
         yield part, functools.partial(_cut_all, case, cuts)
 
 
@@ -143,8 +143,8 @@ def saved_outputs(case: Case, wanted: tuple[tuple[str, str], ...]) -> dict[str, 
     """The forward's rounded truth, for a backward kernel that takes it."""
     if not wanted:
         return {}
-    forward = case._operator.forward
-    arguments = {name: value for name, value in case._arguments.items() if name != UPSTREAM}
+    forward = case.operator.forward
+    arguments = {name: value for name, value in case.arguments.items() if name != UPSTREAM}
     arguments |= {when: True for _, output in wanted if (when := forward.outputs[output].when)}
     expectation = Expectation(read_call(forward, (), arguments))
     values = flatten(forward, expectation.result)

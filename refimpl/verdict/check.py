@@ -58,12 +58,12 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     if verdict.status != "fail":
         absent = dict.fromkeys(owner(slot) for slot in truths if slot not in parts)
         return (
-            Verdict(verdict._outputs, f"not judged, as the result lacks them: {listing(absent)}") if absent else verdict
+            Verdict(verdict.outputs, f"not judged, as the result lacks them: {listing(absent)}") if absent else verdict
         )
     if not all(hasattr(part, "dtype") for part in parts.values()):
-        return Verdict(verdict._outputs, "Python numbers are judged as float64; pass an array of the kernel's dtype")
+        return Verdict(verdict.outputs, "Python numbers are judged as float64; pass an array of the kernel's dtype")
     cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
-    return Verdict(verdict._outputs, allowance_note(cure)) if cure else verdict
+    return Verdict(verdict.outputs, allowance_note(cure)) if cure else verdict
 
 
 def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
@@ -106,10 +106,10 @@ def _storage_of(results: Mapping[str, Array]) -> str:
 
 def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: frozenset[str]) -> str | None:
     """The first single allowance under which every failing output would pass, and not for want of evidence."""
-    failing = {each.slot for each in judge_with(allowed)._outputs if each.status == "fail"}
+    failing = {each.slot for each in judge_with(allowed).outputs if each.status == "fail"}
     for name in ALLOWANCES:
         if name not in allowed:
-            outputs = judge_with(allowed | {name})._outputs
+            outputs = judge_with(allowed | {name}).outputs
             if all(each.status == "pass" for each in outputs if each.slot in failing):
                 return name
     return None

@@ -39,14 +39,14 @@ class Judgement:
 class Verdict:
     """What `check` found. `str()` says it in words."""
 
-    _outputs: tuple[Judgement, ...]
-    _note: str = ""
+    outputs: tuple[Judgement, ...]
+    note: str = ""
 
     @property
     def status(self) -> Status:
         """ "fail" if any output fails, "inconclusive" if no output is evidence either way, else "pass"."""
-        seen = {each.status for each in self._outputs}
-        shown = any(each.status == "pass" and each.judged and not each.is_idle for each in self._outputs)
+        seen = {each.status for each in self.outputs}
+        shown = any(each.status == "pass" and each.judged and not each.is_idle for each in self.outputs)
         if "inconclusive" in seen and not shown:
             seen.discard("pass")
         return "fail" if "fail" in seen else "pass" if "pass" in seen else "inconclusive"
@@ -55,30 +55,30 @@ class Verdict:
     def ok(self) -> bool:
         return self.status == "pass"
 
-    def _is_evidence(self, *, in_place: bool) -> bool:
+    def is_evidence(self, *, in_place: bool) -> bool:
         """Whether it passes with something to judge. An update that changes nothing shows nothing about the others."""
-        return self.ok and any(each.judged and not (in_place and each.is_idle) for each in self._outputs)
+        return self.ok and any(each.judged and not (in_place and each.is_idle) for each in self.outputs)
 
     @property
     def usage(self) -> float:
         """The largest error ÷ bound. Above 1 fails."""
-        return max((each.usage for each in self._outputs), default=0.0)
+        return max((each.usage for each in self.outputs), default=0.0)
 
     @property
     def spread(self) -> float | None:
         """The largest root mean square of error ÷ predicted standard deviation, or None if it was not tested."""
-        return max((each.spread for each in self._outputs if each.spread is not None), default=None)
+        return max((each.spread for each in self.outputs if each.spread is not None), default=None)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        lines = [each.text for each in self._outputs if each.status == self.status and each.text]
+        lines = [each.text for each in self.outputs if each.status == self.status and each.text]
         if self.ok:
             spread = "" if self.spread is None else f", spread {self.spread:.2f}"
             lines = [f"{self.usage:.0%} of the bound used{spread}"]
-            lines += [each.text for each in self._outputs if each.status == "inconclusive"]
-        return "\n  ".join([f"{self.status}: {lines[0]}", *lines[1:], *[self._note] * bool(self._note)])
+            lines += [each.text for each in self.outputs if each.status == "inconclusive"]
+        return "\n  ".join([f"{self.status}: {lines[0]}", *lines[1:], *[self.note] * bool(self.note)])
 
     def __repr__(self) -> str:
         return f"<Verdict {self}>"

@@ -28,13 +28,13 @@ class Cut:
 
 def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
     """Each dimension of the result along which its elements do not mix, with its number of units."""
-    operator, spec = case._operator, case._operator.spec
-    if not spec.independent or case._tiling or case._invalid:
+    operator, spec = case.operator, case.operator.spec
+    if not spec.independent or case.tiling or case.invalid:
         return
     shape, ndim = _result_shape(case)
     names = [spec.factors(term.axes[0])[0] for term in shape.terms][max(len(shape.terms) - ndim, 0) :]
-    full = {slot: array for slot, array in slots(case._values) if not operator.operands[owner(slot)].broadcasts}
-    mixed = inspect_call(operator, case._arguments).readings[0].mixed if operator.function("measure") else ()
+    full = {slot: array for slot, array in slots(case.values) if not operator.operands[owner(slot)].broadcasts}
+    mixed = inspect_call(operator, case.arguments).readings[0].mixed if operator.function("measure") else ()
     for dimension, name in enumerate([shape.star or ""] * (ndim - len(names)) + names):
         if name in spec.independent and dimension not in mixed and all(array.size for array in full.values()):
             places = ((array, _place(case, slot, array, dimension)) for slot, array in full.items())
@@ -45,10 +45,10 @@ def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
 
 def _result_shape(case: Case) -> tuple[Shape, int]:
     """The shape that cuts refer to, and its number of dimensions. Leading dimensions are the first operand's."""
-    spec = case._operator.spec
+    spec = case.operator.spec
     shape = spec.operands[spec.first].shape
     if shape.star:
-        return shape, case._values[spec.first].ndim
+        return shape, case.values[spec.first].ndim
     shape = next(iter(spec.outputs.values())).shape
     return shape, len(shape.terms)
 
@@ -57,7 +57,7 @@ def _place(case: Case, slot: str, array: Array, dimension: int) -> int | None:
     """Where an operand has one of the result's dimensions, if it has it."""
     shape, ndim = _result_shape(case)
     if not shape.star:
-        terms = case._operator.operands[owner(slot)].shape.terms
+        terms = case.operator.operands[owner(slot)].shape.terms
         if shape.terms[dimension] not in terms:
             return None
         dimension, ndim = terms.index(shape.terms[dimension]), len(terms)
@@ -84,12 +84,12 @@ def cut_case(case: Case, cut: Cut) -> Case:
         place = _place(case, slot, array, cut.dimension)
         return array if place is None or array.shape[place] == 1 else cut.of(array, place)
 
-    return replace(case, _values=map_slots(case._values, part), _earlier=())
+    return replace(case, values=map_slots(case.values, part), earlier=())
 
 
 def cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:
     """The results' part. The gradient of an operand that broadcasts, such as a mask, is left out."""
-    shared = {operand.gradient for operand in case._operator.spec.operands.values() if operand.broadcasts}
+    shared = {operand.gradient for operand in case.operator.spec.operands.values() if operand.broadcasts}
     return {
         slot: cut.of(array) if array.ndim > cut.dimension else array
         for slot, array in results.items()

@@ -74,9 +74,9 @@ def test_every_case_is_one_that_dispatch_would_accept(limits):
     for axis, sizes in limits.get("axes", {}).items():
         assert {sizes[0], sizes[-1]} <= {space.facts(each)[axis] for each in recipes}
     for case in (build(space, each) for each in recipes):
-        call, layouts = inspect_call(space.operator, case._arguments), {}
-        for slot, x in slots(case._values):
-            view = case._view(slot, x.shape)
+        call, layouts = inspect_call(space.operator, case.arguments), {}
+        for slot, x in slots(case.values):
+            view = case.view(slot, x.shape)
             layouts[slot] = classify(x.shape, view.strides, view.offset * x.itemsize, x.itemsize)
             layouts[slot] |= {"broadcast"} if slot in call.readings[0].stretched else set()
         assert space.limits.reasons(call, layouts, False) == [], case
@@ -128,8 +128,8 @@ def test_a_seed_gives_the_same_cases_whatever_has_been_imported(tmp_path):
 def test_huge_cases_reach_past_32_bits(operator):
     space, reaches = space_of(operator.name), []
     for case in filter(None, (build(space, each) for each in recipes_of(space, suite="huge"))):
-        times = case._tiling.times if case._tiling else 1
-        reaches.append(max(case._view(slot, x.shape).span(x.shape) * times for slot, x in slots(case._values)))
+        times = case.tiling.times if case.tiling else 1
+        reaches.append(max(case.view(slot, x.shape).span(x.shape) * times for slot, x in slots(case.values)))
     assert min(reaches) > 2**31
     assert math.log2(max(reaches)) > 32
 

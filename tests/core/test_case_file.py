@@ -18,13 +18,13 @@ def test_a_case_comes_back_whole(op, data, tmp_path):
     case = data.draw(refimpl.strategies.cases(op))
     save_case(case, tmp_path / "case", {"name": "mine"})
     loaded, kernel = load_case(tmp_path / "case")
-    assert (kernel, loaded._views, loaded._same) == ({"name": "mine"}, case._views, case._same)
-    before, after = (dict(slots(each._values)) for each in (case, loaded))
+    assert (kernel, loaded.views, loaded.same) == ({"name": "mine"}, case.views, case.same)
+    before, after = (dict(slots(each.values)) for each in (case, loaded))
     assert {s: (x.dtype, x.shape, x.tobytes()) for s, x in before.items()} == {
         s: (x.dtype, x.shape, x.tobytes()) for s, x in after.items()
     }
-    options = case._operator.spec.options
-    assert [loaded._arguments[name] for name in options] == [case._arguments[name] for name in options]
+    options = case.operator.spec.options
+    assert [loaded.arguments[name] for name in options] == [case.arguments[name] for name in options]
 
 
 def rewritten(change):

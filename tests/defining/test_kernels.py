@@ -23,11 +23,11 @@ from refimpl.verdict.answer_key import AnswerKey
 
 
 def verdict(kernel, case):
-    operator, (args, kwargs) = case._operator, accel.tensors(case, "cpu")
+    operator, (args, kwargs) = case.operator, accel.tensors(case, "cpu")
     given = operator.bind(args, kwargs)
-    leaves = {operator.spec.operands[name].gradient: given[name].requires_grad_() for name in case._requires_grad}
+    leaves = {operator.spec.operands[name].gradient: given[name].requires_grad_() for name in case.requires_grad}
     results = flatten(operator, kernel.convention.call(kernel.function, operator, given))
-    upstream = case._values.get("grad_output", [])
+    upstream = case.values.get("grad_output", [])
     paired = zip(results.values(), upstream if isinstance(upstream, list) else [upstream])
     if total := [(out * torch.tensor(x.astype(float))).sum() for out, x in paired if out.requires_grad]:
         found = torch.autograd.grad(total, list(leaves.values()), allow_unused=True)

@@ -52,7 +52,7 @@ def test_a_wrong_gradient_is_one_failure_whose_case_replays():
     assert (report.ok, failure.op, failure.count, report.judged) == (False, "gelu", 2, 4)
     assert "strides (1, 6)" in str(report)
     outcome = replay(failure.path, None, None, [], parse_settings(isolate=False), print)[2]
-    assert (outcome.status, outcome.case._requires_grad) == ("pass", ("input",))
+    assert (outcome.status, outcome.case.requires_grad) == ("pass", ("input",))
 
 
 def test_a_gradient_that_is_cut_off_fails_even_beside_a_residual_connection():

@@ -86,7 +86,7 @@ def test_junit_has_a_case_for_each_dtype(written):
 
 def test_junit_is_not_green_when_the_run_is_not():
     cells = [Cell("mish", "a", "cpu", "float32", known=1), Cell("mish", "b", "cpu", "float32")]
-    (suite,) = ElementTree.fromstring(as_junit(Report(0, ("core",), False, _cells=cells, _interrupted=True)))
+    (suite,) = ElementTree.fromstring(as_junit(Report(0, ("core",), False, cells=cells, interrupted=True)))
     assert [case[0].tag for case in suite.iter("testcase")] == ["skipped", "error", "error"]
 
 

@@ -102,7 +102,7 @@ def first_two_tiles(q, k, v):
 @pytest.mark.parametrize("function", [exact_attention, without_the_maximum, first_two_tiles])
 def test_refusals_steer_the_run_to_what_the_kernel_takes(function):
     report = accel.validate(refusing(function, in_tiles), "sdpa", grad=False, **SMALL)
-    (cell,) = report._cells
+    (cell,) = report.cells
     assert (report.ok, bool(report.findings)) == (function is exact_attention, function is not exact_attention), report
     assert cell.purposes["steered by refusals"] >= 20
 

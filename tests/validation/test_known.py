@@ -96,7 +96,7 @@ def test_each_key_narrows_an_entry(pasted, change, matches):
     operator, entry = find_operator("mish"), Entry(op="mish", kernel="mish", reason="why")
     kernel = make_kernel(torch.relu, operator, parse_limits(operator), "src/kernels.py:mish")
     facts = ("mish", kernel.name, "cuda:1", ("float32",), "core", "wrong", "out[0] is 1; the truth is 2")
-    finding = accel.Finding(*facts, (), (), 1, None, Path(), "", "", _entry=replace(entry, causes=("layout",)))
+    finding = accel.Finding(*facts, (), (), 1, None, Path(), "", "", entry=replace(entry, causes=("layout",)))
     ledger = Ledger(replace(load_known(pasted), entries=(replace(entry, **change),)))
     assert (ledger.reason_for(finding, kernel) == "why") is matches
 

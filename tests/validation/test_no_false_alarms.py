@@ -53,7 +53,7 @@ def test_a_fault_of_one_dtype_leaves_another_its_pass_and_its_warning():
 
     report = accel.validate(kernel, "mish", dtypes=["float16", "float32"], grad=False, seed=0, isolate=False)
     assert {dtype for each in report.findings for dtype in each.dtypes} == {"float16"}, report
-    assert {cell.dtype: cell.word for cell in report._cells} == {"float16": "fail", "float32": "warn"}
+    assert {cell.dtype: cell.word for cell in report.cells} == {"float16": "fail", "float32": "warn"}
 
 
 def magnitudes(count, low, high, dtype=torch.float16):
@@ -152,7 +152,7 @@ def test_no_case_for_apples_gpus_holds_double_precision(op):
     for dtype in {kernel.dtypes[0], kernel.dtypes[-1]}:
         space = Space(op, kernel.limits, dtype)
         recipes = [each.recipe for each in plan(space, ["core"], 0) if each.purpose in ("plain", "options")]
-        seen = {x.dtype.name for case in (build(space, each) for each in recipes) for _, x in slots(case._values)}
+        seen = {x.dtype.name for case in (build(space, each) for each in recipes) for _, x in slots(case.values)}
         assert dtype in seen and not seen & {"float64", "complex128"}
 
 

@@ -83,7 +83,7 @@ def test_a_mishap_is_a_finding_and_the_run_goes_on(mishap, words):
     assert words in finding.summary
     assert finding.case.args[0].shape == (0,)
     assert "axes={" in str(finding)
-    assert report._cells[0].passed > 100
+    assert report.cells[0].passed > 100
 
 
 def half_written(x):
@@ -282,7 +282,7 @@ def test_jobs_find_what_one_process_finds():
 
     def found(jobs):
         report = validate(kernel, dtypes=["float32", "float16"], where=lambda N: N < 2000, suites=["core"], jobs=jobs)
-        return [str(each) for each in report.findings], report._cells
+        return [str(each) for each in report.findings], report.cells
 
     alone = found(1)
     assert (len(alone[0]), found(2)) == (2, alone)

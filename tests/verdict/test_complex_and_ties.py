@@ -67,9 +67,7 @@ def test_an_imaginary_part_that_is_never_written_is_found():
 
 def test_elements_that_share_memory_may_share_their_gradient_but_not_change_its_sum():
     x, upstream = np.ones(4, "float32"), np.complex64([1, 2j, 3, -1])
-    key = AnswerKey(
-        Case("fft", {"input": x, "grad_output": upstream}, {"input": View((0,))}, _requires_grad=("input",))
-    )
+    key = AnswerKey(Case("fft", {"input": x, "grad_output": upstream}, {"input": View((0,))}, requires_grad=("input",)))
     out, dx = refimpl.fft(x).astype("complex64"), refimpl.fft_backward(upstream, x).astype("float32")
     even = np.full(4, dx.mean())
     assert [key.judge({"out": out, "dx": each}, frozenset()).ok for each in (dx, even, even * 1.01)] == [
@@ -77,7 +75,7 @@ def test_elements_that_share_memory_may_share_their_gradient_but_not_change_its_
         True,
         False,
     ]
-    assert not AnswerKey(replace(key.case, _views={})).judge({"out": out, "dx": even}, frozenset()).ok
+    assert not AnswerKey(replace(key.case, views={})).judge({"out": out, "dx": even}, frozenset()).ok
 
 
 def transformed(inputs, vector):

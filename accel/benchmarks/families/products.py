@@ -43,7 +43,7 @@ def _strip(run: Run, dimension: int, span: slice, factor: str) -> Part:
     slots = ["out", *(str(run.operator.spec.operands[name].gradient) for name in names)]
     values = {name: cut(x) if name in (*names, UPSTREAM) else x for name, x in run.values.items()}
     part = run.part(values, {slot: cut(x) for slot, x in run.results.items() if slot in slots})
-    return part._replace(case=replace(part.case, _requires_grad=tuple(n for n in run.operands.leaves if n in names)))
+    return part._replace(case=replace(part.case, requires_grad=tuple(n for n in run.operands.leaves if n in names)))
 
 
 def _flops(call: Call) -> tuple[float, float]:

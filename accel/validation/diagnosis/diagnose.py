@@ -78,7 +78,7 @@ def _history(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
 def _only(space: Space, outcomes: list[Outcome]) -> Iterator[Cause]:
     """Which outputs are wrong, if others are right."""
     wrong = frozenset().union(*(each.wrong_names for each in outcomes))
-    order = [each.slot.partition("[")[0] for outcome in outcomes for each in outcome.verdict._outputs]
+    order = [each.slot.partition("[")[0] for outcome in outcomes for each in outcome.verdict.outputs]
     names = [name for name in dict.fromkeys(order) if name in wrong]
     operator = space.operator
     gradients = {name: output.like for name, output in operator.backward.outputs.items()} if operator.upstream else {}

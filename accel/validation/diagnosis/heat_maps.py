@@ -35,7 +35,7 @@ def illustrate(examiner: Examiner, fault: Fault, faults: Sequence[Fault]) -> Hea
     with np.errstate(all="ignore"):
         ratio = np.asarray(error_ratio(widen(result), truth, truth.bound(storage), storage))
     which = "The smallest case" if outcome is fault.shown else "A larger case with the same fault"
-    return HeatMap.of(slot, ratio, f"{which}: {outcome.key.case._describe()}.")
+    return HeatMap.of(slot, ratio, f"{which}: {outcome.key.case.describe()}.")
 
 
 def _enlarged(examiner: Examiner, fault: Fault, others: Sequence[Fault]) -> Outcome | None:

@@ -100,9 +100,9 @@ def _fails_when_copied(lab: Experiments, recipe: Recipe, operand: str) -> bool:
     outcome = lab.run(recipe)
     if outcome is None or outcome.symptom != "wrong" or lab.afresh:
         return False
-    views = {slot: view for slot, view in outcome.case._views.items() if owner(slot) != operand}
-    copied = replace(outcome.case, _views=views)
-    return views != outcome.case._views and lab.is_same_failure(lab.examiner.examine(copied))
+    views = {slot: view for slot, view in outcome.case.views.items() if owner(slot) != operand}
+    copied = replace(outcome.case, views=views)
+    return views != outcome.case.views and lab.is_same_failure(lab.examiner.examine(copied))
 
 
 def _layout(lab: Experiments, recipe: Recipe, operand: str) -> Cause:

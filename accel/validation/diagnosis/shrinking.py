@@ -118,7 +118,7 @@ def _weight(space: Space, recipe: Recipe) -> tuple[Any, ...]:
 
 def _cropped(lab: Experiments, outcome: Outcome) -> Outcome:
     """Cut the case down around its worst element. Unlike a smaller recipe, that keeps the values that fail."""
-    if outcome.case._earlier or lab.space.listed or lab.space.limits.where or outcome.case._views:
+    if outcome.case.earlier or lab.space.listed or lab.space.limits.where or outcome.case.views:
         return outcome
     while outcome.wrong and (worst := outcome.wrong[0].worst) and not lab.is_spent:
         cuts = []
