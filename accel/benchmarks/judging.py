@@ -29,7 +29,7 @@ def judge(part: Part, allow: frozenset[str]) -> Mark:
         key = AnswerKey(part.case)
         verdict = key.judge(part.results, allow)
         cure = verdict.status == "fail" and curing_allowance(lambda more: key.judge(part.results, more), allow)
-    lines = [line.strip() for line in str(verdict).partition(": ")[2].splitlines()]
+    lines = verdict.lines
     return Mark(verdict.status, verdict.usage, "; ".join([*lines, allowance_note(cure)] if cure else lines))
 
 

@@ -16,8 +16,7 @@ from accel.benchmarks.results import BACKWARD, FORWARD, Race, Request, Result, T
 from accel.benchmarks.running import Operands, Run
 from accel.benchmarks.timing import Timer, copy_rate, product_rate, timer_for
 from accel.core.devices import synchronize
-from accel.dispatch.registry import DECISIONS
-from accel.dispatch.routes import Route
+from accel.dispatch.cache import CACHE
 from accel.runtime.executor import describe_error
 
 
@@ -47,9 +46,9 @@ class Session:
             return Checked([], None, {FORWARD: Race(flops, 0)})
         operands = self._operands(index)
         self._held.clear()  # the kernel may change them
-        DECISIONS.clear()
+        CACHE.clear()
         run = Run(operands, self._prepare(entry, operands, None), self.request.seed)
-        chosen = dict.fromkeys(str(each.kernel.backend) for each in DECISIONS.values() if isinstance(each, Route))
+        chosen = dict.fromkeys(str(each.kernel.backend) for each in CACHE.routes.values())
         costs = zip((FORWARD, BACKWARD)[: 1 + bool(operands.leaves)], method.flops(operands.call), method.traffic(run))
         races = {direction: Race(flops, size) for direction, flops, size in costs}
         synchronize(entry.device)

@@ -35,12 +35,10 @@ def replay(
             case, target, device, words(allow) or [], settings, lambda text: say(errors, printable(text))
         )
     word = {"pass": "PASS", "fail": "FAIL"}.get(outcome.status, "NOTHING JUDGED")
-    detail = outcome.text or (
-        "raised, as it should" if outcome.case.invalid else str(outcome.verdict).partition(": ")[2]
-    )
+    passing = ["raised, as it should"] if outcome.case.invalid else outcome.verdict.lines
     lines = [
         f"{word}  {outcome.case.op} · {kernel.name} · {place}",
-        *detail.splitlines(),
+        *(outcome.text.splitlines() or passing),
         f"case: {outcome.case.describe()}",
     ]
     say(Console(), "\n  ".join(printable(line.strip()) for line in lines))

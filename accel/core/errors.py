@@ -4,6 +4,8 @@
 class UnsupportedCall(NotImplementedError):
     """The call is valid, but outside the limits of every kernel that may run it."""
 
+    reasons: tuple[str, ...] = ()  # each limit that it is outside
+
 
 class BackendUnavailable(RuntimeError):
     """The backend cannot run on this machine. The message says why."""

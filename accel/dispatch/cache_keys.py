@@ -18,7 +18,6 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 # torch.compile's check of many tensors' metadata in one C++ call. It is private, so we can do without it.
 # It ends the process if it is shown a nested tensor.
 _TensorGuards: Any = getattr(getattr(getattr(torch._C, "_dynamo", None), "guards", None), "TensorGuards", None)
-MOST_ALIKE = 8  # recognizers that are tried in turn
 
 
 def form(values: Iterable[Any], key: list[Any]) -> tuple[Any, ...]:

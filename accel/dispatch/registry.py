@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from accel.core.devices import device_type
 from accel.core.errors import BackendUnavailable
+from accel.dispatch.cache import CACHE
 from accel.dispatch.conventions import Convention, bound_options, hold_unsent, read_convention
 from accel.dispatch.installed import declared_modules
 from refimpl.core.calls import Call
@@ -74,7 +75,6 @@ def name_of_function(function: object) -> str:
 _KERNELS: list[Kernel] = []
 _WORDS: WeakKeyDictionary[Kernel, Mapping[str, Any]] = WeakKeyDictionary()  # the limits, as they were written
 _UNAVAILABLE: dict[str, str | None] = {}
-DECISIONS: dict[Any, Any] = {}  # what dispatch has chosen, by the form of the call; a new kernel outdates them
 
 
 def register(
@@ -113,7 +113,7 @@ def register(
         if isinstance(operator, Defined):
             _WORDS[kernel] = words
         _KERNELS[:] = [*(each for each in _KERNELS if not _is_redefined(each, kernel)), kernel]
-        DECISIONS.clear()
+        CACHE.clear()
         return function
 
     return add
@@ -128,7 +128,7 @@ def gives_way(predicate: Callable[[Call, bool], bool]) -> Callable[[Function], F
 
     def mark(function: Function) -> Function:
         function._gives_way = (*getattr(function, "_gives_way", ()), predicate)  # type: ignore[attr-defined]
-        DECISIONS.clear()
+        CACHE.clear()
         return function
 
     return mark
@@ -190,7 +190,7 @@ def _load(backend: str) -> str | None:
 def _withdraw(backend: str, before: list[Kernel]) -> None:
     others = set(known_backends()) - {backend}
     _KERNELS[:] = [k for k in _KERNELS if k.backend in others or (k in before and k.backend != backend)]
-    DECISIONS.clear()
+    CACHE.clear()
 
 
 def kernels_of(backend: str) -> list[Kernel]:

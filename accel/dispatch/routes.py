@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
@@ -14,9 +13,10 @@ from torch.compiler import is_dynamo_compiling
 from accel.core.tensor_lists import examined
 from accel.core.traced import DENSE, as_first_seen, has_no_memory, is_lazy, materialized
 from accel.dispatch.autocast import autocast, castable_dtypes, is_cast_already, without_autocast
-from accel.dispatch.cache_keys import MOST_ALIKE, form, recognizer
+from accel.dispatch.cache import CACHE, Measured, Route, Values
+from accel.dispatch.cache_keys import form, recognizer
 from accel.dispatch.conventions import first_stage
-from accel.dispatch.registry import BUILT_IN, DECISIONS, Kernel
+from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.dispatch.select import choose, tensors_of
 from refimpl.core.arrays import map_slots, slots
 from refimpl.core.calls import Call, inspect_call
@@ -24,25 +24,15 @@ from refimpl.core.errors import InvalidInput, unknown
 from refimpl.core.operators import Operator, find_operator
 
 Nested = Callable[[dict[str, Any], str | None], Any]
-Values = tuple[Any, ...]  # the arguments that were given, in the order given
 
-_MOST_REMEMBERED = 1024
 _FORMLESS = (TypeError, RuntimeError)  # unhashable, or without strides: the full check says which
-
-
-@dataclass(frozen=True, slots=True)
-class Route:
-    kernel: Kernel
-    send: Callable[[Values], Any]
-    autocast: str | None  # the device's type, if that has autocast
-    floats: frozenset[torch.dtype]  # of the operands that autocast may cast
 
 
 def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
     """The public function for an operator. `nested` rewrites a call whose first operand is a nested tensor."""
     operator = find_operator(op)
     accepted = {*operator.required, *operator.kernel_options}
-    takes_lists = _takes_lists(operator)
+    takes_lists, routes, shortcuts = _takes_lists(operator), CACHE.routes, CACHE.shortcuts
 
     def call(*args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -54,16 +44,16 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
         try:
             if args and type(args[0]) in DENSE:
                 hint = (call, backend, args[0].numel(), len(args), *kwargs)
-                for recognizes, known in DECISIONS.get(hint, ()):
+                for recognizes, known in shortcuts.get(hint, ()):
                     if recognizes(values):
                         route = known
                         break
             elif takes_lists:
                 values = tuple([examined(x) if isinstance(x, list | tuple) else x for x in values])
             if route is None and not (nested and args and getattr(args[0], "is_nested", False)):
-                route = DECISIONS.get(key := form(values, [call, backend, *kwargs]))
+                route = routes.get(key := form(values, [call, backend, *kwargs]))
                 if route and hint and (recognizes := recognizer(values)):
-                    DECISIONS[hint] = [(recognizes, route), *DECISIONS.get(hint, ())][:MOST_ALIKE]
+                    CACHE.add_shortcut(hint, recognizes, route)
         except _FORMLESS:
             key = None
         if route is not None:
@@ -96,7 +86,7 @@ def _takes_lists(operator: Operator) -> bool:
 def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | None) -> Any:
     """Make a call whose every argument is given by name."""
     try:
-        route = DECISIONS.get(key := form(arguments.values(), [operator, backend, *arguments]))
+        route = CACHE.routes.get(key := form(arguments.values(), [operator, backend, *arguments]))
     except _FORMLESS:
         return _decide(operator, arguments, backend, list(arguments), None)
     if route is not None:
@@ -113,7 +103,8 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
         return dispatch(operator, {**arguments, **lists}, backend)
     # A scheduler changes the learning rate at every step, which should not have every tensor checked again.
     alike = key and tuple(part for part in key if type(part) is not float)
-    device, measured = DECISIONS.get((alike,)) or (common_device(operator, arguments), None)
+    measured = CACHE.measured.get(alike)
+    device = measured.device if measured else common_device(operator, arguments)
     if device and torch.amp.is_autocast_available(device.type) and is_autocast_enabled(device.type):
         if is_cast_already(operator, castable_dtypes(operator, arguments), device.type):
             return without_autocast(device.type, _decide, operator, arguments, backend, given, key)
@@ -122,16 +113,14 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
         return _on_copies(operator, arguments, backend)
     if device and key is None and any(has_no_memory(x) for _, x in slots(arguments)):
         return _traced(operator, arguments, device, backend)
-    call = inspect_call(operator, arguments, measured=measured)
+    call = inspect_call(operator, arguments, measured=(measured.dtypes, measured.readings) if measured else None)
     if device is None:
         return None  # empty lists
     kernel = choose(call, device, backend)
     caster = device.type if torch.amp.is_autocast_available(device.type) else None
     route = Route(kernel, _sender(kernel, call, given, bool(key)), caster, castable_dtypes(operator, arguments))
-    if len(DECISIONS) >= _MOST_REMEMBERED:
-        DECISIONS.clear()
     if key:
-        DECISIONS[key], DECISIONS[(alike,)] = route, (device, (call.dtypes, call.readings))
+        CACHE.remember(key, route, alike, Measured(device, call.dtypes, call.readings))
     return route.send(tuple(arguments[name] for name in given))
 
 

@@ -27,7 +27,9 @@ def choose(call: Call, device: torch.device, backend: str | None) -> Kernel:
         else:
             return kernel
     if not reserves:
-        raise UnsupportedCall(_explain(call, device, backend, refusals))
+        error = UnsupportedCall(_explain(call, device, backend, refusals))
+        error.reasons = tuple(each for _, reasons in refusals for each in reasons) or (_no_kernel(call),)
+        raise error
     return reserves[0]
 
 
@@ -69,6 +71,10 @@ def refusals_of(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
     return reasons
 
 
+def _no_kernel(call: Call) -> str:
+    return f"it has no kernel for {call.operator.name}"
+
+
 def _explain(call: Call, device: torch.device, backend: str | None, refusals: list[tuple[Kernel, list[str]]]) -> str:
     operator, spec = call.operator, call.operator.spec
     who = "no backend can" if backend is None else f'backend "{backend}" cannot'
@@ -81,7 +87,7 @@ def _explain(call: Call, device: torch.device, backend: str | None, refusals: li
         lines += [f"  {kernel.backend}, kernel {getattr(kernel.function, '__name__', '')}:"] * (len(refusals) > 1)
         lines += [f"  - {reason}" for reason in reasons]
     if not refusals:
-        lines.append(f"  - it has no kernel for {operator.name}")
+        lines.append(f"  - {_no_kernel(call)}")
     others = [
         f'"{each.backend}"' for each in _candidates(operator, None) if backend and not refusals_of(each, call, device)
     ]

@@ -101,8 +101,10 @@ class _Intercepting(TorchFunctionMode):
             operator = find_operator(op)
             given = _cast_first(*args, **kwargs) if function in _SOFTMAXES else (args, kwargs)
             return self.handle(function, operator, _arguments(operator, *given), kwargs.get("inplace", False))
-        except (Passed, InvalidInput) as error:
-            self.tally.passed[op, str(error).removeprefix(f"{op}: ").partition("\n")[0].rstrip(".")] += 1
+        except Passed as passed:
+            self.tally.passed[op, str(passed).rstrip(".")] += 1
+        except InvalidInput as error:
+            self.tally.passed[op, error.reason] += 1
         return function(*args, **kwargs)
 
 

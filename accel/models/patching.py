@@ -44,8 +44,7 @@ def patch(*, backend: str | None = None) -> Iterator[Patch]:
                 return first.copy_(dispatch(operator, arguments | {operator.spec.first: first.clone()}, backend))
             return dispatch(operator, arguments, backend)
         except UnsupportedCall as error:
-            reasons = [line[4:] for line in str(error).splitlines() if line.startswith("  - ")]
-            raise Passed("; ".join(reasons) or str(error)) from None
+            raise Passed("; ".join(error.reasons) or str(error)) from None
 
     with intercepting(route, report := Patch()):
         yield report

@@ -1,6 +1,7 @@
 """Calling a kernel on a case, and watching what else it does. This runs in the worker."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -209,9 +210,15 @@ def describe_error(error: BaseException) -> Problem:
     message = message if len(message) <= _LONGEST_MESSAGE else f"{message[:200]} … {message[200 - _LONGEST_MESSAGE :]}"
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     if isinstance(error, NotImplementedError):
-        return Problem("refusal", text)
+        return Problem("refusal", text, signature=_signature(text))
     libraries = (str(Path(torch.__file__).parent.parent), str(Path(__file__).parent.parent))
     frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)]
     place = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
     is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message
-    return Problem("out of memory" if is_memory else "exception", f"raised {text}{place}")
+    text = f"raised {text}{place}"
+    return Problem("out of memory", text) if is_memory else Problem("exception", text, signature=_signature(text))
+
+
+def _signature(text: str) -> str:
+    """Other people's exceptions are nothing but words, so two are taken to be one if only sizes and dtypes differ."""
+    return re.sub(r"[\d\s,()\[\]-]+|b?float|double|half", "", text.lower())[:60]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from accel.core.placement import fill, from_numpy, torch_dtype, view_of, write
 from accel.runtime.messages import Problem
+from refimpl.core.arrays import owner
 from refimpl.core.dtypes import Array
 from refimpl.core.layouts import View
 
@@ -74,12 +75,14 @@ class Guarded:
     def damage(self, slot: str, *, may_change: bool) -> Problem | None:
         """What the kernel did to this operand that it should not have."""
         if not may_change and (self.tensor.shape, self.tensor.stride()) != (self.shape, self.view.strides):
-            return Problem("memory", f"the kernel changed the shape or strides of its input `{slot}`", "clobber")
+            text = f"the kernel changed the shape or strides of its input `{slot}`"
+            return Problem("memory", text, "clobber", owner(slot))
         if self.before is None or (not may_change and _is_same(self.before, self.buffer)):
             return None
         write(self._inside(self.before), self._inside(self.buffer))  # what still differs is outside the operand
         if _is_same(self.before, self.buffer):
-            return None if may_change else Problem("memory", f"the kernel changed its input `{slot}`", "clobber")
+            text = f"the kernel changed its input `{slot}`"
+            return None if may_change else Problem("memory", text, "clobber", owner(slot))
         changed = (_bits(self.before) != _bits(self.buffer)).any(1).nonzero()
         first, end = int(changed[0]) - self.start, self.view.span(self.shape)
         place = "before its start" if first < self.view.offset else "past its end" if first >= end else "in its gaps"

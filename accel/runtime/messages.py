@@ -41,6 +41,8 @@ class Problem(NamedTuple):
     symptom: str
     text: str
     tag: str = ""
+    operand: str = ""  # the one that the tag is about
+    signature: str = ""  # an exception's type and message, without the sizes and dtypes that vary from case to case
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """One case against one kernel: call it, judge what came back, and sum that up."""
 
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -34,6 +33,8 @@ class Outcome:
     symptom: str = ""
     text: str = ""
     tag: str = ""  # the cause, where the symptom alone tells it
+    operand: str = ""  # the one that the tag is about
+    signature: str = ""  # of an exception
     verdict: Verdict = field(default_factory=lambda: Verdict(()))
     key: AnswerKey | None = None
     results: Mapping[str, Array] = field(default_factory=dict)
@@ -52,9 +53,7 @@ class Outcome:
     @property
     def kind(self) -> tuple[str, str]:
         """What two failures must share to be the same failure, seen at different inputs."""
-        if self.symptom in ("exception", "refusal"):
-            return self.symptom, re.sub(r"[\d\s,()\[\]-]+|b?float|double|half", "", self.text.lower())[:60]
-        return self.symptom, self.tag
+        return self.symptom, self.signature or self.tag
 
 
 class Pace(NamedTuple):
@@ -167,7 +166,7 @@ class Examiner:
             )
         if problem.symptom == "out of memory" and _is_huge(case):
             return Outcome("untested", case, text="huge cases that do not fit in the device's memory")
-        return Outcome("fail", case, problem.symptom, problem.text, problem.tag)
+        return Outcome("fail", case, problem.symptom, problem.text, problem.tag, problem.operand, problem.signature)
 
     def _judged(self, case: Case, key: AnswerKey, calls: list[Mapping[str, Array]]) -> Outcome:
         key = key.knowing(calls[0])
@@ -179,7 +178,7 @@ class Examiner:
         outcome = Outcome(verdict.status, case, verdict=verdict, key=key, results=results, unreturned=unreturned)
         if outcome.status == "fail":
             outcome.text = outcome.wrong[0].text
-            outcome.symptom = NO_GRADIENT if outcome.text.startswith(NO_GRADIENT) else "wrong"
+            outcome.symptom = NO_GRADIENT if outcome.wrong[0].is_missing_gradient else "wrong"
         elif len(distinct) > 1 and not case.tiling:
             outcome.unsteady = self._unsteadiness(key, *distinct[:2])
         return outcome

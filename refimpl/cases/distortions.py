@@ -33,7 +33,7 @@ def invalidated(case: Case, kind: str, name: str, detail: Any = None) -> Case | 
     try:
         inspect_call(changed.operator, changed.arguments)
     except InvalidInput as error:
-        return replace(changed, invalid=str(error).partition(": ")[2].rstrip("."))
+        return replace(changed, invalid=error.reason)
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from refimpl.core.arrays import slots
 from refimpl.core.axes import Dims, Reading, solve
 from refimpl.core.dtypes import name_of
-from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.errors import InvalidCall, InvalidInput, listing
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.option_values import checked_option
 from refimpl.core.predicates import constraints
@@ -69,7 +69,7 @@ def inspect_call(
         if operator.is_backward:
             _check_upstream(operator, arguments[UPSTREAM], facts, readings[0].leading or ())
     except InvalidInput as error:
-        raise InvalidInput(f"{operator.name}: {error}") from None
+        raise InvalidCall(operator.name, error) from None
     return Call(operator, arguments, readings, dtypes, facts)
 
 

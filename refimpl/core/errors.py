@@ -7,6 +7,25 @@ from collections.abc import Iterable
 class InvalidInput(ValueError):
     """An argument, a setting or a file is not acceptable. The message says which, and what would be."""
 
+    @property
+    def reason(self) -> str:
+        """The message without the operator's name, for a place that names it anyway."""
+        return str(self).rstrip(".")
+
+
+class InvalidCall(InvalidInput):
+    """A call that no kernel of the operator should accept."""
+
+    def __init__(self, op: str, problem: object) -> None:
+        super().__init__(op, str(problem))
+
+    def __str__(self) -> str:
+        return "{}: {}".format(*self.args)
+
+    @property
+    def reason(self) -> str:
+        return str(self.args[1]).rstrip(".")
+
 
 def unknown(kind: str, name: object, accepted: Iterable[object], where: str = "") -> InvalidInput:
     """The error for a name that is not on a closed list."""

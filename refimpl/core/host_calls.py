@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.core.arrays import as_numpy, is_complex, is_float, map_slots, owner, slots, widen
 from refimpl.core.calls import Call, inspect_call
 from refimpl.core.dtypes import COMPLEX, INTEGERS, parse_dtype, round_to
-from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.errors import InvalidCall, InvalidInput, listing
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.spec import Operand
 
@@ -24,7 +24,7 @@ def read_call(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, An
     for name, value in given.items():
         many = operator.operands[name].count or (name == UPSTREAM and len(operator.upstream) > 1)
         if many and not isinstance(value, list | tuple):
-            raise InvalidInput(f"{operator.name}: {name} is a {type(value).__name__}; it must be a list of arrays.")
+            raise InvalidCall(operator.name, f"{name} is a {type(value).__name__}; it must be a list of arrays.")
         arguments[name] = [as_numpy(each, name) for each in value] if many else as_numpy(value, name)
     untyped = {
         UPSTREAM,
@@ -34,7 +34,7 @@ def read_call(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, An
         arguments[name] = arguments[name].astype(np.int64)  # an empty list would be float64
     for slot, array in slots({name: arguments[name] for name in untyped & given.keys()}):
         if is_complex(array) and not _may_be_complex(operator, owner(slot)):
-            raise InvalidInput(f"{operator.name}: {slot} holds complex numbers; it must hold real ones.")
+            raise InvalidCall(operator.name, f"{slot} holds complex numbers; it must hold real ones.")
     call = inspect_call(operator, arguments, untyped)
     _check_values(call)
     return call
@@ -45,7 +45,7 @@ def cast_dtype(operator: Operator, kwargs: Mapping[str, Any]) -> str | None:
     if not operator.spec.casts or kwargs.get("dtype") is None:
         return None
     if (dtype := parse_dtype(kwargs["dtype"])) not in operator.spec.dtypes:
-        raise InvalidInput(f"{operator.name}: dtype={dtype}; it must be {listing(operator.spec.dtypes, 'or')}.")
+        raise InvalidCall(operator.name, f"dtype={dtype}; it must be {listing(operator.spec.dtypes, 'or')}.")
     return dtype
 
 
@@ -91,9 +91,9 @@ def _check_values(call: Call) -> None:
             values = widen(array) if is_float(array) else array
             if values.size and not low <= values.min() <= values.max() <= high:
                 outside = values[~((values >= low) & (values <= high))]
-                raise InvalidInput(f"{operator.name}: {slot} holds {outside[0]:g}; it must lie in [{low:g}, {high:g}].")
+                raise InvalidCall(operator.name, f"{slot} holds {outside[0]:g}; it must lie in [{low:g}, {high:g}].")
     if check := operator.function("check"):
         try:
             check(call.arguments, call.facts)
         except InvalidInput as error:
-            raise InvalidInput(f"{operator.name}: {error}") from None
+            raise InvalidCall(operator.name, error) from None

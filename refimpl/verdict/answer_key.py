@@ -104,7 +104,7 @@ class AnswerKey:
         if not (np.abs(truth.value) > truth.bound(format_of(self.dtypes[slot]))).any():
             return None  # to autograd, no gradient is a gradient of zero
         name = self.operator.backward.outputs[slot].like
-        return failure(slot, f"{NO_GRADIENT} reached `{name}`. {NO_BACKWARD}")
+        return replace(failure(slot, f"{NO_GRADIENT} reached `{name}`. {NO_BACKWARD}"), is_missing_gradient=True)
 
 
 def _averaged(truth: Truth, dimensions: tuple[int, ...], storage: Format) -> Truth:

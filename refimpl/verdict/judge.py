@@ -33,6 +33,7 @@ class Judgement:
     bound: float = math.nan
     wrong: Array | None = field(default=None, repr=False)
     is_idle: bool = False  # its truth is what doing nothing gives: zeros, or for an update in place the old value
+    is_missing_gradient: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,17 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
+        return f"{self.status}: " + "\n  ".join(self.lines)
+
+    @property
+    def lines(self) -> list[str]:
+        """What was found, in words."""
         lines = [each.text for each in self.outputs if each.status == self.status and each.text]
         if self.ok:
             spread = "" if self.spread is None else f", spread {self.spread:.2f}"
             lines = [f"{self.usage:.0%} of the bound used{spread}"]
             lines += [each.text for each in self.outputs if each.status == "inconclusive"]
-        return "\n  ".join([f"{self.status}: {lines[0]}", *lines[1:], *[self.note] * bool(self.note)])
+        return [*lines, self.note] if self.note else lines
 
     def __repr__(self) -> str:
         return f"<Verdict {self}>"

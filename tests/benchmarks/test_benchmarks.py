@@ -53,7 +53,7 @@ def small_slices_and_one_thread(monkeypatch):
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-    registry.DECISIONS.clear()
+    registry.CACHE.clear()
 
 
 def verdicts(**request):

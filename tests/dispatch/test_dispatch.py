@@ -14,7 +14,7 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_KERNELS", registry.registered())
     torch.manual_seed(0)
     yield
-    registry.DECISIONS.clear()
+    registry.CACHE.clear()
 
 
 def test_a_refusal_lists_every_reason_and_who_would_accept():
@@ -173,7 +173,7 @@ def test_a_kernel_gives_way_unless_it_is_named_or_alone(above):
         torch.use_deterministic_algorithms(False)
     assert accel.mish(small) == "mine"
     registry._KERNELS[:] = registry.kernels_of("mine")
-    registry.DECISIONS.clear()
+    registry.CACHE.clear()
     assert accel.mish(large) == "mine"
 
 

@@ -39,10 +39,10 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_KERNELS", registry.registered())
     monkeypatch.setattr(registry, "_UNAVAILABLE", dict(registry._UNAVAILABLE))
     declared_modules.cache_clear()
-    registry.DECISIONS.clear()
+    registry.CACHE.clear()
     yield
     declared_modules.cache_clear()
-    registry.DECISIONS.clear()
+    registry.CACHE.clear()
     for module in points.values():
         sys.modules.pop(module, None)
 

@@ -11,10 +11,10 @@ from accel.validation.diagnosis.value_causes import allowance_cause, memory_caus
 from accel.validation.trial import Outcome
 from refimpl.cases.constraints import settle
 from refimpl.cases.space import NO_GRAD, Recipe, Space
-from refimpl.core.arrays import owner
 from refimpl.core.errors import listing
 
-_SUFFICIENT = ("layout", "alignment", "history", "allowance")  # causes beside which a small size is no news
+# With one of these causes, small sizes are not worth naming.
+_SUFFICIENT = ("layout", "alignment", "history", "allowance")
 
 
 def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
@@ -24,7 +24,7 @@ def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
         return []
     causes = [*_history(lab, recipe), *knob_causes(lab, recipe)]
     if outcome.tag:
-        advice = f"clobbers={[owner(outcome.text.split('`')[1])]}" if outcome.tag == "clobber" else None
+        advice = f"clobbers={[outcome.operand]}" if outcome.tag == "clobber" else None
         causes.append(Cause("", outcome.tag, outcome.tag, advice=advice))
     roomy = _roomy(lab, recipe)
     if outcome.symptom == "wrong":
