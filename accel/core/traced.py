@@ -23,8 +23,8 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether this code runs under a `torch.func` transform or forward-mode differentiation."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    """Whether this code runs under a `torch.func` transform, forward-mode differentiation or `torch.jit.trace`."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 def is_batched(x: Tensor) -> bool:

@@ -23,13 +23,18 @@ from refimpl.core.calls import Call, inspect_call
 from refimpl.core.errors import InvalidInput, unknown
 from refimpl.core.operators import Operator, find_operator
 
+Rewrite = Callable[[dict[str, Any]], dict[str, Any] | None]
 Nested = Callable[[dict[str, Any], str | None], Any]
 
 _FORMLESS = (TypeError, RuntimeError)  # unhashable, or without strides: the full check says which
 
 
-def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
-    """The public function for an operator. `nested` rewrites a call whose first operand is a nested tensor."""
+def dispatcher(op: str, nested: Nested | None = None, rewrite: Rewrite | None = None) -> Callable[..., Any]:
+    """The public function for an operator.
+
+    `nested` makes a call whose first operand is a nested tensor. `rewrite` gives other arguments in the place of some
+    that no kernel takes, or else None.
+    """
     operator = find_operator(op)
     accepted = {*operator.required, *operator.kernel_options}
     takes_lists, routes, shortcuts = _takes_lists(operator), CACHE.routes, CACHE.shortcuts
@@ -64,6 +69,8 @@ def dispatcher(op: str, nested: Nested | None = None) -> Callable[..., Any]:
         for name in kwargs.keys() - accepted:
             raise unknown("option", name, [*operator.kernel_options, "backend"], f"for {op}")
         arguments = operator.bind(values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+        if rewrite and (rewritten := rewrite(arguments)):
+            return call(**{name: rewritten[name] for name in accepted}, backend=backend)
         if nested and getattr(arguments[operator.spec.first], "is_nested", False):
             return nested(arguments, backend)
         return _decide(operator, arguments, backend, [*list(arguments)[: len(args)], *kwargs], key)

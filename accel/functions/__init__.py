@@ -1,6 +1,7 @@
 """The operators as functions on tensors. Each has its reference's signature, and `backend=` besides."""
 
 from accel.dispatch.routes import dispatcher
+from accel.functions.causal_bias import without_causal_bias
 from accel.functions.nested import attention_by_sequence, layer_on_padded, transform_on_padded
 from accel.functions.softmaxes import softmax_dispatcher
 
@@ -8,7 +9,9 @@ gelu = dispatcher("gelu")
 mish = dispatcher("mish")
 leaky_relu = dispatcher("leaky_relu")
 
-scaled_dot_product_attention = sdpa = dispatcher("scaled_dot_product_attention", nested=attention_by_sequence)
+scaled_dot_product_attention = sdpa = dispatcher(
+    "scaled_dot_product_attention", attention_by_sequence, without_causal_bias
+)
 varlen_attention = dispatcher("varlen_attention")
 transform_bias_rescale_qkv = dispatcher("transform_bias_rescale_qkv", nested=transform_on_padded)
 multi_head_attention = dispatcher("multi_head_attention", nested=layer_on_padded)

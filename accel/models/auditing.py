@@ -12,6 +12,7 @@ import torch
 
 from accel.core.errors import UnsupportedCall
 from accel.core.placement import from_numpy, to_numpy
+from accel.core.traced import is_batched, is_transformed
 from accel.dispatch.autocast import autocast
 from accel.models.audit_report import Audit, Failure
 from accel.models.intercepting import FUNCTIONS, Passed, intercepting
@@ -64,6 +65,8 @@ class _Auditor:
 
     def watch(self, function: Callable[..., Any], operator: Operator, arguments: Any, in_place: bool) -> Any:
         """Nothing after the function has run may raise `Passed`, which would have it run again."""
+        if is_transformed():
+            raise Passed("it is under a transform")
         device = next((x.device for _, x in slots(arguments)), torch.device("cpu"))
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             with contextlib.suppress(UnsupportedCall):  # torch has its own words for that
@@ -108,7 +111,7 @@ class _Auditor:
     def _watch_gradients(self, seen: _Seen, wanted: list[str], upstreams: list[Any], gradients: Sequence[Any]) -> None:
         upstream, operands = upstreams.pop() if upstreams else None, seen.sample.case.operator.spec.operands
         found = {name: x for name, x in zip(wanted, gradients) if x is not None}
-        if upstream is not None and found:
+        if upstream is not None and found and not (is_batched(upstream) or is_transformed()):
             results = seen.sample.of({str(operands[name].gradient): x for name, x in found.items()})
             self._judge(seen, seen.sample.with_upstream(upstream, tuple(found)), results, "backward")
 

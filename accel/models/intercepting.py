@@ -98,6 +98,8 @@ class _Intercepting(TorchFunctionMode):
         op = FUNCTIONS[function][0]
         self.tally.seen[op] += 1
         try:
+            if torch.jit.is_tracing():
+                raise Passed("it is being traced")
             operator = find_operator(op)
             given = _cast_first(*args, **kwargs) if function in _SOFTMAXES else (args, kwargs)
             return self.handle(function, operator, _arguments(operator, *given), kwargs.get("inplace", False))
@@ -145,9 +147,11 @@ def _unannounced(function: Any) -> Any:
 
 
 def _cast_first(
-    input: Tensor, dim: Any = None, dtype: Any = None, _stacklevel: int = 0, **others: Any
+    input: Tensor | None = None, dim: Any = None, dtype: Any = None, _stacklevel: int = 0, **others: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A softmax's arguments, once its `dtype` has been applied."""
+    if not isinstance(input, Tensor):
+        raise Passed("its input is no tensor, or is given by another name")
     if dim is None:
         raise Passed("dim is left to torch's deprecated choice")
     if dtype in (torch.float16, torch.bfloat16) and input.is_cuda and torch.is_autocast_enabled("cuda"):
@@ -161,6 +165,8 @@ def _arguments(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, A
         name: list(x) if name in operator.operands and isinstance(x, tuple) else x
         for name, x in operator.bind(args, given).items()
     }
+    if any(isinstance(x, torch.fx.Proxy) for x in arguments.values()):
+        raise Passed("it is being traced")
     if any(is_traced(x) or x.is_nested or x.is_meta or x.layout != torch.strided for _, x in _tensors(arguments)):
         raise Passed("a tensor is nested, sparse, traced or of a subclass")
     return arguments

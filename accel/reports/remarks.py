@@ -27,7 +27,7 @@ def remarks(report: Report) -> Iterator[str]:
         if len(rows) == 1 and (sizes := _sizes(own)):
             yield f"sizes: {sizes}"
         untested = [f"values other than {', '.join(own[0].held)}"] if own[0].held else []
-        untested += [each for each in own[0].left_out if each not in shared]
+        untested += [each for each in dict.fromkeys(x for cell in own for x in cell.left_out) if each not in shared]
         untested += [
             f"{what} ({count:,} cases)" for what, count in sum((c.untested for c in own), Counter[str]()).items()
         ]

@@ -72,6 +72,7 @@ class Cell:
     failed: int = 0
     refused: int = 0
     evidence: int = 0  # passing cases that had something to judge, and several elements along each axis
+    with_gradients: int = 0  # those of them whose gradients were judged
     thin: int = 0  # those that had something to judge, but fewer elements
     errors: int = 0
     warnings: int = 0
@@ -85,6 +86,7 @@ class Cell:
     refusals: Counter[str] = field(default_factory=Counter)
     purposes: Counter[str] = field(default_factory=Counter)
     tried: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))  # the values of each knob
+    refused_values: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
 
     @property
     def status(self) -> str:
@@ -103,6 +105,8 @@ class Cell:
         elif outcome.symptom == "refusal":
             self.refused += 1
             self.refusals[outcome.text] += 1
+            for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
+                self.refused_values[knob].add(planned.recipe[knob])
         else:
             self.purposes[planned.purpose] += 1
             for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
@@ -111,6 +115,7 @@ class Cell:
             if outcome.status == "pass" and outcome.verdict.is_evidence(in_place=bool(space.spec.in_place)):
                 self.evidence += not is_thin
                 self.thin += is_thin
+                self.with_gradients += not is_thin and space.facts(planned.recipe)["grad"]
 
     def _judged(self, outcome: "Outcome") -> None:
         self.failed += outcome.status == "fail"

@@ -18,6 +18,7 @@ class Payload:
     pickled: bytes
     files: dict[str, str]  # where the kernel's modules lie, for those that `sys.path` does not lead to
     definitions: tuple[bytes, ...] = ()  # those of the users' operators that it names, pickled
+    operators: bytes = b""  # the custom torch operators that it names, pickled
     state: bytes = b""  # the values, by path, that the sender holds and an import does not give
     code: dict[Path, str] = field(default_factory=dict)  # the summaries of the code that the sender holds
 
@@ -26,6 +27,8 @@ class Payload:
         with loading_kernel():
             for definition in self.definitions:
                 adopt(pickle.loads(definition))
+            if self.operators:
+                pickle.loads(self.operators)
             content = pickle.loads(self.pickled)
             for path, value in pickle.loads(self.state).items() if self.state else ():
                 assign(path, value)

@@ -1,10 +1,13 @@
 """Getting a kernel into the worker, from a module, an unguarded script or a notebook."""
 
+import contextlib
+import functools
 import importlib
 import io
 import linecache
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,10 +20,15 @@ import torch
 from scipy import special
 
 from accel.dispatch.registry import BUILT_IN, Kernel
+from accel.runtime.module_state import find, is_librarys
 from accel.runtime.payload import Payload
+from accel.runtime.reach import own_path
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator
 from refimpl.defining.definition import Defined, Definition
+
+_CACHED = type(functools.cache(id))
+_GENERATOR_MANAGER = type(contextlib.contextmanager(iter)(()))
 
 
 def entry_point(kernel: Kernel) -> Callable[..., Any]:
@@ -106,6 +114,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj.__name__.startswith("torch.ops."):
                 return _torch_operator, (obj.__name__.removeprefix("torch.ops."),)
             return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, torch.library.CustomOpDef):
+            return _reduce_custom_operator(obj, self.files)
+        if kind is _CACHED and obj.__module__ == "__main__":
+            return _rebuild_cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is _GENERATOR_MANAGER and hasattr(obj, "func"):  # a decorator, such as `@sdpa_kernel(...)`
+            public = find((obj.func.__module__, obj.func.__name__))
+            is_named = getattr(public, "__wrapped__", None) is obj.func and obj.func.__module__ != "__main__"
+            return functools.partial(public if is_named else contextlib.contextmanager(obj.func), **obj.kwds), obj.args
         if isinstance(obj, type) and (name := _torch_class_name(obj)):
             return getattr, (torch._C, name)
         if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
@@ -115,6 +131,31 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_scipys(function: Any) -> bool:
     return getattr(special, function.__name__, None) is function
+
+
+def _reduce_custom_operator(operator: Any, files: dict[str, str]) -> tuple[Any, ...]:
+    """One that a module defines travels as its name. A script's is defined again, with its backward."""
+    if path := own_path(operator):
+        files[path[0]] = os.path.abspath(str(sys.modules[path[0]].__file__))
+        return find, (path,)
+    if is_librarys(operator._init_fn):
+        raise pickle.PicklingError(f"{operator._qualname} is made by a library")
+    functions = operator._init_fn, operator._abstract_fn, operator._backward_fn, operator._setup_context_fn
+    return _rebuild_custom_operator, (operator._qualname, operator._schema, *functions)
+
+
+def _rebuild_custom_operator(name: str, schema: str, function: Any, fake: Any, backward: Any, save: Any) -> Any:
+    mutated = re.findall(r"!\)\??(?:\[\])? (\w+)", schema.partition("->")[0])
+    operator = torch.library.custom_op(name, function, mutates_args=mutated, schema=schema)
+    if fake:
+        operator.register_fake(fake)
+    if backward:
+        operator.register_autograd(backward, setup_context=save)
+    return operator
+
+
+def _rebuild_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _torch_class_name(kind: type) -> str | None:

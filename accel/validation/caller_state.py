@@ -9,8 +9,9 @@ import torch
 
 from accel.dispatch.registry import Kernel
 from accel.runtime.messages import Survey
-from accel.runtime.module_state import CODE, Path, Reach, dotted, is_written, reach_of, summary
+from accel.runtime.module_state import CODE, Path, dotted, summary
 from accel.runtime.payload import edited
+from accel.runtime.reach import Reach, reach_of
 from accel.runtime.serialization import wrap
 from accel.runtime.torch_settings import replaced_operators
 from accel.runtime.worker import Worker
@@ -23,6 +24,9 @@ _MOST_NAMED = 5
 
 def match_caller(kernel: Kernel, worker: Worker, settings: Settings) -> None:
     reach = reach_of(kernel.function)
+    if operators := list(filter(_can_send, reach.operators)):  # `torch.ops` has only what the process has defined
+        defined = wrap(operators)
+        worker.payload = replace(worker.payload, files=defined.files | worker.payload.files, operators=defined.pickled)
     different = [] if settings.is_fresh_import else _carry_changes(kernel, worker, reach)
     if not settings.scheduler:  # each new worker checks that no file was edited during the run
         code = (path for path in reach.values if path[-1] == CODE and not _is_within(path, different))
@@ -41,20 +45,23 @@ def _carry_changes(kernel: Kernel, worker: Worker, reach: Reach) -> list[Path]:
     summaries = {path: summary(value) for path, value in reach.values.items()}
     found = worker.survey(Survey(tuple(summaries)))
     _refuse_replaced_operators(kernel, reach, replaced_operators() - found.replaced)
-    changed: dict[Path, Any] = {}
-    kept: list[Path] = []
+    different: list[Path] = []
     for path in sorted((path for path in summaries if summaries[path] != found.summaries[path]), key=len):
-        if _is_within(path, changed) or _is_within(path, kept):
-            continue
-        if path[-1] == CODE:
-            raise InvalidInput(f"{edited(path)}. {_IN_PROCESS}")
-        if is_written(path, reach) or not _can_send(reach.values[path]):
-            kept.append(path)
-        else:
-            changed[path] = reach.values[path]
-    state, payload = wrap(changed), worker.payload
-    worker.payload = replace(payload, files=state.files | payload.files, state=state.pickled)
-    worker.carried = [*map(dotted, changed), *found.settings]
+        if not _is_within(path, different):
+            if path[-1] == CODE:
+                raise InvalidInput(f"{edited(path)}. {_IN_PROCESS}")
+            different.append(path)
+    sendable = (path for path in different if not reach.is_kernels_own(path) and _can_send(reach.values[path]))
+    if changes := {path: reach.values[path] for path in sendable}:
+        fresh, state = worker.payload, wrap(changes)
+        worker.payload = replace(fresh, files=state.files | fresh.files, state=state.pickled)
+        try:
+            found = worker.survey(Survey(tuple(summaries)))
+        except InvalidInput:  # a value pickles, but does not load
+            worker.payload, changes = fresh, {}
+    unequal = [path for path in summaries if summaries[path] != found.summaries[path]]
+    kept = [path for path in unequal if not _is_within(path, unequal)]
+    worker.carried = [*(dotted(path) for path in changes if path not in kept), *found.settings]
     if kept:
         names = listing([*map(dotted, kept[:_MOST_NAMED]), *["more"] * (len(kept) > _MOST_NAMED)])
         worker.caveats.append(f"what this process holds in {names}, since the worker starts from a fresh import")
@@ -62,7 +69,7 @@ def _carry_changes(kernel: Kernel, worker: Worker, reach: Reach) -> list[Path]:
         map(_changes_results, torch.overrides._get_current_function_mode_stack())
     ):
         worker.caveats.append("the torch modes that are active here, such as accel.patch(), which the worker is not in")
-    return [*changed, *kept]
+    return different
 
 
 def _changes_results(mode: Any) -> bool:

@@ -9,7 +9,7 @@ from accel.validation.diagnosis.experiments import Failure
 from accel.validation.diagnosis.grouping import Fault
 from accel.validation.findings import Archive, write_up
 from accel.validation.known import Ledger
-from accel.validation.omissions import held_options, left_out
+from accel.validation.omissions import held_options, left_out, never_taken
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.steering import PURPOSE as STEERED
@@ -95,4 +95,5 @@ class KernelRun:
         for cell, space in zip(self.cells, self.spaces):
             cell.held = held_options(space)
             cell.left_out = [*left_out(space, self.kernel.dtypes, self.device, self.settings.suites), *self.caveats]
+            cell.left_out += never_taken(space, cell)
         report.cells += self.cells

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
+from accel.reports.report import Cell
 from refimpl.cases.plan import SUITES
 from refimpl.cases.space import Space
 from refimpl.core.errors import listing
@@ -39,3 +40,18 @@ def left_out(space: Space, dtypes: Collection[str], device: str, suites: Collect
     yield from (f"calls that {rule.name} rules out" for rule in limits.where)
     if "core" in suites and device.startswith("cpu") and any(x.accelerators_only for x in spec.regressions.values()):
         yield "the large regression cases, which run on accelerators only"
+
+
+def never_taken(space: Space, cell: Cell) -> Iterator[str]:
+    """What an unregistered kernel refused every time, in a dtype in which it passed other cases."""
+    if not (cell.refused and cell.evidence):
+        return
+    if space.has_gradients and not cell.with_gradients:
+        yield "gradients, which it refused"
+    missed = {knob: values - cell.tried.get(knob, set()) for knob, values in cell.refused_values.items()}
+    for knob in (knob for knob in space.knobs if missed.get(knob)):
+        if knob.startswith("layout:"):
+            kinds = sorted({variant.partition(":")[0] for variant in missed[knob]})
+            yield f"some {listing(kinds)} layouts of {knob.partition(':')[2]}, which it refused"
+        elif knob in space.operator.kernel_options:
+            yield f"{knob}={listing(sorted(map(repr, missed[knob])), 'or')}, which it refused"

@@ -24,6 +24,8 @@ def as_numpy(value: Any, name: str = "the array") -> Array:
 
 
 def _from_torch(tensor: Any) -> Array:
+    if hasattr(tensor, "_materialize"):  # torch's CausalBias stands for a mask that its memory does not hold
+        tensor = tensor._materialize()
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if name_of(tensor.dtype) == "bfloat16":
         return _bits(tensor).view("bfloat16")

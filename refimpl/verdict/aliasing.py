@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.core.arrays import as_numpy, is_complex, is_float, map_slots, owner, slots, widen
+from refimpl.core.arrays import as_numpy, is_complex, is_float, map_slots, slots, widen
 from refimpl.core.calls import Call
-from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 from refimpl.core.host_calls import widened
 from refimpl.core.references import evaluate
@@ -21,26 +20,25 @@ def refuse_overwritten_inputs(call: Call, given: Mapping[str, Any], parts: Mappi
         name: list(x) if isinstance(x, tuple) else x for name, x in given.items() if name in call.operator.operands
     }
     for slot, argument in _overlapping(parts, dict(slots(operands))):
-        if call.operator.spec.in_place or not _is_handed_on(call, argument, slot, as_numpy(parts[slot])):
+        if call.operator.spec.in_place or not _is_handed_on(call, slot, parts[slot]):
             raise InvalidInput(
                 f"{call.operator.name}: the result's {slot} shares memory with the argument {argument}, so the values "
                 "from before the call may be lost. Pass copies that were made before the kernel ran."
             )
 
 
-def _is_handed_on(call: Call, argument: str, slot: str, result: Array) -> bool:
-    """Whether the result is by right a view of the argument, as an addend's gradient is of the upstream gradient.
+def _is_handed_on(call: Call, slot: str, part: Any) -> bool:
+    """Whether the result is by right a view of an argument, as an addend's gradient is of the upstream gradient.
 
-    Then it follows the argument through any change of its values, such as x → −x − 1.
+    Then it follows any change of all the arguments' values, such as x → −x − 1. And torch has seen no write to it.
     """
-    name = owner(argument)
-    arguments = map_slots(widened(call), lambda each, x: x if owner(each) == name else np.nan_to_num(x))
-    if not (is_float(result) or is_complex(result)):
+    result = as_numpy(part)
+    is_written = hasattr(part, "is_inference") and not part.is_inference() and part._version > 0
+    if is_written or not (is_float(result) or is_complex(result)):
         return False
-    old = arguments[name]
-    arguments[name] = [-x - 1 for x in old] if isinstance(old, list) else -widen(old) - 1
-    moved = flatten(call.operator, evaluate(call, arguments)).get(slot)
-    return moved is not None and np.array_equal(moved, -widen(result) - 1, equal_nan=True)
+    changed = map_slots(widened(call), lambda _, x: -np.nan_to_num(x) - 1 if x.dtype.kind in "fc" else x)
+    moved = flatten(call.operator, evaluate(call, changed)).get(slot)
+    return moved is not None and np.array_equal(moved, -np.nan_to_num(widen(result)) - 1)
 
 
 def _overlapping(firsts: Mapping[str, Any], seconds: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -61,8 +59,8 @@ def _extent(memory: Any) -> tuple[int, int]:
 
 def _memory(x: Any) -> tuple[str, Any] | None:
     """The device that an array is on, and its addresses for numpy to compare. None if nothing can overwrite it."""
-    if isinstance(x, np.ndarray):
-        return ("cpu", x) if x.size else None
+    if isinstance(x, np.ndarray | memoryview):
+        return ("cpu", x) if x.nbytes else None
     if not (hasattr(x, "data_ptr") and x.numel() and x.data_ptr()):
         return None
     size = x.element_size()

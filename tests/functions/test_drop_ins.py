@@ -14,11 +14,13 @@ import torch.nn.functional as F
 from support import python
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import accel
+import refimpl
 from refimpl.core.operators import all_operators, find_operator
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -332,6 +334,54 @@ def test_a_direct_call_of_a_kernel_is_not_seen_again(block):
         results = accel.mish(x, backend="doubled_mish"), accel.gelu(x, backend="torch")
     assert report.calls == 0
     torch.testing.assert_close(results, (2 * F.mish(x), F.gelu(x)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+def test_torchs_causal_bias_is_a_causal_mask(make, backend):
+    q, k, v = inputs("causal", torch.float32)
+    q, mask = q[:, :, :3], make(3, 5)
+    out = accel.sdpa(q, k, v, mask, backend=backend)
+    assert type(out) is torch.Tensor and refimpl.check(out, "sdpa", q, k, v, mask).ok
+    torch.testing.assert_close(out, F.scaled_dot_product_attention(q, k, v, mask._materialize(q.device)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tokens", [5, 40])
+@pytest.mark.parametrize("mask", [None, torch.bool, torch.float32])
+def test_attentions_heads_can_be_joined_by_a_view_as_torchs_can(mask, tokens, backend):
+    x = torch.ones(2, tokens, 3, 16, device=DEVICE).transpose(1, 2)
+    mask = mask and torch.ones(tokens, tokens, dtype=mask, device=DEVICE)
+    assert accel.sdpa(x, x, x, mask, backend=backend).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_trace_serves_other_sizes(backend):
+    def ours(x):
+        return accel.gelu(accel.sdpa(x, x, x, is_causal=True, backend=backend), backend=backend)
+
+    (x,) = inputs("one tensor", torch.float32)
+    traced = torch.jit.trace(ours, x[:, :, :3, :4])
+    torch.testing.assert_close(traced(x), F.gelu(F.scaled_dot_product_attention(x, x, x, is_causal=True)))
+
+
+@pytest.mark.parametrize("block", [accel.patch, accel.audit])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: torch.autograd.functional.jacobian(F.mish, x, vectorize=True),
+        lambda x: torch.func.jacfwd(F.mish)(x),
+        lambda x: torch.func.jacrev(F.mish)(x),
+        lambda x: torch.softmax(x=x, dim=1),
+        lambda x: torch.fx.symbolic_trace(lambda x: F.gelu(x).softmax(-1))(x),
+    ],
+)
+def test_what_works_in_torch_works_inside_a_block(use, block):
+    (x,) = inputs("mish", torch.float32)
+    with block():
+        inside = use(x)
+    torch.testing.assert_close(inside, use(x))
 
 
 def test_all_this_holds_in_the_interpreter():

@@ -51,6 +51,21 @@ CHANGES = {
         "def make(k):\n def get(): return k\n return get\nfactor = make(1)",
         "m.factor.__closure__[0].cell_contents = 2",
     ),
+    "property": ("K = 1\nclass C:\n k = property(lambda self: K)\ndef factor(): return C().k", "m.K = 2"),
+    "constructor": ("K = 1\nclass C:\n def __init__(self): self.k = K\ndef factor(): return C().k", "m.K = 2"),
+    "custom operator": (
+        "K = 1\n@torch.library.custom_op('held::scaled', mutates_args=())\n"
+        "def op(x: torch.Tensor) -> torch.Tensor: return x * K\n"
+        "def factor(): return torch.ops.held.scaled(torch.ones(()))",
+        "m.K = 2",
+    ),
+    "beside a counter": ("C = {'k': 1, 'calls': 0}\ndef factor():\n C['calls'] += 1\n return C['k']", "m.C['k'] = 2"),
+    "copied to a context": (
+        "config = types.SimpleNamespace(k=1)\n"
+        "def factor():\n ctx = types.SimpleNamespace()\n ctx.k = config.k\n return ctx.k",
+        "m.config.k = 2",
+    ),
+    "thread-local": ("L = threading.local()\ndef factor(): return getattr(L, 'k', 1)", "m.L.k = 2"),
     "behind a decorator": ("K = 1\n@functools.cache\ndef factor(): return K", "m.K = 2"),
 }
 
@@ -64,6 +79,31 @@ def test_a_change_to_the_kernels_module_reaches_the_worker(name, module):
     assert report.findings and f"it ran with the caller's {m.__name__}." in str(report.findings[0]), report
 
 
+UNHARMED = {
+    "view": "WHOLE = torch.zeros(9); PART = WHOLE[:1]\n"
+    "def factor():\n PART[0] = k = WHOLE[0] + 1\n return WHOLE[0] / k",
+    "address": "W = torch.ones(1); AT = W.data_ptr(); T = {id(W): 1}\n"
+    "def factor(): return T[id(W)] * (AT == W.data_ptr())",
+    "sentinel": "U = object(); T = {'s': U, 'n': 0}\ndef factor():\n T['n'] += 1\n return T['s'] is U",
+    "lazy layer": "L = torch.nn.LazyLinear(3)\ndef factor(): return L is not None",
+    "nested tensor": "N = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])\ndef factor(): return N.is_nested",
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", UNHARMED)
+def test_taking_state_over_does_not_break_a_right_kernel(name, module):
+    m = module(UNHARMED[name])
+    m.mish(torch.ones(1))
+    assert (report := accel.validate(m.mish, "mish", **TINY)).ok, report
+
+
+def test_what_cannot_be_taken_over_is_named(module):
+    m = module("import contextvars\nK = contextvars.ContextVar('k')\ndef factor(): return K.get(1)")
+    m.K.set(2)
+    assert f"what this process holds in {m.__name__}.K" in str(accel.validate(m.mish, "mish", **TINY))
+
+
 def test_a_change_that_mends_the_kernel_is_judged_too_and_in_jobs(module):
     settings = module("K = 2")
     m = module(f"def factor():\n import {settings.__name__} as settings\n return settings.K")
@@ -73,8 +113,8 @@ def test_a_change_that_mends_the_kernel_is_judged_too_and_in_jobs(module):
 
 def test_a_replaced_torch_function_reaches_the_worker(module, monkeypatch):
     m = module("def factor(): return 1")
-    monkeypatch.setattr(F, "mish", lambda x: x.relu())
-    assert accel.validate(m.mish, "mish", **TINY).findings
+    monkeypatch.setattr(F, "mish", F.silu)
+    assert all(accel.validate(kernel, "mish", **TINY).findings for kernel in (m.mish, torch.nn.Mish()))
 
 
 def test_state_that_the_kernel_keeps_itself_starts_afresh_and_is_named(module):
@@ -118,12 +158,26 @@ def test_a_mode_that_the_worker_is_not_in_is_named():
 
 
 SCRIPT = """
-import torch, accel
+import functools, torch, accel
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from accel.runtime.torch_settings import read_settings
 
 {changes}
 HELD = read_settings()
+
+@torch.library.custom_op("script::copy", mutates_args=())
+def copy(x: torch.Tensor) -> torch.Tensor:
+    return x * one()
+
+copy.register_autograd(lambda ctx, g: g)
+
+@functools.cache
+def one():
+    return 1
+
+@sdpa_kernel(SDPBackend.MATH)
+def decorated(x):
+    return torch.nn.functional.mish(torch.ops.script.copy(x))
 
 def mish(x):
     with sdpa_kernel([SDPBackend.MATH]):
@@ -131,7 +185,7 @@ def mish(x):
     differences = {{name: value for name, value in read_settings().items() if value != HELD[name]}}
     assert not differences, differences
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return torch.nn.functional.mish(x)
+    return decorated(x)
 
 report = accel.validate(mish, "mish", **{tiny})
 assert report.ok, report

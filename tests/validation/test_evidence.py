@@ -77,6 +77,16 @@ def test_a_kernel_that_takes_only_trivial_calls_is_no_pass(op, function, takes):
     assert "no case with several elements along each axis passed" in str(report)
 
 
+def test_a_pass_names_what_the_kernel_refused_throughout():
+    def kernel(x, negative_slope=0.01):
+        if (x.requires_grad and x.numel() > 1) or negative_slope < 0 or 0 in x.stride():
+            raise NotImplementedError
+        return F.leaky_relu(x, negative_slope)
+
+    report = accel.validate(kernel, "leaky_relu", **SMALL)
+    assert report.ok and "gradients, which it refused" in str(report) and "negative_slope=-" in str(report)
+
+
 def test_a_declared_axis_of_one_is_evidence():
     assert accel.validate(lambda x: x * 0 + 1, "softmax", axes={"N": [1]}, **SMALL).ok
 
@@ -116,6 +126,7 @@ def test_a_result_in_an_inputs_memory_is_refused(array):
         (x, "leaky_relu", x),  # as an in-place ReLU leaves it
         (x[1:], "gelu", x[:-1]),
         (g, "gelu_backward", g, x),
+        (g, "leaky_relu_backward", g, x),  # at these inputs the gradient is g itself
         ((state[0][::-1],), "fused_adagrad", *state, [1.0, 1.0]),
         ((state[2],), "fused_adagrad", *state, [1.0, 1.0]),
     ]
@@ -133,6 +144,8 @@ def test_a_result_beside_an_input_or_rightly_a_view_of_it_is_judged():
     g, c, a, b = torch.randn(4, 3, 3, generator=torch.Generator().manual_seed(0))
     verdict = refimpl.check((g,), "addmm_backward", g, c, a, b)
     assert verdict.ok and "not judged, as the result lacks them: dA and dB" in str(verdict)
+    with pytest.raises(refimpl.InvalidInput, match="shares memory"):
+        refimpl.check((g.mul_(7),), "addmm_backward", g, c, a, b)
 
 
 def test_an_output_that_stays_as_it_was_is_no_evidence_for_the_others():

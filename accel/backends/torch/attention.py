@@ -35,6 +35,16 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     rules = Rules(None, dropout_p, is_causal, scale, enable_gqa, causal_align, window_size, softcap, None, return_lse)
+    if torch.jit.is_tracing() and (softcap, return_lse, causal_align, window_size) == (
+        None,
+        False,
+        "top_left",
+        (-1, -1),
+    ):
+        # A trace would keep this call's scale and mask for calls of every size.
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     queries, keys = query.shape[-2], key.shape[-2]
     first, last = rules.band(queries, keys)
     is_banded = bool(first > 1 - queries or last < keys - 1)
@@ -47,7 +57,7 @@ def attention(
         return _fused(query, key, value, _visible(query, keys, attn_mask, rules), False, rules)
     visible = _visible(query, keys, None, rules) if is_banded else None
     p, lse = probabilities(query, key, attn_mask, visible, rules)
-    out = (F.dropout(p, dropout_p) @ grouped(wide(value), query, rules)).to(query.dtype)
+    out = _laid_out_like(query, (F.dropout(p, dropout_p) @ grouped(wide(value), query, rules)).to(query.dtype))
     return (out, lse.expand(out.shape[:-1]).contiguous()) if return_lse else out
 
 
@@ -91,7 +101,13 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, is
     )
     if out.requires_grad and not on_cpu:
         out.register_hook(functools.partial(_with_strides, out.stride()))
-    return (out if has_keys is None else out.masked_fill(~has_keys, 0)).to(query.dtype)
+    return _laid_out_like(query, (out if has_keys is None else out.masked_fill(~has_keys, 0)).to(query.dtype))
+
+
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """torch's fused kernels keep heads inside tokens if the query has them so, and models `view` the result."""
+    is_inside = query.ndim == out.ndim == 4 and query.stride(1) < query.stride(2) and min(query.shape[1:3]) > 1
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if is_inside and query.stride(3) == 1 else out
 
 
 def _aligned(x: Tensor) -> Tensor:
