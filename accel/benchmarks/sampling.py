@@ -1,14 +1,12 @@
 """Choosing the slices of a large result to judge, from nothing but the spec."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Run
 from refimpl.core.case import Case
-from refimpl.verdict.sampling import cut_case, cut_results, independent_dimensions, sampled_cuts
+from refimpl.verdict.sampling import Sample, independent_dimensions, sampled_cuts
 
 MOST_WORK = 1 << 16  # in a slice
 
@@ -22,14 +20,9 @@ def along(run: Run, dimensions: Sequence[tuple[int, int]]) -> Iterator[Part]:
     """The first slice, the last and one other, given dimensions and their numbers of units."""
     places = 0, run.rng.random(), 1
     for cuts in dict.fromkeys(sampled_cuts(dimensions, run.operands.call.work, MOST_WORK, each) for each in places):
-        whole = Case(run.operator.name, run.values)
-        results: Any = run.results
-        for cut in cuts:
-            results = cut_results(whole, results, cut)
-        part = run.part(dict(functools.reduce(cut_case, cuts, whole).values), results)
-        described = run.operator.spec.operands
-        kept = tuple(name for name in part.case.requires_grad if not (cuts and described[name].broadcasts))
-        yield Part(replace(part.case, requires_grad=kept), part.results)
+        sample = Sample(Case(run.operator.name, run.values), cuts)
+        part = run.part(dict(sample.case.values), sample.of(run.results))
+        yield Part(replace(part.case, requires_grad=sample.gradients(part.case.requires_grad)), part.results)
 
 
 def last_and_another(run: Run, count: int) -> list[int]:

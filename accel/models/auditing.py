@@ -16,7 +16,7 @@ from accel.core.traced import is_batched, is_transformed
 from accel.dispatch.autocast import autocast
 from accel.models.audit_report import Audit, Failure
 from accel.models.intercepting import FUNCTIONS, Passed, intercepting
-from accel.models.samples import Sample, sample
+from accel.models.samples import HostSample, sample
 from accel.validation.case_store import CaseStore
 from accel.validation.settings import Settings
 from refimpl.cases.probing import Probe, Untestable, Wrong
@@ -51,7 +51,7 @@ class _Seen:
 
     function: Callable[..., Any]
     device: torch.device
-    sample: Sample
+    sample: HostSample
     learned: Mapping[str, Any]
     results: Mapping[str, Array]
 

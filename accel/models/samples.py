@@ -17,7 +17,7 @@ from refimpl.core.case import Case
 from refimpl.core.dtypes import Array
 from refimpl.core.layouts import ALIGNMENT, View, dense_strides
 from refimpl.core.operators import UPSTREAM
-from refimpl.verdict.sampling import Cut, cut_case, cut_results, independent_dimensions, sampled_cuts
+from refimpl.verdict.sampling import Cut, Sample, independent_dimensions, sampled_cuts
 
 _USUAL_WORK = 1 << 19  # in a sample, if the call can be cut that small
 _MOST_WORK = 1 << 27
@@ -25,8 +25,8 @@ _MEMBERS = 4  # of each list
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A part of a call that is a call itself, with the strides of the whole."""
+class HostSample:
+    """A sample's operands, copied from the device with the strides of the whole."""
 
     case: Case
     cuts: tuple[Cut, ...] = ()
@@ -34,23 +34,21 @@ class Sample:
 
     def of(self, results: Mapping[str, Any]) -> dict[str, Array]:
         """Its part of some results, which may be lists."""
-        parts: Any = dict(slots(_members(results, self.positions)))
-        parts = functools.reduce(lambda each, cut: cut_results(self.case, each, cut), self.cuts, parts)
+        parts = Sample(self.case, self.cuts).of(dict(slots(_members(results, self.positions))))
         return {slot: to_numpy(x) for slot, x in parts.items()}
 
     def with_upstream(self, upstream: Tensor, wanted: tuple[str, ...]) -> Case:
         """The case of the backward. A gradient that adds up over what was cut away is left out."""
-        operands = self.case.operator.spec.operands
         part: Any = functools.reduce(lambda x, cut: cut.of(x), self.cuts, upstream)  # type: ignore[arg-type,return-value]
         return replace(
             self.case,
             values={**self.case.values, UPSTREAM: to_numpy(part)},
             views={**self.case.views, **_views({UPSTREAM: part})},
-            requires_grad=tuple(name for name in wanted if not (self.cuts and operands[name].broadcasts)),
+            requires_grad=Sample(self.case, self.cuts).gradients(wanted),
         )
 
 
-def sample(call: Call, rng: random.Random, *, is_whole: bool) -> Sample:
+def sample(call: Call, rng: random.Random, *, is_whole: bool) -> HostSample:
     """Half of all samples are from the end, where tiles run over."""
     operator, first = call.operator, call.arguments[call.operator.spec.first]
     values = {name: x for name, x in call.arguments.items() if x is not operator.defaults.get(name, ...)}
@@ -61,12 +59,12 @@ def sample(call: Call, rng: random.Random, *, is_whole: bool) -> Sample:
     whole = Case(operator.name, _members(values, positions))
     dimensions = [] if is_whole or positions else list(independent_dimensions(whole))
     cuts = sampled_cuts(dimensions, call.work, _USUAL_WORK, rng.choice([1.0, rng.random()]))
-    part = functools.reduce(cut_case, cuts, whole)
+    part = Sample(whole, cuts).case
     if _size(inspect_call(operator, part.arguments)) > _MOST_WORK:
         raise Passed(f"it cannot be cut down to {_MOST_WORK:,} numbers")
     arrays = map_slots(part.values, lambda slot, x: to_numpy(x) if owner(slot) in operator.operands else x.item())
     case = Case(operator.name, arrays, _views({name: part.values.get(name) for name in operator.operands}))
-    return Sample(case, cuts, positions)
+    return HostSample(case, cuts, positions)
 
 
 def _size(call: Call) -> int:

@@ -18,8 +18,9 @@ from refimpl.core.arrays import owner, slots, widen
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, format_of, name_of
 from refimpl.core.limits import Limits
-from refimpl.verdict.answer_key import NO_GRADIENT, AnswerKey, parts_to_judge, saved_outputs
+from refimpl.verdict.answer_key import NO_GRADIENT, AnswerKey, saved_outputs
 from refimpl.verdict.judge import Judgement, Verdict
+from refimpl.verdict.sampling import Sample, samples_to_judge
 
 _SHORTEST_TIMEOUT = 1.0
 _SLOWDOWN = 10  # once a kernel has hung, a call this much slower than any that finished is taken to hang too
@@ -122,9 +123,8 @@ class Examiner:
             return self._failed(case, failed.args[0], failed.args[1])
         saved = {} if case.invalid else saved_outputs(case, self.runner.setup.convention.saved)
         self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved))
-        whole: Any = [(case, lambda results: results)]
-        parts = [] if case.invalid else whole if learned else list(parts_to_judge(case))
-        keys = [(AnswerKey(part, learned), select) for part, select in parts]
+        samples = [] if case.invalid else [Sample(case)] if learned else samples_to_judge(case)
+        keys = [(AnswerKey(sample.case, learned), sample.of) for sample in samples]
         for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
             key.truths(self.allow)
         response = self._receive()

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from refimpl.bounds.model import LONGEST_SUM
-from refimpl.core.calls import inspect_call
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, Format, format_of, name_of, round_to
 from refimpl.core.host_calls import read_call
@@ -17,11 +16,9 @@ from refimpl.core.operators import UPSTREAM
 from refimpl.core.results import flatten, learned, result_dtype
 from refimpl.verdict.expected import Expectation, Truth
 from refimpl.verdict.judge import Judgement, Verdict, failure, judge
-from refimpl.verdict.sampling import Cut, cut_case, cut_results, independent_dimensions
 
 NO_GRADIENT = "no gradient"
 NO_BACKWARD = "If the kernel has no backward, declare grad=False"
-_SAMPLED_FROM = 1 << 23  # the work above which only some heads are judged
 _Results = Mapping[str, Array]
 
 
@@ -117,26 +114,6 @@ def _averaged(truth: Truth, dimensions: tuple[int, ...], storage: Format) -> Tru
     with np.errstate(all="ignore"):
         error = mean(truth.bound(storage) + min(count, LONGEST_SUM) * storage.unit * np.abs(truth.value))
         return Truth(mean(truth.value), error)
-
-
-def parts_to_judge(case: Case) -> Iterator[tuple[Case, Callable[[_Results], _Results]]]:
-    """The case itself or, if it is large, its first, last and one other head; and how to find each in the results."""
-    call, dimensions = inspect_call(case.operator, case.arguments), list(independent_dimensions(case))
-    if not (case.operator.spec.work and dimensions and call.work > _SAMPLED_FROM):
-        yield case, lambda results: results
-        return
-    rng = np.random.default_rng(case.seed)
-    picks = [[0, units - 1, int(rng.integers(units))] for _, units in dimensions]
-    for corner in dict.fromkeys(zip(*picks)):
-        cuts = [Cut(dimension, units, at, at + 1) for (dimension, units), at in zip(dimensions, corner)]
-        part = functools.reduce(cut_case, cuts, case)
-        shared = [name for name in case.requires_grad if case.operator.spec.operands[name].broadcasts]
-        part = replace(part, requires_grad=tuple(name for name in part.requires_grad if name not in shared))
-        yield part, functools.partial(_cut_all, case, cuts)
-
-
-def _cut_all(case: Case, cuts: list[Cut], results: _Results) -> _Results:
-    return functools.reduce(lambda each, cut: cut_results(case, each, cut), cuts, results)
 
 
 def saved_outputs(case: Case, wanted: tuple[tuple[str, str], ...]) -> dict[str, Array]:

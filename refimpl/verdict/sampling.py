@@ -1,14 +1,20 @@
 """Parts of a case that can be judged alone: one head of attention, or one element of an activation."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from refimpl.core.arrays import map_slots, owner, slots
 from refimpl.core.calls import inspect_call
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array
 from refimpl.core.spec import Shape
+
+_SAMPLED_FROM = 1 << 23  # the work above which the validator judges only some heads
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,40 @@ class Cut:
         dimension = self.dimension if dimension is None else dimension
         size = array.shape[dimension] // self.units  # with groups of heads, several rows make a unit
         return array[(slice(None),) * dimension + (slice(self.start * size, self.stop * size),)]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The part of a call that some cuts leave. It is a call itself. With no cuts it is the whole."""
+
+    whole: Case
+    cuts: tuple[Cut, ...] = ()
+
+    @functools.cached_property
+    def case(self) -> Case:
+        part = functools.reduce(cut_case, self.cuts, self.whole)
+        return replace(part, requires_grad=self.gradients(part.requires_grad)) if self.cuts else part
+
+    def gradients(self, operands: Sequence[str]) -> tuple[str, ...]:
+        """Those whose gradient the part decides. That of one which broadcasts adds up over what was cut away."""
+        described = self.whole.operator.spec.operands
+        return tuple(name for name in operands if not (self.cuts and described[name].broadcasts))
+
+    def of(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        """Its part of the whole call's results, which may be arrays or tensors."""
+        return functools.reduce(lambda each, cut: _cut_results(self.whole, each, cut), self.cuts, dict(results))
+
+
+def samples_to_judge(case: Case) -> list[Sample]:
+    """The case itself or, if it is large, its first, last and one other head."""
+    call, dimensions = inspect_call(case.operator, case.arguments), list(independent_dimensions(case))
+    if not (case.operator.spec.work and dimensions and call.work > _SAMPLED_FROM):
+        return [Sample(case)]
+    rng = np.random.default_rng(case.seed)
+    picks = [
+        [Cut(dim, units, at, at + 1) for at in (0, units - 1, int(rng.integers(units)))] for dim, units in dimensions
+    ]
+    return [Sample(case, cuts) for cuts in dict.fromkeys(zip(*picks))]
 
 
 def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
@@ -87,7 +127,7 @@ def cut_case(case: Case, cut: Cut) -> Case:
     return replace(case, values=map_slots(case.values, part), earlier=())
 
 
-def cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:
+def _cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:
     """The results' part. The gradient of an operand that broadcasts, such as a mask, is left out."""
     shared = {operand.gradient for operand in case.operator.spec.operands.values() if operand.broadcasts}
     return {
