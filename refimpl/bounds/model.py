@@ -14,11 +14,16 @@ LOG_RELATIVE, LOG_ABSOLUTE = 6.0, 2 ** (24 - 21.41)  # 3 ulps, or 2^-21.41 near 
 SINE_ABSOLUTE, COSINE_ABSOLUTE = 2 ** (24 - 21.41), 2 ** (24 - 21.19)  # within ±π: CUDA's __sinf and __cosf
 # Vectorised libraries fit polynomials to an absolute error, and publish none, so these two are measured.
 ERF_ABSOLUTE = 12.0  # oneDNN's, in torch's GELU on AVX-512, reaches 11.44 over every float32 from −6 to −0.25
-TANH_ABSOLUTE = 4.0
-MATRIX_UNIT = 2.0  # tensor cores truncate their sums rather than round them
+TANH_ABSOLUTE = 4.0  # 2·sigmoid(2x) − 1 in torch reaches 3.00 over every float32 from 2⁻¹² to 10, and torch.tanh 0.51
+# Tensor cores truncate their sums, which loses a whole ulp where rounding loses half: Fasi, Higham, Mikaitis and
+# Pranesh, "Numerical behavior of NVIDIA tensor cores", PeerJ Computer Science, 2021.
+MATRIX_UNIT = 2.0
 MATRIX_EXTRA = 2  # roundings in a matrix product beyond its additions: the products, and the final scaling
 
-LONGEST_SUM = 4096  # a longer sum is charged as this many roundings: no fast kernel adds more terms in one chain
+# A longer sum is charged as this many roundings. It is a policy, which passes any sum in blocks and fails a long single
+# chain that drifts. Adding 0.1 in float32, one chain is off by 646 after 4,096 terms and by 10,359 after 65,536.
+# torch.sum, which adds in blocks, is off by 2.5 after 2²⁰.
+LONGEST_SUM = 4096
 TF32_CUT = 2.0**-10  # truncation to 10 fraction bits
 APPROX_TANH = 2.0**-11  # relative: PTX's tanh.approx.f32
 # The number whose last fraction bit is worth 1. A 4-bit code is converted by writing it into those bits.

@@ -1,0 +1,69 @@
+"""No bound grows unnoticed. A test that moves a result by twice its bound passes however wide that is."""
+
+import numpy as np
+import pytest
+
+from refimpl.cases.build import build
+from refimpl.cases.constraints import settle
+from refimpl.cases.space import Space
+from refimpl.core.dtypes import format_of
+from refimpl.core.limits import Limits
+from refimpl.core.operators import all_operators, find_operator
+from refimpl.verdict.answer_key import AnswerKey
+
+# On the operator's plain case: the mean bound over the mean magnitude, in units of the dtype's roundoff. Each pair is
+# for the widest output and the widest gradient, first in float32 and then in the 16-bit types. Storing a result costs
+# 0.7. Lower an entry when a bound gets sharper. Raise one only for an honest kernel that needs it.
+WIDTHS = {
+    "addmm": [(191, 170), (0.7, 0.8)],
+    "baddbmm": [(205, 173), (0.7, 0.8)],
+    "binary_cross_entropy": [(16, 22), (0.7, 0.7)],
+    "binary_cross_entropy_with_logits": [(20, 25), (0.7, 0.7)],
+    "fft": [(8900, 17500)],
+    "fused_adagrad": [(7.6, 0), (0.7, 0)],
+    "fused_adam": [(82, 0), (0.7, 0)],
+    "fused_adamw": [(83, 0), (0.7, 0)],
+    "gelu": [(16, 19), (0.7, 0.7)],
+    "int4_matmul": [(5240, 0), (32, 0)],
+    "leaky_relu": [(0.7, 0.7), (0.7, 0.7)],
+    "log_softmax": [(23, 232), (0.7, 1.2)],
+    "mish": [(54, 148), (0.7, 0.7)],
+    "multi_head_attention": [(1580, 6600), (71, 315)],
+    "rfft": [(8980, 13500)],
+    "scaled_dot_product_attention": [(906, 4190), (4.8, 23)],
+    "softmax": [(138, 552), (0.7, 5.2)],
+    "sparsify_2_4": [(0, 0), (0, 0)],
+    "stft": [(5150, 24100)],
+    "transform_bias_rescale_qkv": [(11, 57), (0.8, 4)],
+    "varlen_attention": [(524, 4400), (3.7, 29)],
+}
+MARGIN = 1.2
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def widths(op, dtype, allow=frozenset()):
+    space = Space(find_operator(op), Limits(), dtype)
+    key = AnswerKey(build(space, settle(space, space.plain | {"seed": 0}, {})))
+    gradients = {operand.gradient for operand in space.spec.operands.values()}
+    widest = [0.0, 0.0]
+    for slot, truth in key.truths(allow).items():
+        share = np.mean(truth.bound(format_of(key.dtypes[slot]))) / np.mean(np.abs(truth.value))
+        widest[slot in gradients] = max(widest[slot in gradients], share / format_of(dtype).unit)
+    return np.array(widest)
+
+
+def ceilings(op, dtype):
+    return MARGIN * np.array(WIDTHS[op][dtype != "float32"])
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [(each.name, dtype) for each in all_operators() for dtype in DTYPES if dtype in each.spec.dtypes]
+)
+def test_bounds_are_no_wider_than_listed(op, dtype):
+    measured = widths(op, dtype)
+    assert (measured <= ceilings(op, dtype)).all(), measured
+
+
+@pytest.mark.parametrize(("op", "allowance"), [("mish", "narrow_intermediates"), ("addmm", "narrow_accumulator")])
+def test_a_bound_that_an_allowance_widens_is_over_the_list(op, allowance):
+    assert (widths(op, "bfloat16", frozenset([allowance])) > ceilings(op, "bfloat16")).all()
