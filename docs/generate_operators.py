@@ -6,9 +6,10 @@ from refimpl.core.operators import all_operators
 
 HEAD = """# Operators
 
-Generated from `specs/` by `make docs`. Each operator is `refimpl.<name>` (the float64 reference),
-`refimpl.jit.<name>` (its numba twin) and `accel.<name>` (dispatch to a kernel). One that has gradients also has
-`refimpl.<name>_backward(grad_output, ...)`, which takes the forward's arguments after the upstream gradient.
+Generated from `specs/` by `make docs`. Each operator is `refimpl.<name>` (the float64 reference) and
+`accel.<name>` (dispatch to a kernel). One that has gradients also has `refimpl.<name>_backward(grad_output, ...)`,
+which takes the forward's arguments after the upstream gradient. `refimpl.jit.<name>` is the reference's numba version
+where the operator's section lists one, and the numpy code elsewhere.
 
 In a shape, `*B` stands for any number of leading dimensions, whose product is `B`. An *extension* is an argument that
 PyTorch's function lacks. Limits may name the axes that are listed."""
@@ -35,6 +36,11 @@ def option_row(name, option):
     return [f"`{name}`", kind, option.about + "; *extension*" * option.extension]
 
 
+def numba_versions(operator):
+    passes = {"forward": operator.name, "backward": f"{operator.name}_backward"}
+    return " and ".join(word for word, name in passes.items() if hasattr(operator.family("jit"), name)) or "none"
+
+
 def section(operator):
     spec, parameters = operator.spec, operator.signature.parameters
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()])
@@ -50,6 +56,7 @@ def section(operator):
     lines += [f"- **`dtype=`** casts `{spec.first}` first. Kernels are sent the cast tensor."] * spec.casts
     axes = (f"`{name}` {a.about}" for name, a in spec.axes.items() if a.sizes or a.product)
     lines += [f"- **Axes:** {'; '.join(axes)}."]
+    lines += [f"- **numba version:** {numba_versions(operator)}."]
     lines += [f"- **Constraint** `{name}`: {each.says}." for name, each in spec.constraints.items()]
     lines += [f"- **Regression cases:** {', '.join(f'`{name}`' for name in spec.regressions)}."] * bool(
         spec.regressions
