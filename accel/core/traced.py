@@ -27,6 +27,10 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
+def is_jit_tracing() -> bool:
+    return torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,no-any-return]
+
+
 def is_batched(x: Tensor) -> bool:
     """As a gradient is under `is_grads_batched=True`, which vectorized Jacobians use."""
     return torch._C._functorch.is_legacy_batchedtensor(x)

@@ -57,8 +57,8 @@ def dispatcher(op: str, nested: Nested | None = None, rewrite: Rewrite | None = 
                 values = tuple([examined(x) if isinstance(x, list | tuple) else x for x in values])
             if route is None and not (nested and args and getattr(args[0], "is_nested", False)):
                 route = routes.get(key := form(values, [call, backend, *kwargs]))
-                if route and hint and (recognizes := recognizer(values)):
-                    CACHE.add_shortcut(hint, recognizes, route)
+                if route and hint and (shortcut := recognizer(values)):
+                    CACHE.add_shortcut(hint, shortcut, route)
         except _FORMLESS:
             key = None
         if route is not None:

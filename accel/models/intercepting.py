@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from accel.core.text import printable
-from accel.core.traced import is_traced
+from accel.core.traced import is_jit_tracing, is_traced
 from refimpl.core.arrays import slots
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, find_operator
@@ -98,7 +98,7 @@ class _Intercepting(TorchFunctionMode):
         op = FUNCTIONS[function][0]
         self.tally.seen[op] += 1
         try:
-            if torch.jit.is_tracing():
+            if is_jit_tracing():
                 raise Passed("it is being traced")
             operator = find_operator(op)
             given = _cast_first(*args, **kwargs) if function in _SOFTMAXES else (args, kwargs)

@@ -189,7 +189,7 @@ def _merged(old: Any, new: Any) -> Any:
     if summary(old, 1) == summary(new, 1):
         return old
     if isinstance(old, torch.Tensor | np.ndarray) and type(old) is type(new) and _form(old) == _form(new):
-        (old.detach() if isinstance(old, torch.Tensor) else old)[...] = new
+        (old.detach() if isinstance(old, torch.Tensor) else old)[...] = new  # type: ignore[assignment]
     elif isinstance(old, dict) and type(old) is type(new):
         members = {key: _merged(old.get(key, ABSENT), each) for key, each in new.items()}
         old.clear()

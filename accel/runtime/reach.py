@@ -72,7 +72,7 @@ def reach_of(kernel: Any) -> Reach:
 
 def own_path(value: Any) -> Path | None:
     """Where a function, a class or a custom operator is defined, if another process can import it from there."""
-    named = value._init_fn if isinstance(value, torch.library.CustomOpDef) else value
+    named = value._init_fn if isinstance(value, torch.library.CustomOpDef) else value  # type: ignore[attr-defined]
     if not isinstance(named, FunctionType | type) or is_librarys(named):
         return None
     path = (named.__module__, *named.__qualname__.split("."))

@@ -114,7 +114,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj.__name__.startswith("torch.ops."):
                 return _torch_operator, (obj.__name__.removeprefix("torch.ops."),)
             return importlib.import_module, (obj.__name__,)
-        if isinstance(obj, torch.library.CustomOpDef):
+        if isinstance(obj, torch.library.CustomOpDef):  # type: ignore[attr-defined]
             return _reduce_custom_operator(obj, self.files)
         if kind is _CACHED and obj.__module__ == "__main__":
             return _rebuild_cached, (obj.__wrapped__, obj.cache_parameters())

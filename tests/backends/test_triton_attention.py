@@ -156,14 +156,14 @@ def test_a_pipeline_that_does_not_fit_is_shortened():
     ],
 )
 def test_torch_is_preferred_only_where_it_is_faster_and_may_vary(length, size, options, needs_grad, gives_way):
-    from accel.backends.triton import heuristics as rivals
+    from accel.backends.triton import heuristics
 
     operator, q = find_operator("sdpa"), torch.empty(1, 1, length, size, dtype=torch.bfloat16)
     call = inspect_call(operator, operator.bind((q, q, q), options))
-    with mock.patch.object(rivals, "hopper_kernels", return_value=True):
-        assert rivals.fused_attention_is_faster(call, needs_grad) == gives_way
+    with mock.patch.object(heuristics, "hopper_kernels", return_value=True):
+        assert heuristics.fused_attention_is_faster(call, needs_grad) == gives_way
         with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
-            assert not rivals.fused_attention_is_faster(call, True)
+            assert not heuristics.fused_attention_is_faster(call, True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel.backends.precision import wide
-from accel.core.traced import address, is_batched, is_transformed
+from accel.core.traced import address, is_batched, is_jit_tracing, is_transformed
 from accel.dispatch.registry import register
 from refimpl.core.layouts import ALIGNMENT, classify
 from refimpl.ops.attention.reference import Rules
@@ -35,12 +35,7 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     rules = Rules(None, dropout_p, is_causal, scale, enable_gqa, causal_align, window_size, softcap, None, return_lse)
-    if torch.jit.is_tracing() and (softcap, return_lse, causal_align, window_size) == (
-        None,
-        False,
-        "top_left",
-        (-1, -1),
-    ):
+    if is_jit_tracing() and (softcap, return_lse, causal_align, window_size) == (None, False, "top_left", (-1, -1)):
         # A trace would keep this call's scale and mask for calls of every size.
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
