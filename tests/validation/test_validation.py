@@ -41,7 +41,8 @@ def test_one_fault_in_several_dtypes_is_one_finding_with_a_script_that_shows_it(
     assert sorted(os.listdir(".accel/failures")) == [
         finding.path.with_suffix(end).name for end in (".py", ".safetensors")
     ]
-    assert "AssertionError" in python(finding.path.with_suffix(".py"), PYTHONPATH=os.path.dirname(__file__)).stderr
+    folders = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    assert "AssertionError" in python(finding.path.with_suffix(".py"), PYTHONPATH=folders).stderr
     cured = "\n".join(
         "kernel = torch.nn.functional.mish" if line.startswith("kernel =") else line
         for line in finding.script.splitlines()
