@@ -89,6 +89,20 @@ def every_group_of_int4():
         layer(x.requires_grad_()).sum().backward()
 
 
+def every_share_of_few_rows_in_int4():
+    """Both widths of x, with K among eight, four and two warps, and among programs."""
+    from accel.backends.triton_backend import quantized
+
+    for M, N, groups, size in (
+        (8, 20, 17, 256), (3, 70, 11, 64), (5, 150, 5, 128), (9, 130, 3, 256), (16, 65, 9, 128), (13, 40, 37, 32),
+    ):  # fmt: skip
+        x, pairs = torch.randn(M, groups * size).half(), torch.randn(groups, N, 2).half()
+        codes = torch.randint(16, (N, groups * size), dtype=torch.uint8)
+        with mock.patch.object(quantized, "multiprocessors", return_value=1):
+            out = accel.int4_matmul(x, codes, size, pairs, backend="triton")
+        refimpl.assert_correct(out, "int4_matmul", x, codes, size, pairs)
+
+
 def every_reading_of_the_transform():
     for qkv in (torch.randn(3, 48, 48), torch.randn(3, 48, 48).mT, torch.randn(3, 48, 49)[..., 1:]):
         assert_right("transform_bias_rescale_qkv", qkv, torch.randn(48), 2)
@@ -144,6 +158,7 @@ if __name__ == "__main__":
     signs_kept_as_bits()
     every_reading_of_softmax()
     every_group_of_int4()
+    every_share_of_few_rows_in_int4()
     every_reading_of_the_transform()
     indices_of_64_bits()
     lists_of_unlike_tensors()
