@@ -75,6 +75,26 @@ def every_reading_of_softmax():
         assert_right(op, hidden, 0)
 
 
+def long_rows_read_once():
+    """The interpreter runs one program at a time, so there the first of each row gives up waiting for the others."""
+    from accel.backends.triton_backend import softmaxes
+
+    def results(op, x, g, patience):
+        with mock.patch.multiple(softmaxes, _PATIENCE=patience, _plan=softmaxes._plan.__wrapped__):
+            out = getattr(accel, op)(x, backend="triton")
+            return out, *torch.autograd.grad(out, x, g)
+
+    hidden = torch.randn(2, 41000)
+    hidden[0, :17000] = hidden[1, 9000:] = -torch.inf  # whole chunks
+    with mock.patch.object(softmaxes, "_fits_in_registers", return_value=True):
+        for op, x in itertools.product(
+            ("softmax", "log_softmax"), (hidden, torch.randn(1, 33001), torch.randn(2, 33008).half()[:, 8:])
+        ):
+            assert_right(op, x, -1)
+            g = torch.randn(x.shape).to(x.dtype)
+            assert all(map(torch.equal, results(op, x, g, 1), results(op, x, g, 8)))
+
+
 def every_group_of_int4():
     for dtype, M, N, groups, size in (
         (torch.float16, 1, 130, 3, 32), (torch.float16, 17, 5, 40, 64), (torch.float32, 3, 19, 3, 128),
@@ -157,6 +177,7 @@ if __name__ == "__main__":
     every_walk()
     signs_kept_as_bits()
     every_reading_of_softmax()
+    long_rows_read_once()
     every_group_of_int4()
     every_share_of_few_rows_in_int4()
     every_reading_of_the_transform()

@@ -13,7 +13,8 @@ from accel.backends.torch_backend.precision import wide
 from accel.backends.triton_backend import declaration
 from accel.backends.triton_backend import softmax_kernels as kernels
 from accel.backends.triton_backend.addressing import has_vectors, hidden, vector_length
-from accel.backends.triton_backend.launching import Launch, planned
+from accel.backends.triton_backend.launching import Launch, capability, multiprocessors, planned
+from accel.backends.triton_backend.overlapping import starting_early
 from accel.backends.triton_backend.rivals import activation_is_small
 from accel.registry import gives_way, register
 
@@ -41,6 +42,11 @@ _ACROSS_ROWS = (Tiling(128, 16, 4), Tiling(64, 64, 4), Tiling(32, 256, 8), Tilin
 _SCATTERED = (Tiling(16, 128, 8), Tiling(1, 2048, 8))
 _COMBINED = (8, 128)  # lines and chunks at a time
 
+_LONG_ROWS = Tiling(1, 8192, 4)
+_THREADS = 32 * _LONG_ROWS.warps
+_PATIENCE = 64  # looks at the other chunks' summaries, of about a microsecond each
+_CLEARED = 1024  # slots for each program
+
 
 def _as_lines(x: Tensor, dim: int) -> Tensor:
     """(blocks, lines, N). It is a view, unless the axes on one side of `dim` have no common stride."""
@@ -65,6 +71,8 @@ def _plan(x: Tensor, grad: Tensor | None, dim: int, log: bool) -> Callable[..., 
     (blocks, count, length), (along, vector) = operands[0].shape, _vectors(operands)
     tilings = {"positions": _ALONG_ROWS, "lines": _ACROSS_ROWS, "neither": _SCATTERED}[along]
     tiling = next((each for each in tilings if length <= each.chunk), tilings[-1])
+    if along == "positions" and length > tiling.chunk and _fits_in_registers(x, length):
+        return _plan_long_rows(operands, grad is not None, log, vector)
     groups, chunks = cdiv(count, tiling.lines), cdiv(length, tiling.chunk)
     extent = (count // vector, length) if along == "lines" else (count, length // vector)
     geometry = hidden((*extent, groups, chunks)), tuple(hidden(s // vector for s in x.stride()) for x in operands)
@@ -86,6 +94,36 @@ def _plan(x: Tensor, grad: Tensor | None, dim: int, log: bool) -> Callable[..., 
         finish(x, grad, out, summaries)
 
     return in_chunks
+
+
+def _fits_in_registers(x: Tensor, length: int) -> bool:
+    """Whether this is an NVIDIA GPU that can run all the programs of a row at once."""
+    return capability(x) > 0 and cdiv(length, _LONG_ROWS.chunk) <= min(_THREADS, multiprocessors(x))
+
+
+def _registers(x: Tensor, is_backward: bool, vector: int) -> int:
+    """Few more than a thread's part of the chunk takes: the more programs fit side by side, the busier memory is."""
+    if x.element_size() == 2 and vector > 1:  # two elements to a register
+        return 96 if is_backward else 64
+    return 168 if is_backward else 96 if vector > 1 else 128
+
+
+def _plan_long_rows(operands: list[Tensor], is_backward: bool, log: bool, vector: int) -> Callable[..., None]:
+    x, grad, _ = operands
+    _, rows, length = x.shape  # one block, or the contiguous result would not lie along the rows
+    registers = _registers(x, is_backward, vector)
+    numbers = length // vector, x.stride(1) // vector, grad.stride(1) // vector, _PATIENCE
+    constants = log, _LONG_ROWS.chunk, _THREADS, vector
+    settings = {"num_warps": _LONG_ROWS.warps, "maxnreg": registers, "enable_fp_fusion": False, **starting_early(x)}
+    programs, count = rows * cdiv(length, _LONG_ROWS.chunk), rows * _THREADS
+    launch = Launch(kernels.softmax_of_long_rows, programs, *numbers, *constants, **settings)
+    clear = Launch(kernels.clear, cdiv(count, _CLEARED), count, _CLEARED)
+
+    def at_once(x: Tensor, grad: Tensor | None, out: Tensor) -> None:
+        clear(slots := x.new_empty(count, dtype=torch.int64))
+        launch(x, grad, out, slots)
+
+    return at_once
 
 
 def _dense(x: Tensor | None) -> Tensor | None:
