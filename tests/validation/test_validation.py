@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 import time
 
 import pytest
