@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: run test test-tritons lint docs
+.PHONY: run test test-slow test-tritons lint docs
 
 run: .venv/.ready
 	$(BIN)/accel validate --dtype float32,bfloat16
 
 test: .venv/.ready
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.ready
+	$(BIN)/pytest -n 2 -m slow
 
 # The Hopper kernels at every head size, and the launcher, under each tested release. It needs no GPU.
 test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)

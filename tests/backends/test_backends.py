@@ -33,6 +33,7 @@ def test_no_operator_is_left_out_for_a_dtype_that_it_lacks_or_in_silence():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -51,7 +51,7 @@ def check(dtype):
         assert ("key_gradients" in needs) == (size == 128)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_attention_fits_or_declines(dtype, tmp_path):
     done = python(__file__, dtype, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path), CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stdout + done.stderr

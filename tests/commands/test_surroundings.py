@@ -60,7 +60,9 @@ assert p.tolist() == [-0.5] * 3, p
 REFUSING = "def refuse(*_): raise OSError(28, 'No space left on device')\n"
 
 
-@pytest.mark.parametrize("method", ["_CacheLocator.ensure_cache_path", "IndexDataCacheFile.save"])
+@pytest.mark.parametrize(
+    "method", ["_CacheLocator.ensure_cache_path", pytest.param("IndexDataCacheFile.save", marks=pytest.mark.slow)]
+)
 def test_numba_code_is_compiled_without_a_cache_that_cannot_be_written(method, tmp_path):
     done = python("-c", STEP.format(trouble=f"{REFUSING}caching.{method} = refuse"), NUMBA_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
