@@ -24,10 +24,11 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 def is_transformed() -> bool:
     """Whether this code runs under a `torch.func` transform, forward-mode differentiation or `torch.jit.trace`."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or is_jit_tracing()
 
 
 def is_jit_tracing() -> bool:
+    """`torch.compile` knows this function. In torch 2.11 it cannot trace the `torch._C._is_tracing` behind it."""
     return torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,no-any-return]
 
 

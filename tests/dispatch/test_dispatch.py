@@ -5,6 +5,7 @@ from support import python
 
 import accel
 import refimpl
+from accel.core.traced import is_transformed
 from accel.dispatch import registry
 
 
@@ -289,3 +290,9 @@ def test_a_member_of_a_familiar_list_may_be_given_other_memory():
         expected = sums[2] + 1
         accel.fused_adagrad(params, grads, sums, steps)
         assert torch.equal(sums[2], expected)
+
+
+def test_the_question_whether_a_call_is_transformed_compiles():
+    """Kernels ask it on CUDA only, where a graph break would go unseen by the other tests on the CPU."""
+    function = torch.compile(lambda x: x + is_transformed(), fullgraph=True, backend="eager")
+    assert function(torch.ones(1)).item() == 1
