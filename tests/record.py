@@ -3,7 +3,8 @@
     python tests/record.py write before.pickle      # on the commit before a refactoring
     python tests/record.py compare before.pickle    # after it; exits 1 if anything moved
 
-The lists are those of all three suites. Truths and bounds are recorded for a sample of the small cases, with gradients.
+The lists are those of all three suites. Truths, bounds and the spread test's deviations are recorded for a sample of the
+small cases, with gradients, and for the operators that the tests define too.
 """
 
 import pickle
@@ -13,18 +14,24 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from defining.operators import OPERATORS
 
+import refimpl
 from refimpl.cases.build import build
 from refimpl.cases.constraints import cost
 from refimpl.cases.plan import SUITES, plan
 from refimpl.cases.space import Space
 from refimpl.core.dtypes import format_of
 from refimpl.core.limits import Limits
-from refimpl.core.operators import all_operators, find_operator
+from refimpl.core.operators import all_operators, defined_operators, find_operator
 from refimpl.verdict.answer_key import AnswerKey
 
 SAMPLED, DEAREST = 40, 20_000  # cases for each operator and dtype, and the cost of one
 MOST_MOVED = 0.1  # of a bound
+NARROW = frozenset(["narrow_intermediates"])
+
+for name, definition in OPERATORS.items():
+    refimpl.define(*definition, name=f"defined_{name}")
 
 
 def record(name, dtype):
@@ -34,8 +41,15 @@ def record(name, dtype):
     answers = {}
     for recipe in usable[:: max(len(usable) // SAMPLED, 1)]:
         key = AnswerKey(build(space, recipe))
+        narrow = key.truths(NARROW) if dtype in ("float16", "bfloat16") else {}
         for slot, truth in key.truths(frozenset()).items():
-            answers[repr(recipe), slot] = truth.value, truth.bound(format_of(key.dtypes[slot]))
+            storage = format_of(key.dtypes[slot])
+            answers[repr(recipe), slot] = {
+                "truths": truth.value,
+                "bounds": truth.bound(storage),
+                "narrow bounds": narrow[slot].bound(storage) if narrow else None,
+                "deviations": None if truth.variance is None else np.sqrt(truth.variance),
+            }
     return list(map(repr, recipes)), answers
 
 
@@ -43,14 +57,17 @@ def differences(old, new):
     """How many cases came or went, and how many results' truths and bounds moved."""
     found = Counter(cases=len({*old[0]} ^ {*new[0]}))
     for place in old[1].keys() & new[1].keys():
-        (truth, bound), (new_truth, new_bound) = old[1][place], new[1][place]
-        found["truths"] += not np.allclose(new_truth, truth, rtol=1e-12, atol=0, equal_nan=True)
-        found["bounds"] += not np.allclose(new_bound, bound, rtol=MOST_MOVED, atol=0, equal_nan=True)
+        for kind, before in old[1][place].items():
+            after, share = new[1][place][kind], 1e-12 if kind == "truths" else MOST_MOVED
+            if before is None or after is None:
+                found[f"{kind} {'lost' if after is None else 'gained'}"] += before is not after
+            else:
+                found[kind] += not np.allclose(after, before, rtol=share, atol=0, equal_nan=True)
     return dict(+found)
 
 
 def main(action, path):
-    pairs = [(op.name, dtype) for op in all_operators() for dtype in op.spec.dtypes]
+    pairs = [(op.name, dtype) for op in (*all_operators(), *defined_operators()) for dtype in op.spec.dtypes]
     with ProcessPoolExecutor() as pool:
         now = dict(zip(pairs, pool.map(record, *zip(*pairs))))
     if action == "write":
