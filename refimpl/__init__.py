@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from refimpl.core.case import Case
 from refimpl.core.errors import InvalidInput
-from refimpl.defining import define
+from refimpl.defining.api import define
 from refimpl.ops.activations.reference import gelu, gelu_backward, leaky_relu, leaky_relu_backward, mish, mish_backward
 from refimpl.ops.attention.reference import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from refimpl.ops.fourier.reference import fft, fft_backward, rfft, rfft_backward, stft, stft_backward

@@ -6,7 +6,7 @@ The references hand large inputs to them. They are compiled on first use, and th
 from typing import Any
 
 from refimpl.core.operators import all_operators, find_operator
-from refimpl.core.references import public_twin
+from refimpl.defining.references import public_twin
 
 _FORWARD = [name for each in all_operators() for name in (each.name, *each.spec.aliases)]
 __all__ = _FORWARD + [f"{name}_backward" for name in _FORWARD if find_operator(name).spec.differentiable]

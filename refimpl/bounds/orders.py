@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.inexact import Chain, Inexact
+from refimpl.bounds.array import Chain, Inexact
 
 
 def in_any_order_of_terms(result: Inexact, a: Inexact, b: Inexact) -> Inexact:

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from refimpl.bounds import model as constants
-from refimpl.bounds.inexact import RULES, Inexact, is_zero, lift_all
+from refimpl.bounds.array import RULES, Inexact, is_zero, lift_all
 from refimpl.bounds.model import Model
 from refimpl.bounds.orders import in_any_order_of_factors, in_any_order_of_terms
 from refimpl.core.dtypes import Array

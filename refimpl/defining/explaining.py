@@ -3,8 +3,8 @@
 import linecache
 import traceback
 
+from refimpl.bounds.carried import LosesBound
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.carried import LosesBound
 from refimpl.defining.signatures import Function, name_of_function
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact, given
+from refimpl.bounds.array import Inexact, given
+from refimpl.bounds.carried import Carried, constant
 from refimpl.bounds.model import Model
 from refimpl.core.arrays import map_slots, slots
 from refimpl.core.errors import InvalidInput, listing
 from refimpl.core.operators import UPSTREAM, Operator
-from refimpl.defining.carried import Carried, constant
 from refimpl.defining.explaining import explain
 from refimpl.defining.numpy_shims import with_stand_ins
 from refimpl.defining.signatures import FIRST_OUTPUT, Function, name_of_function, upstream_parameters

@@ -4,9 +4,9 @@ import collections
 import itertools
 from collections.abc import Mapping, Sequence
 
+from refimpl.bounds.carried import SIZES
 from refimpl.bounds.model import Model
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.carried import SIZES
 from refimpl.defining.small_calls import SmallCalls
 
 MODEL = Model.of("float32", "float32", frozenset())

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from refimpl.bounds.carried import Carried, check_dtype, constant
 from refimpl.bounds.model import Model
-from refimpl.defining.carried import Carried, check_dtype, constant
-from refimpl.defining.reductions import log_sum_exp
+from refimpl.bounds.rules.reductions import log_sum_exp
 
 _LIBRARIES = ("numpy", "scipy")
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from refimpl.bounds.carried import Carried
 from refimpl.core.errors import InvalidInput
 from refimpl.core.host_calls import read_call, widened
 from refimpl.core.operators import find_operator
-from refimpl.core.references import evaluate
-from refimpl.defining.carried import Carried
 from refimpl.defining.definition import Defined
 from refimpl.defining.formulas import arranged
+from refimpl.defining.references import evaluate
 
 
 class Reference(str):

@@ -10,8 +10,8 @@ from refimpl.core.arrays import as_numpy, is_complex, is_float, map_slots, slots
 from refimpl.core.calls import Call
 from refimpl.core.errors import InvalidInput
 from refimpl.core.host_calls import widened
-from refimpl.core.references import evaluate
 from refimpl.core.results import flatten
+from refimpl.defining.references import evaluate
 
 
 def refuse_overwritten_inputs(call: Call, given: Mapping[str, Any], parts: Mapping[str, Any]) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
 from refimpl.core.arrays import in_pieces, is_complex, map_slots, owner, slots, widen
 from refimpl.core.calls import Call
 from refimpl.core.dtypes import Array, Format, real_dtype, round_to
 from refimpl.core.host_calls import widened
-from refimpl.core.references import evaluate
 from refimpl.core.results import flatten, refill
+from refimpl.defining.references import evaluate
 
 # What is put in the place of a NaN to see which results depend on it. The large ones get past a maximum or a minimum.
 _STAND_INS = (1.0, 1e30, -1e30)

@@ -11,8 +11,8 @@ from scipy import special
 from support import ROOT
 
 import refimpl
+from refimpl.bounds.carried import METHODS, RULES, Carried
 from refimpl.bounds.model import Model
-from refimpl.defining.carried import METHODS, RULES, Carried
 from refimpl.defining.numpy_shims import STAND_INS, with_stand_ins
 
 MODEL = Model.of("float32", "float32", frozenset())

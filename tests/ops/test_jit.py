@@ -16,7 +16,7 @@ import refimpl
 @pytest.fixture(autouse=True, scope="module")
 def references_stay_on_numpy():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("refimpl.core.references.LARGE", np.inf)
+        patch.setattr("refimpl.defining.references.LARGE", np.inf)
         yield
 
 

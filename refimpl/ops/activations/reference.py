@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, ndtr
 
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 TANH_SCALE = math.sqrt(2 / math.pi)
 TANH_CUBIC = 0.044715

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refimpl._numba.scratch import Scratch
-from refimpl.bounds.inexact import Inexact, given
+from refimpl.bounds.array import Inexact, given
 from refimpl.bounds.model import Model
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.blocks import Blocks, Strip

@@ -15,7 +15,7 @@ import numpy as np
 from refimpl._numba.inexact import Product, Roundings
 from refimpl._numba.narrow_products import product
 from refimpl._numba.scratch import Scratch
-from refimpl.bounds.inexact import Inexact, setting
+from refimpl.bounds.array import Inexact, setting
 from refimpl.bounds.propagation import sum_errors
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention import jit_bound_loops as loops

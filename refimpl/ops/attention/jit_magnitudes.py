@@ -17,7 +17,7 @@ from refimpl._numba.instructions import multiply_add, use_widest_vectors
 from refimpl._numba.loops import compiled
 from refimpl._numba.narrow_products import product
 from refimpl._numba.scratch import Scratch
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
 from refimpl.bounds.propagation import product_underflow
 from refimpl.core.dtypes import FORMATS, Array

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from refimpl.core.arrays import sum_to_shape
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 
 class AttentionGradients(NamedTuple):

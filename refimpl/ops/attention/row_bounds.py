@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.bounds import model as constants
-from refimpl.bounds.inexact import Inexact, lift, setting
+from refimpl.bounds.array import Inexact, lift, setting
 from refimpl.bounds.model import Model
 from refimpl.bounds.propagation import exact_product, partial_product
 from refimpl.core.dtypes import Array

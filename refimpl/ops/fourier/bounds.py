@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import COSINE_ABSOLUTE, DIVISION, SINE_ABSOLUTE, SQUARE_ROOT, Model
 from refimpl.core.arrays import is_complex, sum_to_shape
 from refimpl.core.dtypes import FORMATS, Array

@@ -12,7 +12,7 @@ import numpy as np
 
 from refimpl.core.arrays import is_complex, sum_to_shape
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 _NUMPY_PADDING: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

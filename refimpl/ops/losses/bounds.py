@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from refimpl.bounds.inexact import Inexact, either, given, setting
+from refimpl.bounds.array import Inexact, either, given, setting
 from refimpl.bounds.model import Model
 from refimpl.core.dtypes import Array
 from refimpl.ops.activations.bounds import softplus

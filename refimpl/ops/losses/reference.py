@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 LOG_FLOOR = -100.0
 DENOMINATOR_FLOOR = float(np.float32(1e-12))  # PyTorch's constant is a float32, whatever the dtype

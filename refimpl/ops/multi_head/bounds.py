@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact, given, setting
+from refimpl.bounds.array import Inexact, given, setting
 from refimpl.bounds.model import Model
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.bounds import attend, attend_backward

@@ -11,7 +11,7 @@ import numpy as np
 
 from refimpl.core.dtypes import Array
 from refimpl.core.operators import find_operator
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 from refimpl.ops.attention.reference import Rules, scores, softmax_rows
 
 

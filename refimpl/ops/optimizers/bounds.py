@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact, either, given, setting
+from refimpl.bounds.array import Inexact, either, given, setting
 from refimpl.bounds.model import Model
 from refimpl.ops.optimizers.reference import Settings
 

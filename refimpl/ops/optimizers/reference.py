@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 
 class AdamState(NamedTuple):

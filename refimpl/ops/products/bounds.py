@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact, either, given, setting
+from refimpl.bounds.array import Inexact, either, given, setting
 from refimpl.bounds.model import Model
 from refimpl.bounds.propagation import sum_errors
 from refimpl.core.arrays import sum_to_shape

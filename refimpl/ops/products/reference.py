@@ -6,7 +6,7 @@ import numpy as np
 
 from refimpl.core.arrays import sum_to_shape
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 
 class AddmmGradients(NamedTuple):

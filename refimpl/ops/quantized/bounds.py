@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact, given
+from refimpl.bounds.array import Inexact, given
 from refimpl.bounds.model import CODE_OFFSETS, Model
 from refimpl.bounds.propagation import concatenate, product_underflow
 from refimpl.core.dtypes import Array, round_to

@@ -3,7 +3,7 @@
 from typing import Any
 
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 GROUP_SIZES = (32, 64, 128, 256)
 MIDDLE_CODE, LARGEST_CODE = 8, 15

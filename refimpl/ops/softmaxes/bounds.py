@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.bounds import model as constants
-from refimpl.bounds.inexact import Inexact, either, given
+from refimpl.bounds.array import Inexact, either, given
 from refimpl.bounds.model import Model
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.row_bounds import EXPONENT, normalising_error

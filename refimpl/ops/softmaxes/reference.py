@@ -3,7 +3,7 @@
 import numpy as np
 
 from refimpl.core.dtypes import Array
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 
 @reference

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
 from refimpl.core.dtypes import Array
 from refimpl.ops.sparsity.reference import from_tiles, to_tiles

@@ -7,7 +7,7 @@ import numpy as np
 from refimpl.core.arrays import as_numpy, widen
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
-from refimpl.core.references import reference
+from refimpl.defining.references import reference
 
 TILE = 4
 BLOCK = 8  # a mask's bytes are grouped by blocks of 2 × 2 tiles

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.bounds.carried import RULES, Carried, carry_all, rule
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.carried import RULES, Carried, carry_all, rule
 
 
 def _compared(function: Any, a: Carried, b: Carried) -> Carried:

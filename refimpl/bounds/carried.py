@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from refimpl.bounds.inexact import Chain, Inexact, lift
+from refimpl.bounds.array import Chain, Inexact, lift
 from refimpl.bounds.model import Model
 from refimpl.core.dtypes import Array, round_to
 from refimpl.core.errors import InvalidInput

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from refimpl.bounds.carried import RULES, Carried, carry, carry_all, rule, writable
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.carried import RULES, Carried, carry, carry_all, rule, writable
 
 _MOVES = (
     *(np.reshape, np.ravel, np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.expand_dims, np.squeeze),

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from refimpl.bounds import propagation
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds.array import Inexact
+from refimpl.bounds.carried import RULES, Carried, carry_all, rule
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.carried import RULES, Carried, carry_all, rule
 
 
 def _product(contract: Callable[[Array, Array], Any], first: Any, second: Any) -> Carried:

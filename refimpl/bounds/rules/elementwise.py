@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from refimpl.bounds import inexact, propagation
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds import array as inexact
+from refimpl.bounds import propagation
+from refimpl.bounds.array import Inexact
+from refimpl.bounds.carried import RULES, Carried, carry, rule
 from refimpl.bounds.model import COSINE_ABSOLUTE, SINE_ABSOLUTE
 from refimpl.core.dtypes import round_to
-from refimpl.defining.carried import RULES, Carried, carry, rule
 
 # In units of u, as in `bounds.model`.
 SINE_SLOPE = 3.0  # the hardware takes x / 2π: one rounding of the constant, and two for a product that is truncated

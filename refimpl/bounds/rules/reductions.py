@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from refimpl.bounds import propagation
-from refimpl.bounds.inexact import Inexact
+from refimpl.bounds.array import Inexact
+from refimpl.bounds.carried import METHODS, Carried, carry, rule, writable
 from refimpl.bounds.model import LONGEST_SUM
+from refimpl.bounds.rules.conditions import as_condition
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.carried import METHODS, Carried, carry, rule, writable
-from refimpl.defining.conditions import as_condition
 
 
 @rule(np.sum)
