@@ -3,6 +3,7 @@
 import inspect
 
 from refimpl.core.operators import all_operators
+from refimpl.defining.references import numba_version
 
 HEAD = """# Operators
 
@@ -37,8 +38,8 @@ def option_row(name, option):
 
 
 def numba_versions(operator):
-    passes = {"forward": operator.name, "backward": f"{operator.name}_backward"}
-    return " and ".join(word for word, name in passes.items() if hasattr(operator.family("jit"), name)) or "none"
+    directions = zip(("forward", "backward"), operator.directions)
+    return " and ".join(word for word, each in directions if numba_version(each)) or "none"
 
 
 def section(operator):

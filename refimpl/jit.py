@@ -1,22 +1,24 @@
-"""The references' numba twins: `refimpl.jit.<op>` has the signature and the meaning of `refimpl.<op>`.
+"""`refimpl.jit.<op>` has the signature and the meaning of `refimpl.<op>`, and uses numba whatever the input's size.
 
-The references hand large inputs to them. They are compiled on first use, and the compiled code is cached.
+docs/operators.md says which operators have a numba version. It is compiled on first use, and the code is cached.
 """
 
+import functools
 from typing import Any
 
-from refimpl.core.operators import all_operators, find_operator
-from refimpl.defining.references import public_twin
-
-_FORWARD = [name for each in all_operators() for name in (each.name, *each.spec.aliases)]
-__all__ = _FORWARD + [f"{name}_backward" for name in _FORWARD if find_operator(name).spec.differentiable]
+from refimpl.core.host_calls import read_call, widened
+from refimpl.core.operators import Function, Operator, built_in_names
+from refimpl.defining.references import evaluate
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'refimpl.jit' has no attribute {name!r}")
-    return globals().setdefault(name, public_twin(find_operator(name)))
+def _compiled(operator: Operator) -> Function:
+    @functools.wraps(operator.formula)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        call = read_call(operator, args, kwargs)
+        return evaluate(call, widened(call), compiled=True)
+
+    return checked
 
 
-def __dir__() -> list[str]:
-    return list(__all__)
+__all__ = list(built_in_names())
+globals().update({name: _compiled(operator) for name, operator in built_in_names().items()})

@@ -3,8 +3,8 @@
     python tests/record.py write before.pickle      # on the commit before a refactoring
     python tests/record.py compare before.pickle    # after it; exits 1 if anything moved
 
-The lists are those of all three suites. Truths, bounds and the spread test's deviations are recorded for a sample of the
-small cases, with gradients, and for the operators that the tests define too.
+The lists are those of all three suites. Truths, bounds and the spread test's deviations are recorded for a sample of
+the small cases, with gradients, and for the operators that the tests define too.
 """
 
 import pickle

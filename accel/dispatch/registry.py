@@ -17,7 +17,6 @@ from refimpl.core.calls import Call
 from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.core.limits import Limits, parse_limits
 from refimpl.core.operators import Operator, find_operator
-from refimpl.defining.definition import Defined
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -110,7 +109,7 @@ def register(
             raise InvalidInput(f"backend={name!r} is built in; choose another name.")
         made = make_kernel(function, operator, limits, name)
         kernel = replace(made, backend=name, devices=types, priority=priority)
-        if isinstance(operator, Defined):
+        if operator.origin:
             _WORDS[kernel] = words
         _KERNELS[:] = [*(each for each in _KERNELS if not _is_redefined(each, kernel)), kernel]
         CACHE.clear()

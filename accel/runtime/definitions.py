@@ -11,14 +11,11 @@ from accel.dispatch.registry import backend_names
 from accel.runtime.targets import import_place, place_of
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, is_known
-from refimpl.defining.definition import Defined
 
 
 def origin(operator: Operator) -> dict[str, str | None]:
     """For a saved case: the file or module that defines its operator, which a notebook has not."""
-    if not isinstance(operator, Defined):
-        return {}
-    return {"definition": place_of(operator.definition.module, operator.definition.file)}
+    return {"definition": place_of(operator.origin.module, operator.origin.file)} if operator.origin else {}
 
 
 def load_definitions(target: object) -> None:

@@ -25,7 +25,7 @@ from accel.runtime.payload import Payload
 from accel.runtime.reach import own_path
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator
-from refimpl.defining.definition import Defined, Definition
+from refimpl.defining.definition import definition_of
 
 _CACHED = type(functools.cache(id))
 _GENERATOR_MANAGER = type(contextlib.contextmanager(iter)(()))
@@ -65,7 +65,7 @@ def pack(kernel: Kernel) -> Payload:
 def wrap(content: Any, *operators: Operator) -> Payload:
     """An operator travels by name. Those that a user defined, in the content or beside it, bring their definitions."""
     files: dict[str, str] = {}
-    definitions: list[Definition] = []
+    definitions: list[Operator] = []
 
     def pickled(thing: Any) -> bytes:
         _Pickler(stream := io.BytesIO(), files, definitions).dump(thing)
@@ -73,7 +73,8 @@ def wrap(content: Any, *operators: Operator) -> Payload:
 
     pickled(operators)
     body = pickled(content)
-    return Payload(body, files, tuple(map(pickled, definitions))[::-1])  # pickling one may add those that it uses
+    sent = [pickled(definition_of(each)) for each in definitions]  # pickling one may add those that it uses
+    return Payload(body, files, tuple(sent[::-1]))
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,14 @@ class _ByTarget:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle, taught the kinds of object that kernels are made of and that do not pickle."""
 
-    def __init__(self, stream: io.BytesIO, files: dict[str, str], definitions: list[Definition]) -> None:
+    def __init__(self, stream: io.BytesIO, files: dict[str, str], definitions: list[Operator]) -> None:
         super().__init__(stream)
         self.files, self.definitions = files, definitions
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is Defined and obj.definition not in self.definitions:
-            self.definitions.append(obj.definition)
+        if kind is Operator and obj.origin and obj.forward not in self.definitions:
+            self.definitions.append(obj.forward)
         module = (
             obj
             if kind is ModuleType

@@ -12,6 +12,7 @@ SQUARE_ROOT = 4.0  # 2 ulps: CUDA's rsqrtf
 EXP, EXP_SLOPE = 4.0, 2 * 1.173  # 2 + 1.173 |x| ulps: CUDA's __expf
 LOG_RELATIVE, LOG_ABSOLUTE = 6.0, 2 ** (24 - 21.41)  # 3 ulps, or 2^-21.41 near 1: CUDA's __logf
 SINE_ABSOLUTE, COSINE_ABSOLUTE = 2 ** (24 - 21.41), 2 ** (24 - 21.19)  # within ±π: CUDA's __sinf and __cosf
+SINE_SLOPE = 3.0  # the hardware takes x / 2π: one rounding of the constant, and two for a product that is truncated
 # Vectorised libraries fit polynomials to an absolute error, and publish none, so these two are measured.
 ERF_ABSOLUTE = 12.0  # oneDNN's, in torch's GELU on AVX-512, reaches 11.44 over every float32 from −6 to −0.25
 TANH_ABSOLUTE = 4.0  # 2·sigmoid(2x) − 1 in torch reaches 3.00 over every float32 from 2⁻¹² to 10, and torch.tanh 0.51
@@ -36,6 +37,8 @@ class Model:
     storage: Format  # the type of whatever is written to memory, or fed to a matrix unit, on the way
     allow: frozenset[str] = frozenset()
     spread: bool = True  # whether variances are wanted. The bounds are the same without them, and cheaper
+    independent: bool = False  # whether the errors that meet are known to be, so that variances add and not deviations
+    is_formula: bool = False  # not a bound by hand: it may assign through views, and its kernels may cast its scalars
 
     @classmethod
     def of(cls, inputs: str | None, result: str, allow: frozenset[str]) -> "Model":

@@ -44,7 +44,7 @@ def in_any_order_of_factors(result: Inexact, a: Inexact, b: Inexact, *, divides:
 
 
 def _terms(x: Inexact) -> Chain:
-    return x.chain if x.chain and x.chain.kind == "sum" else Chain("sum", 1, 0.0, np.abs(x.value) + x.bound)
+    return x.chain if x.chain and x.chain.kind == "sum" else Chain("sum", 1, 0.0, x.reach)
 
 
 def _factors(x: Inexact) -> Chain:

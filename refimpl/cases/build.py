@@ -150,11 +150,11 @@ def _fill(space: Space, draft: Draft) -> None:
         if name not in draft.values:
             draft.rng = np.random.default_rng([recipe["seed"], zlib.crc32(name.encode())])
             draw = scenario.draws.get(name, space.operator.operands[name].draw)
-            function = DISTRIBUTIONS.get(draw.name) or getattr(space.operator.family("cases"), draw.name)
+            function = DISTRIBUTIONS.get(draw.name) or space.operator.functions[draw.name]
             drawn = [_drawn(function, draw, draft, each, draft.dtypes[name]) for each in _listed(shape)]
             draft.values[name] = drawn if isinstance(shape, list) else drawn[0]
     if scenario.adjust:
-        getattr(space.operator.family("cases"), scenario.adjust.name)(draft, **scenario.adjust.parameters)
+        space.operator.functions[scenario.adjust.name](draft, **scenario.adjust.parameters)
     if recipe["special"] and recipe["special"][0] in draft.values:
         name, word, place = recipe["special"]
         for array in _listed(draft.values[name])[:1]:

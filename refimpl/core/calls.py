@@ -75,8 +75,8 @@ def inspect_call(
 
 def output_shape(operator: Operator, output: Output, facts: Mapping[str, Any], leading: Dims) -> Dims:
     if output.shaped_by:
-        return tuple(getattr(operator.family("cases"), output.shaped_by)(facts, leading))
-    is_scalar = output.scalar_when and getattr(operator.family("cases"), output.scalar_when)(facts)
+        return tuple(operator.functions[output.shaped_by](facts, leading))
+    is_scalar = output.scalar_when and operator.functions[output.scalar_when](facts)
     return () if is_scalar else output.shape.sizes(facts, leading)
 
 

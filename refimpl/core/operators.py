@@ -1,55 +1,82 @@
-"""The table of operators: each spec, joined to its family's functions."""
+"""The operator record, and the table of them: the built-in ones, from `specs/`, and those that users define."""
 
 import functools
 import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 from refimpl.core.errors import InvalidInput, unknown
 from refimpl.core.spec import Operand, Output, Shape, Spec
 from refimpl.core.spec_file import FOLDER, load_spec
 
+Function = Callable[..., Any]
+
 BACKWARD = "_backward"
 UPSTREAM = "grad_output"
+_PARTS = ("reference", "bounds", "cases", "mistakes")  # of a family that has a folder
 
 
-@dataclass(frozen=True, eq=False)
+class Origin(NamedTuple):
+    """Where `refimpl.define` was called. The token tells one such call from another, in any process."""
+
+    module: str | None
+    file: str | None
+    token: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Operator:
-    """An operator or its backward. Both share one spec."""
+    """An operator or its backward, which share all their fields but the last.
+
+    A formula takes every argument by keyword, and checks nothing. The first of a list gives the truth. Run on the
+    error-carrying array, all of them give the bound, unless a built-in operator has one that was derived by hand.
+    """
 
     spec: Spec
-    is_backward: bool = False
+    forwards: tuple[Function, ...]
+    backwards: tuple[Function, ...] = ()
+    functions: Mapping[str, Function] = field(default_factory=dict)  # those that the spec may name
+    origin: Origin | None = None  # None if it is built in
+    backward_of: "Operator | None" = None
+
+    @property
+    def is_backward(self) -> bool:
+        return self.backward_of is not None
 
     @property
     def name(self) -> str:
-        return self.spec.name + BACKWARD * self.is_backward
+        return self.spec.name + BACKWARD if self.is_backward else self.spec.name
 
     @property
     def forward(self) -> "Operator":
-        return find_operator(self.spec.name)
-
-    @property
-    def backward(self) -> "Operator":
-        return find_operator(self.spec.name + BACKWARD)
-
-    def family(self, part: str) -> Any:
-        """The family's `reference`, `jit`, `bounds`, `cases` or `mistakes`. None if it has no such file."""
-        name = f"refimpl.ops.{self.spec.family}.{part}"
-        return importlib.import_module(name) if name in sys.modules or importlib.util.find_spec(name) else None
-
-    def function(self, role: str) -> Callable[..., Any] | None:
-        """The family's function for one of the roles under a spec's [functions]."""
-        name = self.spec.functions.get(role)
-        return getattr(self.family("cases"), name) if name else None
+        return self.backward_of or self
 
     @functools.cached_property
-    def formula(self) -> Callable[..., Any]:
-        """The readable reference, without input checks. It takes every argument by keyword."""
-        return inspect.unwrap(getattr(self.family("reference"), self.name))  # type: ignore[no-any-return]
+    def backward(self) -> "Operator":
+        return self if self.is_backward else replace(self, backward_of=self)
+
+    @property
+    def directions(self) -> list["Operator"]:
+        return [self.forward, self.backward] if self.spec.differentiable else [self.forward]
+
+    @property
+    def formulas(self) -> tuple[Function, ...]:
+        return self.backwards if self.is_backward else self.forwards
+
+    @property
+    def formula(self) -> Function:
+        return self.formulas[0]
+
+    def function(self, role: str) -> Function | None:
+        """The function for one of the roles under a spec's [functions]."""
+        return self.functions[self.spec.functions[role]] if role in self.spec.functions else None
+
+    def override(self, name: str) -> Function | None:
+        """What a built-in operator's family gives in the place of something derived. `refimpl.ops` lists the names."""
+        return None if self.origin else self.functions.get(name)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -102,12 +129,7 @@ class Operator:
     @functools.cached_property
     def outputs(self) -> dict[str, Output]:
         """What a call returns, in order. A backward returns one gradient for each differentiable operand."""
-        if not self.is_backward:
-            return dict(self.spec.outputs)
-        operands = self.spec.operands.items()
-        return {
-            each.gradient: Output(f"the gradient of `{name}`", like=name) for name, each in operands if each.gradient
-        }
+        return self.spec.gradients if self.is_backward else dict(self.spec.outputs)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Every argument by name, defaults filled in."""
@@ -138,21 +160,50 @@ class Operator:
     def __reduce__(self) -> tuple[Any, ...]:
         return find_operator, (self.name,)
 
+    def __repr__(self) -> str:
+        return f"<Operator {self.name}>"
+
 
 _DEFINED: dict[str, Operator] = {}  # what `refimpl.define` has added
 
 
-def _entries(forward: Operator, backward: Operator | None) -> dict[str, Operator]:
+def _entries(forward: Operator) -> dict[str, Operator]:
     names = (forward.name, *forward.spec.aliases)
-    return dict.fromkeys(names, forward) | ({name + BACKWARD: backward for name in names} if backward else {})
+    return {name + suffix: each for each, suffix in zip(forward.directions, ("", BACKWARD)) for name in names}
+
+
+@functools.cache
+def family_functions(family: str) -> dict[str, Function]:
+    """The functions in a family's file, or in the files of its folder."""
+    modules = [importlib.import_module(f"refimpl.ops.{family}")]
+    if hasattr(modules[0], "__path__"):
+        modules = [
+            importlib.import_module(f"refimpl.ops.{family}.{part}")
+            for part in _PARTS
+            if find_spec(f"refimpl.ops.{family}.{part}")
+        ]
+    return {name: x for module in modules for name, x in vars(module).items() if inspect.isfunction(x)}
+
+
+def _built_in(spec: Spec) -> Operator:
+    functions = family_functions(spec.family)
+
+    def formulas(name: str) -> tuple[Function, ...]:
+        others = (each for key, each in functions.items() if key.startswith(f"{name}_by_"))
+        return inspect.unwrap(functions[name]), *others
+
+    return Operator(spec, formulas(spec.name), formulas(spec.name + BACKWARD) if spec.differentiable else (), functions)
 
 
 @functools.cache
 def _operators() -> dict[str, Operator]:
-    table: dict[str, Operator] = {}
-    for spec in map(load_spec, sorted(FOLDER.glob("*.toml"))):
-        table |= _entries(Operator(spec), Operator(spec, is_backward=True) if spec.differentiable else None)
-    return table
+    forwards = (_built_in(load_spec(path)) for path in sorted(FOLDER.glob("*.toml")))
+    return {name: each for forward in forwards for name, each in _entries(forward).items()}
+
+
+def built_in_names() -> dict[str, Operator]:
+    """Every name of every built-in operator and its backward."""
+    return dict(_operators())
 
 
 def all_operators() -> list[Operator]:
@@ -178,7 +229,7 @@ def check_free(names: Iterable[str]) -> None:
 def add_operator(forward: Operator) -> None:
     for name in [name for name, each in _DEFINED.items() if each.spec.name == forward.name]:
         del _DEFINED[name]
-    _DEFINED.update(_entries(forward, forward.backward if forward.spec.differentiable else None))
+    _DEFINED.update(_entries(forward))
 
 
 def is_known(name: object) -> bool:

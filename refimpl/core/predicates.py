@@ -65,4 +65,4 @@ def fact_names(operator: Operator) -> tuple[str, ...]:
 def constraints(operator: Operator) -> tuple[Condition, ...]:
     """The spec's named constraints."""
     names = fact_names(operator)
-    return tuple(condition(getattr(operator.family("cases"), name), name, names) for name in operator.spec.constraints)
+    return tuple(condition(operator.functions[name], name, names) for name in operator.spec.constraints)

@@ -60,7 +60,7 @@ def learned(operator: Operator, arguments: Mapping[str, Any], results: Mapping[s
     found = {name: results.get(slot) for name, slot in spec.learned.items()}
     for name in found:
         if found[name] is None and (function := spec.operands[name].inferred_by):
-            found[name] = getattr(operator.family("cases"), function)(arguments, results)
+            found[name] = operator.functions[function](arguments, results)
     return {
         name: array
         for name, array in found.items()

@@ -182,6 +182,12 @@ class Spec:
         return tuple(name for name, operand in self.operands.items() if operand.gradient)
 
     @property
+    def gradients(self) -> dict[str, Output]:
+        """What the backward returns."""
+        named = ((each.gradient, name) for name, each in self.operands.items() if each.gradient)
+        return {gradient: Output(f"the gradient of `{name}`", like=name) for gradient, name in named}
+
+    @property
     def in_place(self) -> tuple[str, ...]:
         return tuple(name for name, operand in self.operands.items() if operand.in_place)
 

@@ -1,25 +1,51 @@
 """`refimpl.define`."""
 
 import functools
+import inspect
 import os
 import sys
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from refimpl.core.errors import InvalidInput
-from refimpl.core.operators import check_free
+from refimpl.core.operators import Function, Operator, Origin, check_free, find_operator
 from refimpl.core.toml_file import naming
 from refimpl.defining.assembling import Request, assemble
 from refimpl.defining.definition import ADOPTED, install
 from refimpl.defining.drafting import complete_name, is_path, read_table, section
-from refimpl.defining.reference import Reference, reference_to
-from refimpl.defining.signatures import Function, name_of_function, with_names
+from refimpl.defining.references import call_operator
+from refimpl.defining.signatures import name_of_function, with_names
 
 Written = str | os.PathLike[str] | Mapping[str, Any]
 Formulas = Function | Sequence[Function]
 
 _USAGE = "define(spec, forward, backward, name=...)"
+
+
+class Reference(str):
+    """A defined operator's name, so that it can be given wherever one is asked for. Calling it gives the truth."""
+
+    operator: Operator
+
+    def __new__(cls, operator: Operator) -> "Reference":
+        self = super().__new__(cls, operator.name)
+        self.operator = operator
+        vars(self).update(__name__=operator.name, __doc__=operator.spec.summary, __signature__=operator.signature)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return call_operator(self.operator, args, kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        """The gradients, given the upstream gradient and then the forward's arguments."""
+        if not self.operator.spec.differentiable:
+            raise InvalidInput(f"{self} was defined without a backward.")
+        return call_operator(self.operator.backward, args, kwargs)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return Reference, (self.operator,)
 
 
 @overload
@@ -82,8 +108,8 @@ def _define(
         check_free([table["name"], *table.get("aliases", ())])
         if table["name"] not in ADOPTED:
             forwards = tuple(with_names(each, section(table, "operands", "shape")) for each in forwards)
-            install(assemble(table, Request(forwards, backwards, rules, *place)))
-    return reference_to(table["name"])
+            install(assemble(table, Request(forwards, backwards, rules, Origin(*place, uuid.uuid4().hex))))
+    return Reference(find_operator(table["name"]))
 
 
 def _located(path: Path, folder: Path) -> Path:
@@ -96,4 +122,4 @@ def _listed(given: Any, word: str) -> tuple[Function, ...]:
     if not functions or not all(map(callable, functions)):
         raise InvalidInput(f"{word}={given!r}; it must be a function or a list of functions: {_USAGE}.")
     # After `f = define(spec, f)`, running that line again passes the reference.
-    return tuple(each.operator.formulas[0].function if isinstance(each, Reference) else each for each in functions)
+    return tuple(inspect.unwrap(each.operator.formula) if isinstance(each, Reference) else each for each in functions)

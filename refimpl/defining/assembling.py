@@ -1,21 +1,25 @@
 """From a spec as it was written to an operator: drafts are run to learn what the spec leaves out, and then tried."""
 
 import copy
+import functools
 import warnings
 from dataclasses import dataclass, replace
 
 from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.operators import Function, Operator, Origin
 from refimpl.core.predicates import constraints
 from refimpl.core.spec_file import read_spec
 from refimpl.defining import infer as probing
 from refimpl.defining.contracts import breaking, gather_contracts
 from refimpl.defining.defaults import Learned, add_defaults
-from refimpl.defining.definition import Defined, Definition
 from refimpl.defining.drafting import Table, complete_arguments, complete_outputs, section
-from refimpl.defining.signatures import FIRST_OUTPUT, Function, check_parameters, read_parameters, upstream_parameters
+from refimpl.defining.formulas import Formula
+from refimpl.defining.signatures import FIRST_OUTPUT, check_parameters, read_parameters, upstream_parameters
 from refimpl.defining.small_calls import SmallCalls
 from refimpl.defining.spec_checks import check_spec
 from refimpl.defining.trial import try_out
+
+_SHAPE_OF = "the shape of "  # with an output's name: the function that asks the formula for it
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,10 @@ class Request:
     forwards: tuple[Function, ...]
     backwards: tuple[Function, ...]
     constraints: tuple[Function, ...]
-    module: str | None
-    file: str | None
+    origin: Origin
 
 
-def assemble(table: Table, request: Request) -> Defined:
+def assemble(table: Table, request: Request) -> Operator:
     first, *others = request.forwards
     for each in others:
         check_parameters(each, read_parameters(first))
@@ -49,14 +52,17 @@ def assemble(table: Table, request: Request) -> Defined:
     raise failures[0]
 
 
-def _draft(table: Table, request: Request, learned: Learned | None = None) -> Defined:
+def _draft(table: Table, request: Request, learned: Learned | None = None) -> Operator:
     table = copy.deepcopy(table)
     complete_outputs(table)
     contracts = gather_contracts(table, request.constraints)
     parameters = read_parameters(request.forwards[0])
     add_defaults(table, [name for name in table["operands"] if parameters[name].default is None], learned or Learned())
     spec = read_spec(table)
-    return Defined.of(Definition(spec, request.forwards, request.backwards, contracts, request.module, request.file))
+    forwards = tuple(Formula(spec, each, request.forwards[0]) for each in request.forwards)
+    backwards = tuple(Formula(spec, each, request.forwards[0], forwards[0]) for each in request.backwards)
+    shapes = {_SHAPE_OF + slot: functools.partial(probing.shape_of, forwards[0], slot) for slot in spec.outputs}
+    return Operator(spec, forwards, backwards, contracts | shapes, request.origin)
 
 
 def _learn_outputs(table: Table, request: Request) -> None:
@@ -66,13 +72,13 @@ def _learn_outputs(table: Table, request: Request) -> None:
     check_spec(draft)
     calls = SmallCalls(draft)
     if not outputs:
-        outputs |= {name: {"about": ""} for name in probing.output_names(calls)}
+        outputs |= {name: {"about": ""} for name in probing.output_names(calls, draft.formula)}
         calls = SmallCalls(_draft(table, request))
     unstated = [name for name, output in outputs.items() if not output.keys() & {"shape", "shaped_by", "scalar_when"}]
     for name in probing.shaped_otherwise(calls, unstated):
         if table.get("independent"):
             raise InvalidInput(f"`independent` needs the shape of every output. State `outputs.{name}`.")
-        outputs[name]["shaped_by"] = Defined.SHAPE_OF + name
+        outputs[name]["shaped_by"] = _SHAPE_OF + name
 
 
 def _readings(table: Table, request: Request) -> list[Table]:
@@ -88,9 +94,9 @@ def _readings(table: Table, request: Request) -> list[Table]:
     return [*[table] * (count == 1), table | {"outputs": leading}]
 
 
-def _finished(table: Table, request: Request) -> Defined:
+def _finished(table: Table, request: Request) -> Operator:
     draft = _draft(table, request)
-    _check_backwards(draft)
+    _check_backwards(draft, request)
     try_out(calls := SmallCalls(draft))
     operator = _draft(table, request, Learned(probing.never_empty(calls), probing.intermediates(calls)))
     # Kernels are asked to refuse a call that breaks each constraint.
@@ -99,12 +105,12 @@ def _finished(table: Table, request: Request) -> Defined:
         rule.name: replace(stated[rule.name], broken_by=stated[rule.name].broken_by or breaking(calls.space, rule))
         for rule in constraints(operator)
     }
-    return Defined.of(replace(operator.definition, spec=replace(operator.spec, constraints=found)))
+    return replace(operator, spec=replace(operator.spec, constraints=found))
 
 
-def _check_backwards(operator: Defined) -> None:
+def _check_backwards(operator: Operator, request: Request) -> None:
     arguments, outputs = list(operator.signature.parameters), operator.spec.outputs
-    for each in operator.definition.backwards:
+    for each in request.backwards:
         count = len(upstream_parameters(each, arguments, outputs))
         check_parameters(each, [*arguments, *outputs, FIRST_OUTPUT], count if count == len(operator.upstream) else 1)
         if not operator.upstream:

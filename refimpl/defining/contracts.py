@@ -12,11 +12,11 @@ from refimpl.cases.distributions import Dims, Draft, normal, uniform
 from refimpl.cases.space import Space
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput, unknown
-from refimpl.core.operators import all_operators
+from refimpl.core.operators import Function, all_operators, family_functions
 from refimpl.core.predicates import Condition
 from refimpl.core.toml_file import typed
 from refimpl.defining.drafting import DIMENSIONS, Table
-from refimpl.defining.signatures import Function, name_of_function
+from refimpl.defining.signatures import name_of_function
 
 
 def integers(draft: Draft, shape: Dims, dtype: str, below: int | str, low: int = 0, also: Sequence[int] = ()) -> Array:
@@ -63,8 +63,7 @@ def axis_exists(axis: int | None, ndim: int) -> bool:
 
 def _of_family(family: object) -> dict[str, Function]:
     """A spec that starts from a built-in one may name that one's functions."""
-    module = next((each.family("cases") for each in all_operators() if each.spec.family == family), None)
-    return {name: x for name, x in vars(module).items() if inspect.isfunction(x)} if module else {}
+    return family_functions(str(family)) if any(each.spec.family == family for each in all_operators()) else {}
 
 
 def _of_dimensions(table: Table) -> list[Function]:

@@ -16,11 +16,11 @@ import numpy as np
 from refimpl.cases.space import RESTING
 from refimpl.core.dtypes import COMPLEX, FORMATS, parse_dtype
 from refimpl.core.errors import InvalidInput, unknown
-from refimpl.core.operators import BACKWARD, UPSTREAM
+from refimpl.core.operators import BACKWARD, UPSTREAM, Function
 from refimpl.core.spec import Spec
 from refimpl.core.spec_file import FORMAT, extended, spec_table
 from refimpl.core.toml_file import parse, typed
-from refimpl.defining.signatures import Function, name_of_function, read_parameters
+from refimpl.defining.signatures import name_of_function, read_parameters
 
 Table = dict[str, Any]
 

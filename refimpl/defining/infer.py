@@ -1,24 +1,30 @@
 """Running a formula to learn what its spec does not say."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from refimpl.bounds.carried import SIZES
-from refimpl.bounds.model import Model
+import numpy as np
+
+from refimpl.bounds.table import SIZES
+from refimpl.core.axes import Dims
+from refimpl.core.dtypes import INTEGERS
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.small_calls import SmallCalls
+from refimpl.core.spec import Operand
+from refimpl.defining.formulas import Formula
+from refimpl.defining.small_calls import SmallCall, SmallCalls, carried_values_of, values_of
 
-MODEL = Model.of("float32", "float32", frozenset())
 _PRIMES = (17, 19, 23, 29, 31, 37)  # with these as the axes' sizes, an array's size tells which axes it has
 _MOST_DOUBLINGS = 7  # a constraint may want a multiple of some power of two
 
 
-def output_names(calls: SmallCalls) -> list[str]:
+def output_names(calls: SmallCalls, formula: Any) -> list[str]:
     """A dict's or a named tuple's own names, else out, out2 and so on."""
     small = calls.all[0]
     with small.blamed():
-        result = calls.operator.formulas[0].raw(small.arguments)
+        result = formula.raw(small.arguments)
     if isinstance(result, Mapping) or hasattr(result, "_fields"):
         return list(getattr(result, "_fields", result))
     return ["out", *(f"out{i + 1}" for i in range(1, len(result) if isinstance(result, tuple | list) else 1))]
@@ -30,9 +36,39 @@ def shaped_otherwise(calls: SmallCalls, names: Sequence[str]) -> list[str]:
     unequal = calls.at(_pinned_to_primes(calls)[0]) if names else None
     for small in (*calls.all, unequal) if unequal else calls.all:
         with small.blamed():
-            parts = calls.operator.formulas[0].values(small.arguments)
+            parts = values_of(calls.operator, small.arguments)
         found |= {name for name, part in parts.items() if part.shape != small.arguments[calls.spec.first].shape}
     return [name for name in names if name in found]
+
+
+def shape_of(formula: Formula, slot: str, facts: Mapping[str, Any], leading: Dims) -> Dims:
+    """Of one such output. Only an optional operand is among the facts, and it is None there if it is left out."""
+    operands = formula.spec.operands.items()
+    shapes = tuple(each.shape.sizes(facts, leading) if facts.get(name, True) else None for name, each in operands)
+    return _shapes(formula, shapes, tuple(facts[name] for name in formula.spec.options)).get(slot, ())
+
+
+@functools.lru_cache(maxsize=256)
+def _shapes(formula: Formula, shapes: tuple[Dims | None, ...], options: tuple[Any, ...]) -> dict[str, Dims]:
+    """From a run on zeros. A call that is invalid on purpose has no outputs."""
+    operands = {name: _zeros(each, shape) for (name, each), shape in zip(formula.spec.operands.items(), shapes)}
+    try:
+        parts = formula.by_name(operands | dict(zip(formula.spec.options, options)))
+    except InvalidInput:
+        return {}
+    return {name: part.shape for name, part in parts.items()}
+
+
+def _zeros(operand: Operand, shape: Dims | None) -> Any:
+    kind = operand.dtypes[0] if operand.dtypes else "float64"
+    return None if shape is None else np.zeros(shape, kind if kind == "bool" or kind in INTEGERS else "float64")
+
+
+def _run_every_formula(calls: SmallCalls, small: SmallCall) -> None:
+    for direction in calls.operator.directions:
+        for formula in direction.formulas:
+            values_of(direction, small.arguments, formula)
+            carried_values_of(direction, small.arguments, formula)
 
 
 def never_empty(calls: SmallCalls) -> list[str]:
@@ -41,9 +77,7 @@ def never_empty(calls: SmallCalls) -> list[str]:
     for axis, pins in itertools.product(calls.axes, calls.settings()):
         if axis not in found and calls.space.allows(axis, 0) and (small := calls.at(pins | {axis: 0})):
             try:
-                for formula in (each for half in calls.operator.pair for each in half.formulas):
-                    formula.values(small.arguments)
-                    formula.errors(MODEL, small.arguments)
+                _run_every_formula(calls, small)
             except InvalidInput:
                 found.append(axis)
     return found
@@ -57,8 +91,7 @@ def intermediates(calls: SmallCalls) -> list[list[str]]:
     try:
         if small := calls.at(pins):
             with small.blamed():
-                for formula in (each for half in calls.operator.pair for each in half.formulas):
-                    formula.errors(MODEL, small.arguments)
+                _run_every_formula(calls, small)
     finally:
         SIZES.reset(token)
     found = {tuple(axis for axis, p in primes.items() for n in (1, 2, 3) if size % p**n == 0) for size in sizes - {0}}

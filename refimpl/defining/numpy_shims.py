@@ -6,15 +6,16 @@ A formula that uses one is run as a copy, whose global names lead to stand-ins. 
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from refimpl.bounds.carried import Carried, check_dtype, constant
+from refimpl.bounds.array import Inexact, constant
 from refimpl.bounds.model import Model
-from refimpl.bounds.rules.reductions import log_sum_exp
+from refimpl.bounds.table import apply_rule, check_dtype
 
 _LIBRARIES = ("numpy", "scipy")
 
@@ -22,7 +23,7 @@ _LIBRARIES = ("numpy", "scipy")
 def _converted(function: Any, model: Model, a: Any, dtype: Any = None, *args: Any, **options: Any) -> Any:
     if not _holds_errors(a):
         return function(a, dtype, *args, **options)
-    if not isinstance(a, Carried):
+    if not isinstance(a, Inexact):
         a = np.stack([_converted(function, model, each) for each in a])
     if dtype is not None and dtype != a.dtype:
         return a.astype(dtype)
@@ -31,39 +32,31 @@ def _converted(function: Any, model: Model, a: Any, dtype: Any = None, *args: An
 
 
 def _holds_errors(a: Any) -> bool:
-    return isinstance(a, Carried) or (isinstance(a, list | tuple) and any(map(_holds_errors, a)))
+    return isinstance(a, Inexact) or (isinstance(a, list | tuple) and any(map(_holds_errors, a)))
 
 
 def _made(function: Any, model: Model, *args: Any, **options: Any) -> Any:
     """An array that results may be written into."""
     array = (np.zeros if function is np.empty else function)(*args, **options)
-    return Carried(model, array, constant(model, array).bound.copy()) if array.dtype == np.float64 else array
+    return replace(constant(model, array), is_setting=False) if array.dtype == np.float64 else array
 
 
 def _full(function: Any, model: Model, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
-    if not isinstance(fill_value, Carried):
+    if not isinstance(fill_value, Inexact):
         return _made(function, model, shape, fill_value, dtype)
     check_dtype(dtype)
     return np.full_like(fill_value, fill_value, shape=shape)
 
 
-def _softmax(function: Any, model: Model, x: Any, axis: Any = None) -> Any:
-    shifted = x - np.max(x, axis, keepdims=True)
-    powers = np.exp(shifted)
-    total = np.sum(powers, axis, keepdims=True)
-    return powers / total if function is special.softmax else shifted - np.log(total)
-
-
-def _logsumexp(function: Any, model: Model, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return (log_sum_exp if isinstance(a, Carried) else function)(a, axis, keepdims=keepdims)
+def _by_rule(function: Any, model: Model, x: Any, *args: Any, **options: Any) -> Any:
+    return apply_rule(function, (x, *args), options) if isinstance(x, Inexact) else function(x, *args, **options)
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.asarray, np.asanyarray, np.ascontiguousarray, np.array), _converted),
     **dict.fromkeys((np.zeros, np.empty, np.ones), _made),
-    **dict.fromkeys((special.softmax, special.log_softmax), _softmax),
+    **dict.fromkeys((special.softmax, special.log_softmax, special.logsumexp), _by_rule),
     np.full: _full,
-    special.logsumexp: _logsumexp,
 }
 _BY_IDENTITY = {id(function): functools.partial(stand_in, function) for function, stand_in in STAND_INS.items()}
 

@@ -1,14 +1,13 @@
 """The functions that a user gives, and what their parameters say."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
 from refimpl.core.errors import InvalidInput, listing, unknown
-
-Function = Callable[..., Any]
+from refimpl.core.operators import Function
 
 FIRST_OUTPUT = "output"  # a backward may take the forward's first result by this name, as a backward kernel may
 

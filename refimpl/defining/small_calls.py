@@ -6,20 +6,41 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from refimpl.bounds.model import Model
+from refimpl.bounds.operands import value_of
 from refimpl.cases.build import build
 from refimpl.cases.constraints import settle
 from refimpl.cases.space import Recipe, Space
 from refimpl.core.arrays import slots, widen
 from refimpl.core.calls import Call
+from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 from refimpl.core.host_calls import read_call, widened
 from refimpl.core.limits import Limits
-from refimpl.core.operators import UPSTREAM
-from refimpl.defining.definition import Defined
+from refimpl.core.operators import UPSTREAM, Function, Operator
+from refimpl.core.results import flatten
+from refimpl.defining.derived_bounds import run_on_errors
+
+MODEL = Model.of("float32", "float32", frozenset())
+
+
+def values_of(operator: Operator, arguments: Mapping[str, Any], formula: Function | None = None) -> dict[str, Array]:
+    """By name, the results of one of its formulas. By default that is the first."""
+    with np.errstate(all="ignore"):
+        return flatten(operator, (formula or operator.formula)(**arguments))
+
+
+def carried_values_of(operator: Operator, arguments: Mapping[str, Any], formula: Function) -> dict[str, Array]:
+    """The same, from a run on the error-carrying array."""
+    with np.errstate(all="ignore"):
+        results = flatten(operator, run_on_errors(operator, formula, MODEL, arguments))
+    return {name: value_of(x) for name, x in results.items()}
 
 
 class SmallCall:
-    def __init__(self, operator: Defined, values: Mapping[str, Any]) -> None:
+    def __init__(self, operator: Operator, values: Mapping[str, Any]) -> None:
         self.call: Call = read_call(operator, (), {name: x for name, x in values.items() if name != UPSTREAM})
         self.arguments = widened(self.call)
         if (upstream := values.get(UPSTREAM)) is not None:
@@ -38,7 +59,7 @@ class SmallCall:
 
 
 class SmallCalls:
-    def __init__(self, operator: Defined) -> None:
+    def __init__(self, operator: Operator) -> None:
         self.operator, self.spec = operator, operator.spec
         self.space = space = Space(operator, Limits(), max(self.spec.dtypes, key=lambda name: name == "float64"))
         self.axes = [name for name in space.free_axes if name != "ndim"]

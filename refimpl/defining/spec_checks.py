@@ -19,7 +19,7 @@ from refimpl.core.toml_file import naming, typed
 def check_spec(operator: Operator) -> None:
     spec = operator.spec
     _check_options(operator)
-    _check_functions(spec, vars(operator.family("cases")))
+    _check_functions(spec, operator.functions)
     _check_among("suite", (each.suite for each in spec.values.values()), SUITES[:2], "in [values]")
     _check_among("operand", (each.like for each in spec.outputs.values()), spec.operands, "in an output's `like`")
     _check_among("axis", [spec.huge.get("along")], spec.axes, "in `huge.along`")

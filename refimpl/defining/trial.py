@@ -7,10 +7,9 @@ import numpy as np
 
 from refimpl.core.calls import Call, output_shape
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.definition import Defined
+from refimpl.core.operators import Operator
 from refimpl.defining.gradcheck import check_gradients
-from refimpl.defining.infer import MODEL
-from refimpl.defining.small_calls import SmallCall, SmallCalls
+from refimpl.defining.small_calls import SmallCall, SmallCalls, carried_values_of, values_of
 
 _AGREEMENT = 1e-7  # of the largest result: far above float64's noise at these sizes, and below float32's
 _FAR = ("negative", "thresholds", "wide_")  # how the names of the default values of large magnitude begin
@@ -26,28 +25,28 @@ def try_out(calls: SmallCalls) -> None:
                 check(calls.operator, small)
 
 
-def _try_far_gradients(operator: Defined, small: SmallCall) -> None:
+def _try_far_gradients(operator: Operator, small: SmallCall) -> None:
     check_gradients(operator, small.arguments, may_overflow=True)
 
 
-def _try_call(operator: Defined, small: SmallCall) -> None:
-    for half in operator.pair:
-        truth = half.formulas[0].values(small.arguments)
+def _try_call(operator: Operator, small: SmallCall) -> None:
+    for half in operator.directions:
+        truth = values_of(half, small.arguments)
         if not half.is_backward:
             _check_outputs(operator, small.call, truth)
         for formula in half.formulas:
-            plain = formula.values(small.arguments)
-            is_first = formula is half.formulas[0]
-            different = f"{formula.name} and {half.formulas[0].name} are not the same function"
-            _compare(truth, plain, f"two calls of {formula.name} give different results" if is_first else different)
-            carried = {name: x.value for name, x in formula.errors(MODEL, small.arguments).items()}
-            _compare(plain, carried, f"{formula.name} gives other values on the error-carrying array")
+            plain, name = values_of(half, small.arguments, formula), formula.__name__
+            is_first = formula is half.formula
+            different = f"{name} and {half.formula.__name__} are not the same function"
+            _compare(truth, plain, f"two calls of {name} give different results" if is_first else different)
+            carried = carried_values_of(half, small.arguments, formula)
+            _compare(plain, carried, f"{name} gives other values on the error-carrying array")
     if operator.spec.differentiable:
         check_gradients(operator, small.arguments)
 
 
-def _check_outputs(operator: Defined, call: Call, truth: Mapping[str, Any]) -> None:
-    name, facts, leading = operator.formulas[0].name, call.facts, call.readings[0].leading or ()
+def _check_outputs(operator: Operator, call: Call, truth: Mapping[str, Any]) -> None:
+    name, facts, leading = operator.formula.__name__, call.facts, call.readings[0].leading or ()
     for slot, value in truth.items():
         output = operator.spec.outputs[slot]
         try:

@@ -1,6 +1,6 @@
 """Known wrong ways to compute each operator, so that a failure can be given its name.
 
-A family's file has `variants(op, arguments, compute)`. It yields a description and a function that gives that wrong
+A family has `mistakes(op, arguments, compute)`. It yields a description and a function that gives that wrong
 result. `compute(**changes)` is the truth, forward or backward, with some arguments replaced.
 """
 

@@ -15,6 +15,7 @@ from refimpl.core.calls import Call
 from refimpl.core.dtypes import Array, Format, real_dtype, round_to
 from refimpl.core.host_calls import widened
 from refimpl.core.results import flatten, refill
+from refimpl.defining.derived_bounds import errors_of
 from refimpl.defining.references import evaluate
 
 # What is put in the place of a NaN to see which results depend on it. The large ones get past a maximum or a minimum.
@@ -112,9 +113,8 @@ class Expectation:
         return self._truths[model]
 
     def _derive(self, model: Model) -> dict[str, Truth]:
-        bound = getattr(self.operator.family("bounds"), self.operator.name)
-        carried = bound(model, **self._with_odd(0.0))
-        errors = flatten(self.operator, tuple(carried) if isinstance(carried, list) else carried)
+        carried = errors_of(self.operator, model, self._with_odd(0.0))
+        errors = flatten(self.operator, carried)
         if not self._odd and errors and all(each.is_truth for each in errors.values()):
             vars(self).setdefault("result", refill(self.operator, carried, {s: x.value for s, x in errors.items()}))
         before = dict(slots({name: self.arguments[name] for name in self.operator.spec.in_place}))

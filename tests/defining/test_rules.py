@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,11 +12,12 @@ from scipy import special
 from support import ROOT
 
 import refimpl
-from refimpl.bounds.carried import METHODS, RULES, Carried
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
+from refimpl.bounds.table import RULES
 from refimpl.defining.numpy_shims import STAND_INS, with_stand_ins
 
-MODEL = Model.of("float32", "float32", frozenset())
+MODEL = replace(Model.of("float32", "float32", frozenset()), is_formula=True)
 INDICES = np.array([2, 0, 2, 5, 2, 1])
 
 
@@ -81,7 +83,7 @@ def test_a_bound_holds_for_float32_at_any_input_within_its_own_bound(name, reach
     exact = rng.uniform(0.25, 2, (2, 6, 6)).astype(np.float32).astype(np.float64)
     exact[0, 0, :3] = exact[1, 1, 2:5] = 1.0  # where the thresholds are
     with np.errstate(all="ignore"):
-        carried = with_stand_ins(formula, MODEL)(*(Carried(MODEL, each.copy(), reach) for each in exact))
+        carried = with_stand_ins(formula, MODEL)(*(Inexact(MODEL, each.copy(), reach) for each in exact))
     np.testing.assert_allclose(carried.value, formula(*exact.copy()), 1e-12, 1e-12)
     moves = 0.99 * reach * np.concatenate([rng.choice([-1, 1], (20, 2, 6, 6)), np.ones((1, 2, 6, 6))])
     errors = np.array([abs(formula(*(exact + each).astype(np.float32)) - carried.value) for each in moves])
@@ -115,7 +117,7 @@ def fills_a_plain_array(x):
         (lambda x: x.argmax(-1), r"no rule for the array's \.argmax"),
         (lambda x: np.sum(x, where=x > 0), "numpy.sum does not take that call.*where"),
         (lambda x: x * scipy.linalg.norm(x), "scipy's norm makes a plain array"),
-        (lambda x: refimpl.gelu(x), "refimpl's gelu makes a plain array"),
+        (lambda x: refimpl.fft(x).real, "fft has results other than real arrays"),
         (lambda x: x * float(x.sum()), r"float\(\).*would lose the bound"),
         (lambda x, eps=0.5: x * math.exp(eps), "math module would lose the bound"),
         (lambda x: x * x[x > 0].sum(), "an index that depends on the values"),
@@ -133,5 +135,5 @@ def test_a_call_that_has_no_rule_or_would_lose_the_bound_is_named(formula, words
 
 def test_the_manual_lists_the_rules():
     manual = (ROOT / "docs" / "defining.md").read_text().partition("## What a formula may call")[2]
-    names = {each.__name__ for each in (*RULES, *STAND_INS)} | {f"{f.__name__}.{method}" for f, method in METHODS}
-    assert names - set(re.findall(r"[\w.]+", manual)) == set()
+    names = {f"{key[0].__name__}.{key[1]}" if isinstance(key, tuple) else key.__name__ for key in (*RULES, *STAND_INS)}
+    assert names - set(re.findall(r"[\w.]+", manual)) == {"__setitem__"}

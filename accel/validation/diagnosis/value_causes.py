@@ -130,8 +130,8 @@ def _variants(expectation: Expectation) -> Iterator[tuple[str, str, Callable[[],
     def compute(**changes: Any) -> Any:
         return operator.formula(**arguments | changes)
 
-    family = operator.family("mistakes")
-    for text, make in family.variants(operator.name, arguments, compute) if family else ():
+    mistakes = operator.override("mistakes")
+    for text, make in mistakes(operator.name, arguments, compute) if mistakes else ():
         yield text, "variant", make
     for name, default in operator.defaults.items():
         value = arguments[name]

@@ -1,129 +1,268 @@
-"""The elementwise functions that a user's formula may call.
+"""Arithmetic and elementary functions: how each passes errors on, and what it adds of its own.
 
-A formula stands for every honest kernel, so where kernels differ in how they compute a function, its rule is the
-coarsest of the usual ways. Most are compositions of the rules in `bounds.propagation`, and take their constants.
+A slope is taken at its steepest over the interval that the argument may lie in, not at the true value, so the rules
+hold where first-order analysis would divide by zero. Where kernels differ in how they compute a function, its rule is
+the coarsest of the usual ways.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from refimpl.bounds import array as inexact
-from refimpl.bounds import propagation
-from refimpl.bounds.array import Inexact
-from refimpl.bounds.carried import RULES, Carried, carry, rule
-from refimpl.bounds.model import COSINE_ABSOLUTE, SINE_ABSOLUTE
-from refimpl.core.dtypes import round_to
+from refimpl.bounds import model as constants
+from refimpl.bounds.array import Inexact, constant, is_zero
+from refimpl.bounds.orders import in_any_order_of_factors, in_any_order_of_terms
+from refimpl.bounds.table import RULES, Rule, rule
+from refimpl.core.dtypes import Array
 
-# In units of u, as in `bounds.model`.
-SINE_SLOPE = 3.0  # the hardware takes x / 2π: one rounding of the constant, and two for a product that is truncated
 _LONGEST_CHAIN = 3  # torch multiplies out the powers up to this one
 
 
-def _lifted(propagate: Callable[..., Inexact]) -> Callable[..., Carried]:
-    """A rule for `Inexact`, which also keeps exact what follows from an exact infinity, such as a mask's −∞."""
+def primitive(function: Any, on_booleans: Any = None) -> Callable[[Rule], Rule]:
+    """Enter a rule, with what all of them share. `on_booleans` is what the function means if every operand is one."""
 
-    def apply(*operands: Carried) -> Carried:
-        parts = [each.inexact for each in operands]
-        if operands[0].model.narrow_intermediates and not all(each.is_setting for each in parts):
-            parts = [each.stored() if each.is_setting and not each.is_exact else each for each in parts]
-        result = Carried.of(propagate(*parts))
-        if np.isinf(result.bound).any():
-            is_limit = functools.reduce(np.logical_or, (np.isinf(each.value) for each in operands))
-            is_known = functools.reduce(np.logical_and, (np.isfinite(each.bound) for each in operands))
-            result.bound[is_limit & is_known & np.isinf(result.bound)] = 0.0
-        return result
+    def enter(propagate: Rule) -> Rule:
+        def apply(*operands: Inexact) -> Any:
+            if on_booleans and all(x.value.dtype == bool for x in operands):
+                return on_booleans(*operands)
+            is_cast = _casts_scalars(operands[0].model) and not all(x.is_setting for x in operands)
+            return _with_infinities(propagate(*(_as_number(x, is_cast) for x in operands)), operands)
 
-    return apply
+        RULES[function] = apply
+        return propagate
+
+    return enter
 
 
-def _correctly_rounded(propagate: Callable[..., Inexact], a: Carried, b: Carried) -> Carried:
-    """An addition or a multiplication of exact operands is exact, if the type that it is rounded to holds the result.
+def _casts_scalars(model: constants.Model) -> bool:
+    """Eager code may cast a scalar to the tensors' type. A bound by hand says where that is honest."""
+    return model.narrow_intermediates and model.is_formula
 
-    Only a zero loses its bound, since a kernel may still take a longer formula in another order.
-    """
-    result, model = _lifted(propagate)(a, b), a.model
-    is_exact = (a.bound == 0) & (b.bound == 0)
-    if (result.chain and result.chain.length > 2) or not is_exact.any():
-        return result
-    result.bound[is_exact & (result.value == 0)] = 0.0
-    if model.working.name != "float64":  # or the oracle could not tell whether it had rounded
-        held_in = model.storage if model.narrow_intermediates else model.working
-        is_held = (round_to(result.value, held_in.name) == result.value) & (
-            abs(result.value) >= held_in.smallest_normal
-        )
-        result.unrounded = np.where(is_exact & is_held, result.value, np.nan)
+
+def _as_number(x: Inexact, is_cast: bool = False) -> Inexact:
+    if x.value.dtype == bool:
+        return x.astype(np.float64)
+    return x.stored() if is_cast and x.is_setting and not (x.is_exact or x.is_stored) else x
+
+
+def _with_infinities(result: Inexact, operands: tuple[Inexact, ...]) -> Inexact:
+    """What follows from an exact infinity, such as a mask's −∞, is exact. Any other NaN in a bound means none."""
+    if not math.isfinite(np.add.reduce(result.bound, None)):
+        is_limit = functools.reduce(np.logical_or, (np.isinf(x.value) for x in operands))
+        is_known = functools.reduce(np.logical_and, (np.isfinite(x.bound) for x in operands))
+        result.bound = np.where(np.isfinite(result.bound), result.bound, np.where(is_limit & is_known, 0.0, np.inf))
     return result
 
 
-def _is_exact_zero(x: Carried) -> Any:
+def unbounded(bound: Any) -> Any:
+    """An error without a bound, times zero, still has none: the kernel may have met ∞ · 0."""
+    return np.where(np.isnan(bound), np.inf, bound) if math.isnan(np.add.reduce(bound, None)) else bound
+
+
+def _linear(value: Any, *parts: tuple[Inexact, Any]) -> Inexact:
+    """A value whose error is its operands' errors, each times a slope: 1, or a function that gives it."""
+    model, has_variance = parts[0][0].model, any(x.variance is not None for x, _ in parts)
+    bound: Any = 0.0
+    spread: Any = 0.0  # the variance of independent errors, or else the standard deviation
+    for x, slope_of in parts:
+        if x.is_exact:
+            continue
+        slope = slope_of() if callable(slope_of) else None
+        error = x.bound if slope is None else slope * x.bound
+        bound = error if is_zero(bound) else bound + error
+        if has_variance:
+            square = x.mean_square if slope is None else slope * slope * x.mean_square
+            spread = spread + (square if model.independent else np.sqrt(square))
+    variance = (spread if model.independent else spread * spread) if has_variance else None
+    return Inexact(model, np.asarray(value), bound, variance, all(x.is_setting for x, _ in parts))
+
+
+def _least(x: Inexact) -> Any:
+    """The smallest magnitude that x may have."""
+    return np.maximum(np.abs(x.value) - x.bound, 0.0)
+
+
+def _limited(x: Inexact, span: float) -> Inexact:
+    """No error is wider than the function's range."""
+    x.bound = x.bound if x.is_exact else np.fmin(x.bound, span)
+    return x
+
+
+def _is_exact_zero(x: Inexact) -> Any:
     return (x.value == 0) & (x.bound == 0)
 
 
-_INHERITED: tuple[Any, ...] = (
-    *(np.negative, np.absolute, np.maximum, np.minimum, np.exp, np.log, np.tanh, special.erf, special.expit),
-)
-RULES.update({each: _lifted(inexact.RULES[each]) for each in _INHERITED})
+def _is_nowhere_exact(x: Inexact) -> bool:
+    return not x.is_exact and np.minimum.reduce(x.bound, None, initial=np.inf) > 0
 
 
-@rule(np.add)
-def add(a: Carried, b: Carried) -> Any:
-    return a | b if a.dtype == b.dtype == bool else _correctly_rounded(propagation.add, a, b)
+def _correctly_rounded(result: Inexact, a: Inexact, b: Inexact) -> Inexact:
+    """A sum or a product of exact operands is exact, if the type that it is rounded to holds it.
 
-
-@rule(np.subtract)
-def subtract(a: Carried, b: Carried) -> Carried:
-    return _correctly_rounded(propagation.subtract, a, b)
-
-
-@rule(np.sqrt)
-def sqrt(x: Carried) -> Carried:
-    result = _lifted(propagation.sqrt)(x)
-    result.bound[_is_exact_zero(x)] = 0.0
+    Comparisons go by that. Only a zero loses its bound, since a kernel may take a longer formula in another order.
+    """
+    if (result.chain and result.chain.length > 2) or _is_nowhere_exact(a) or _is_nowhere_exact(b):
+        return result
+    result.rounded_once = (a.bound == 0) & (b.bound == 0)
+    if not result.value.all():
+        result.bound = np.where(result.rounded_once & (result.value == 0), 0.0, result.bound)
     return result
 
 
-@rule(np.multiply)
-def multiply(a: Carried, b: Carried) -> Any:
-    if a.dtype == b.dtype == bool:
-        return a & b
-    result = _correctly_rounded(propagation.multiply, a, b)
-    result.bound[(_is_exact_zero(a) | _is_exact_zero(b)) & np.isfinite(result.bound)] = 0.0
+@primitive(np.add, on_booleans=np.logical_or)
+def add(a: Inexact, b: Inexact) -> Inexact:
+    return _correctly_rounded(in_any_order_of_terms(_linear(a.value + b.value, (a, 1), (b, 1)).rounded(), a, b), a, b)
+
+
+@primitive(np.subtract)
+def subtract(a: Inexact, b: Inexact) -> Inexact:
+    return _correctly_rounded(in_any_order_of_terms(_linear(a.value - b.value, (a, 1), (b, 1)).rounded(), a, b), a, b)
+
+
+def exact_product(a: Inexact, b: Inexact) -> Inexact:
+    """Before it is rounded."""
+    result = _linear(a.value * b.value, (a, lambda: b.reach), (b, lambda: np.abs(a.value)))
+    result.bound = unbounded(result.bound)
     return result
 
 
-@rule(np.reciprocal)
-def reciprocal(x: Carried) -> Carried:
-    """What overflows, as the exponential in 1 / (1 + exp(−x)) does, has a reciprocal of 0 within the underflow."""
-    result = _lifted(propagation.divide)(carry(x, 1.0), x)
-    result.bound[np.isinf(x.value)] = x.model.working.underflow
+def rounded_product(a: Inexact, b: Inexact) -> Inexact:
+    return in_any_order_of_factors(exact_product(a, b).rounded(), a, b)
+
+
+@primitive(np.multiply, on_booleans=np.logical_and)
+def multiply(a: Inexact, b: Inexact) -> Inexact:
+    result = _correctly_rounded(rounded_product(a, b), a, b)
+    if not result.value.all():
+        is_zero_times_finite = (_is_exact_zero(a) | _is_exact_zero(b)) & np.isfinite(result.bound)
+        result.bound = np.where(is_zero_times_finite, 0.0, result.bound)
     return result
 
 
-@rule(np.divide)
-def divide(a: Carried, b: Carried) -> Carried:
-    """Kernels multiply by a reciprocal, which rounds once more than dividing, and may underflow."""
-    return _valued(a * reciprocal(b), a.inexact.value / b.inexact.value)
+@primitive(np.divide)
+def divide(a: Inexact, b: Inexact) -> Inexact:
+    """Kernels also multiply by a reciprocal, which rounds once more than dividing, and may underflow.
+
+    So what overflows, as the exponential in 1 / (1 + exp(−x)) does, has a reciprocal of 0 within the underflow.
+    """
+    model, value, least = a.model, a.value / b.value, _least(b)
+    result = _linear(value, (a, lambda: 1 / least), (b, lambda: np.abs(value) / least))
+    if np.isinf(b.value).any():
+        result.bound = np.where(np.isinf(b.value) & np.isfinite(a.bound), 0.0, result.bound)
+    lost = model.working.underflow  # of the reciprocal
+    if model.narrow_intermediates and not result.is_setting and (_casts_scalars(model) or not b.is_setting):
+        lost = Inexact(model, 1 / least).stored().bound
+    result = result.plus_error(lost * a.reach).rounded(constants.DIVISION + 1)
+    if not value.all():
+        result.bound = np.where(_is_exact_zero(a) & np.isfinite(result.bound), 0.0, result.bound)
+    return in_any_order_of_factors(result, a, b, divides=True)
 
 
-def _valued(x: Carried, value: Any) -> Carried:
-    """A composition's bound, around the value that the function itself gives."""
-    bound = np.where(np.isfinite(value) | (value == x.value), x.bound, np.inf)
-    result = Carried(x.model, value, bound, x.is_setting)
-    result.chain, result.unrounded = x.chain, x.unrounded
+@primitive(np.sqrt)
+def sqrt(x: Inexact) -> Inexact:
+    value = np.sqrt(x.value)
+    # At 0 the slope is infinite, but no error can grow past its own root.
+    run = np.maximum(value + np.sqrt(_least(x)), np.sqrt(x.bound))
+    result = _linear(value, (x, lambda: np.where(run > 0, 1 / run, 0.0))).rounded(constants.SQUARE_ROOT)
+    result.bound = np.where(run == 0, 0.0, result.bound)
     return result
+
+
+@primitive(np.exp)
+def exp(x: Inexact) -> Inexact:
+    result = _linear(np.exp(x.value), (x, lambda: np.exp(x.value + x.bound)))
+    return result.rounded(constants.EXP + constants.EXP_SLOPE * np.abs(x.value))
+
+
+@primitive(np.log)
+def log(x: Inexact) -> Inexact:
+    return _linear(np.log(x.value), (x, lambda: 1 / _least(x))).rounded(constants.LOG_RELATIVE, constants.LOG_ABSOLUTE)
+
+
+@primitive(np.tanh)
+def tanh(x: Inexact) -> Inexact:
+    result = _limited(_linear(np.tanh(x.value), (x, lambda: np.cosh(_least(x)) ** -2.0)), 2.0)
+    if "approx_tanh" in x.model.allow:
+        result = result.plus_error(constants.APPROX_TANH * result.reach)
+    return result.rounded(0.0, constants.TANH_ABSOLUTE)
+
+
+@primitive(special.erf)
+def erf(x: Inexact) -> Inexact:
+    result = _linear(special.erf(x.value), (x, lambda: 2 / math.sqrt(math.pi) * np.exp(-(_least(x) ** 2))))
+    return _limited(result, 2.0).rounded(0.0, constants.ERF_ABSOLUTE)
+
+
+@primitive(special.expit)
+def sigmoid(x: Inexact) -> Inexact:
+    """1 / (1 + exp(−x)), written so that the exponential's overflow, which is harmless, spoils no bound."""
+    value = special.expit(x.value)
+    result = _linear(value, (x, lambda: special.expit(_least(x)) * special.expit(-_least(x))))
+    from_exp = (1 - value) * (constants.EXP + constants.EXP_SLOPE * np.abs(x.value))
+    return _limited(result, 1.0).rounded(from_exp + 1 + constants.DIVISION)
+
+
+def _wave(function: Any, slope: Any, x: Inexact) -> Inexact:
+    result = _limited(_linear(function(x.value), (x, lambda: np.fmin(np.abs(slope(x.value)) + x.bound, 1.0))), 2.0)
+    absolute = max(constants.SINE_ABSOLUTE, constants.COSINE_ABSOLUTE) + constants.SINE_SLOPE * np.abs(x.value)
+    return result.rounded(0.0, absolute)
+
+
+primitive(np.sin)(functools.partial(_wave, np.sin, np.cos))
+primitive(np.cos)(functools.partial(_wave, np.cos, np.sin))
+
+
+@rule(np.negative)
+def negative(x: Inexact) -> Inexact:
+    return replace(x, value=np.asarray(-x.value))
+
+
+@rule(np.absolute, np.fabs)
+def absolute(x: Inexact) -> Inexact:
+    return replace(x, value=np.asarray(np.abs(x.value)), chain=None)
+
+
+@primitive(np.maximum, on_booleans=np.logical_or)
+def maximum(a: Inexact, b: Inexact) -> Inexact:
+    value, is_setting = np.asarray(np.maximum(a.value, b.value)), a.is_setting and b.is_setting
+    if a.is_exact and b.is_exact:
+        return Inexact(a.model, value, is_setting=is_setting)
+    # An operand's error shows only by as much as it can lift that operand above the result.
+    reach = [np.maximum(x.bound - (value - x.value), 0.0) for x in (a, b)]
+    variance = None if a.variance is None and b.variance is None else np.maximum(a.mean_square, b.mean_square)
+    return Inexact(a.model, value, np.fmax(*reach), variance, is_setting)
+
+
+@primitive(np.minimum, on_booleans=np.logical_and)
+def minimum(a: Inexact, b: Inexact) -> Inexact:
+    return negative(maximum(negative(a), negative(b)))
+
+
+@rule(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low, high = a_min if min is None else min, a_max if max is None else max
+    raised = +a if low is None else np.maximum(a, low)
+    return raised if high is None else np.minimum(raised, high)
+
+
+def with_value(x: Inexact, value: Array) -> Inexact:
+    """A composition's errors, around the value that the function itself gives."""
+    is_finite = np.isfinite(value)
+    bound = x.bound if is_finite.all() else np.where(is_finite | (value == x.value), x.bound, np.inf)
+    return replace(x, value=np.asarray(value), bound=bound)
 
 
 def _composed(function: Any, formula: Callable[..., Any]) -> None:
-    RULES[function] = lambda *xs: _valued(formula(*xs), function(*(x.inexact.value for x in xs)))
+    RULES[function] = lambda *xs: with_value(formula(*xs), function(*(_as_number(x).value for x in xs)))
 
 
 _composed(np.positive, lambda x: x)
-_composed(np.fabs, abs)
+_composed(np.reciprocal, lambda x: 1 / x)
 _composed(np.square, lambda x: x * x)
 _composed(np.log1p, lambda x: np.log(1 + x))
 _composed(np.expm1, lambda x: np.exp(x) - 1)
@@ -134,7 +273,7 @@ _composed(np.sinh, lambda x: (np.exp(x) - np.exp(-x)) * 0.5)
 _composed(np.cosh, lambda x: (np.exp(x) + np.exp(-x)) * 0.5)
 _composed(np.tan, lambda x: np.sin(x) / np.cos(x))
 _composed(np.hypot, lambda a, b: np.sqrt(a * a + b * b))
-_composed(np.logaddexp, lambda a, b: np.maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
+_composed(np.logaddexp, lambda a, b: np.maximum(a, b) + np.log(1 + np.exp(-abs(_difference(a, b)))))
 _composed(np.arcsinh, lambda x: np.sign(x) * np.log(abs(x) + np.sqrt(x * x + 1)))
 _composed(np.arctanh, lambda x: 0.5 * np.log((1 + x) / (1 - x)))
 _composed(np.copysign, lambda a, b: np.where((b < 0) | ((b == 0) & np.signbit(b.value)), -abs(a), abs(a)))
@@ -146,51 +285,25 @@ _composed(special.log_expit, lambda x: -np.logaddexp(0.0, -x))
 _composed(special.xlogy, lambda x, y: x * np.log(np.where(x == 0, 1.0, y)))
 
 
+def _difference(a: Inexact, b: Inexact) -> Inexact:
+    """softplus is written logaddexp(0, x), and no kernel of it subtracts that 0."""
+    return b if not a.ndim and _is_exact_zero(a) else a if not b.ndim and _is_exact_zero(b) else a - b
+
+
 @rule(np.power, np.float_power)
-def power(x: Any, p: Any) -> Carried:
+def power(x: Any, p: Any) -> Inexact:
     """Small powers by products and roots, and the rest as exp(p · log |x|), which is CUDA's __powf."""
-    value = np.power(x.inexact.value, p.inexact.value)
+    value = np.power(_as_number(x).value, _as_number(p).value)
     n = float(p.value) if p.is_setting and not p.ndim and not p.bound else math.nan
     if n == 0:
-        return Carried(x.model, value, 0.0, x.is_setting)
+        return Inexact(x.model, np.asarray(value), is_setting=x.is_setting)
     if abs(n) == 0.5 or abs(n) in range(1, _LONGEST_CHAIN + 1):
-        positive = np.sqrt(x) if abs(n) == 0.5 else functools.reduce(multiply, [x] * int(abs(n)))
-        return _valued(positive if n > 0 else reciprocal(positive), value)
+        positive = np.sqrt(x) if abs(n) == 0.5 else functools.reduce(np.multiply, [x] * int(abs(n)))
+        return with_value(positive if n > 0 else constant(x.model, 1.0) / positive, value)
     result = np.exp(p * np.log(abs(x)))
     # Near 0 the logarithm has no bound, but the result can only lie between ± the power of the largest |x|.
-    largest = (np.abs(x.value) + x.bound) ** (p.value - p.bound)
+    largest = np.asarray(x.reach ** (p.value - p.bound))
     is_near_zero = (np.abs(x.value) <= x.bound) & (x.bound < 0.5) & (p.value > p.bound)
-    ranged = Carried.of(Inexact(x.model, largest).rounded())
-    bound = np.where(is_near_zero, 2 * largest + ranged.bound, np.where(np.isfinite(value), result.bound, np.inf))
-    return Carried(x.model, value, bound, result.is_setting)
-
-
-def _wave(function: Any, slope: Any, x: Inexact) -> Inexact:
-    moved = np.fmin(np.fmin(np.abs(slope(x.value)) + x.bound, 1.0) * x.bound, 2.0)
-    result = Inexact(x.model, function(x.value), moved, None, x.is_setting)
-    return result.rounded(0.0, max(SINE_ABSOLUTE, COSINE_ABSOLUTE) + SINE_SLOPE * np.abs(x.value))
-
-
-RULES[np.sin] = _lifted(functools.partial(_wave, np.sin, np.cos))
-RULES[np.cos] = _lifted(functools.partial(_wave, np.cos, np.sin))
-
-
-def _stepped(function: Any, x: Carried) -> Carried:
-    """A rising staircase is exact, but an error may reach another step."""
-    value, low, high = (function(x.inexact.value + side * x.doubt if side else x.inexact.value) for side in (0, -1, 1))
-    return Carried.of(Inexact(x.model, value, np.maximum(high - value, value - low), None, x.is_setting))
-
-
-RULES.update({each: functools.partial(_stepped, each) for each in (np.sign, np.floor, np.ceil, np.rint, np.trunc)})
-
-
-@rule(np.round, np.around)
-def nearest(a: Carried) -> Carried:
-    return _stepped(np.rint, a)
-
-
-@rule(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    low, high = a_min if min is None else min, a_max if max is None else max
-    raised = +a if low is None else np.maximum(a, low)
-    return raised if high is None else np.minimum(raised, high)
+    ranged = 2 * largest + Inexact(x.model, largest).rounded().bound
+    bound = np.where(is_near_zero, ranged, np.where(np.isfinite(value), result.bound, np.inf))
+    return Inexact(x.model, np.asarray(value), bound, is_setting=result.is_setting)

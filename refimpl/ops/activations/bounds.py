@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 from scipy.special import erf, expit
 
-from refimpl.bounds.array import Inexact, either, given, setting
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
+from refimpl.bounds.operands import either, given, setting
 from refimpl.core.dtypes import Array
 from refimpl.ops.activations.reference import TANH_CUBIC, TANH_SCALE
 
 _FAR = 1e30  # the functions are flat long before this, and its powers still fit in float64
 
 
-def gelu(model: Model, input: Array, approximate: str) -> Inexact:
+def gelu_bound(model: Model, input: Array, approximate: str) -> Inexact:
     x = given(model, input)
     return x * _gate(_near(x), approximate)
 
 
-def gelu_backward(model: Model, grad_output: Array, input: Array, approximate: str) -> Any:
+def gelu_backward_bound(model: Model, grad_output: Array, input: Array, approximate: str) -> Any:
     x: Any = _near(given(model, input))
     if approximate == "tanh":
         z, dz = _tanh_argument(x), TANH_SCALE * (1 + 3 * TANH_CUBIC * (x * x))
@@ -47,12 +48,12 @@ def _near(x: Inexact) -> Any:
     return np.where(np.abs(x.value) > _FAR, np.sign(x.value) * _FAR, x)  # type: ignore[call-overload]
 
 
-def mish(model: Model, input: Array) -> Inexact:
+def mish_bound(model: Model, input: Array) -> Inexact:
     x = given(model, input)
     return x * _tanh_softplus(x)
 
 
-def mish_backward(model: Model, grad_output: Array, input: Array) -> Any:
+def mish_backward_bound(model: Model, grad_output: Array, input: Array) -> Any:
     x, g = _near(given(model, input)), given(model, grad_output)
     t = _tanh_softplus(x)
     return g * t + g * x * expit(x) * (1 - t * t)
@@ -71,11 +72,11 @@ def softplus(x: Any) -> Any:
     return np.maximum(x, 0.0) + np.log(1 + np.exp(-np.abs(x)))
 
 
-def leaky_relu(model: Model, input: Array, negative_slope: float) -> Any:
+def leaky_relu_bound(model: Model, input: Array, negative_slope: float) -> Any:
     return _sloped(model, input, input, negative_slope)
 
 
-def leaky_relu_backward(model: Model, grad_output: Array, input: Array, negative_slope: float) -> Any:
+def leaky_relu_backward_bound(model: Model, grad_output: Array, input: Array, negative_slope: float) -> Any:
     subnormal = (input > 0) & (input < model.working.smallest_normal)  # flushed, it has the other slope
     return _sloped(model, grad_output, input, negative_slope).except_at(subnormal)
 
@@ -83,4 +84,4 @@ def leaky_relu_backward(model: Model, grad_output: Array, input: Array, negative
 def _sloped(model: Model, values: Array, input: Array, slope: float) -> Any:
     x: Any = given(model, values)
     scalar = setting(model, slope)
-    return np.where(input > 0, x, x * (scalar.stored() if model.narrow_intermediates else scalar))
+    return np.where(input > 0, x, x * scalar.as_intermediate())

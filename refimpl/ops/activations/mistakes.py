@@ -9,7 +9,7 @@ from scipy.special import expit
 from refimpl.ops.mistakes import Compute, Variants
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     x, g = arguments["input"], arguments.get("grad_output")
 
     def gated(factor: float) -> Any:

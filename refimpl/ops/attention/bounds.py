@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from refimpl._numba.scratch import Scratch
-from refimpl.bounds.array import Inexact, given
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
-from refimpl.core.dtypes import Array
+from refimpl.bounds.operands import Operand, given, refuse_computed
+from refimpl.bounds.rules.products import fed
+from refimpl.bounds.spread import FEWEST_TERMS
 from refimpl.ops.attention.blocks import Blocks, Strip
 from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads, spread_heads
 from refimpl.ops.attention.row_bounds import Rows, Unfit, prescalings
@@ -19,46 +21,35 @@ from refimpl.ops.attention.row_bounds import Rows, Unfit, prescalings
 _COMPILED_FROM = 1 << 20  # scores; fewer take numpy less time than numba needs to load
 _SCORES_AT_ONCE = 1 << 23  # in the blocks of all threads, which limits the memory
 _MOST_ON_ONE_HEAD = 4  # threads, each of which holds a dK and a dV of its own
-_FEWEST_TOKENS = 16
-_MOST_OFFSET = 2.0  # the largest ‖mean‖ ÷ ‖standard deviation‖ at which roundings act independently
 
 
-def scaled_dot_product_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
-    spread = model.spread and _roundings_are_independent(query, key, value)
-    q, k, v = (given(model, x, track_variance=spread) for x in (query, key, value))
+def scaled_dot_product_attention_bound(
+    model: Model, query: Operand, key: Operand, value: Operand, **options: Any
+) -> Any:
     rules = Rules(**options)
-    out, lse = attend(q, k, v, rules)
+    q, k, v = _operands(model, rules, query, key, value)
+    out, lse = _attend(q, k, v, rules)
     return (out, lse) if rules.return_lse else out
 
 
-def scaled_dot_product_attention_backward(
-    model: Model, grad_output: Array, query: Array, key: Array, value: Array, **options: Any
+def scaled_dot_product_attention_backward_bound(
+    model: Model, grad_output: Operand, query: Operand, key: Operand, value: Operand, **options: Any
 ) -> Any:
-    operands = (grad_output, query, key, value)
-    spread = model.spread and _roundings_are_independent(*operands)
-    g, q, k, v = (given(model, x, track_variance=spread) for x in operands)
-    return attend_backward(g, q, k, v, Rules(**options))
+    rules = Rules(**options)
+    g, q, k, v = _operands(model, rules, grad_output, query, key, value)
+    return _attend_backward(g, q, k, v, rules)
 
 
-def _roundings_are_independent(*operands: Array) -> bool:
-    """Numbers that are nearly alike, from token to token or within one, are rounded alike, and their errors add up.
-
-    Then, or with few tokens, only the bound applies.
-    """
-    return all(
-        x.shape[-2] >= _FEWEST_TOKENS and x.size and _varies(x, -2) and (x.shape[-1] == 1 or _varies(x, -1))
-        for x in operands
+def _operands(model: Model, rules: Rules, *operands: Operand) -> list[Inexact]:
+    """The variances here need long sums over the queries and the keys, and operands whose errors no rows share."""
+    refuse_computed(attn_mask=rules.attn_mask)
+    spread = model.spread and all(
+        x.size and x.shape[-2] >= FEWEST_TERMS and not isinstance(x, Inexact) for x in operands
     )
+    return [fed(given(replace(model, spread=spread, independent=True), x)) for x in operands]
 
 
-def _varies(x: Array, axis: int) -> bool:
-    """‖mean‖ ≤ offset · ‖standard deviation‖, where the two squared add up to the mean square."""
-    axes = list(range(x.ndim))
-    mean_square = np.einsum(x, axes, x, axes, []) / x.shape[axis]
-    return bool((1 + _MOST_OFFSET**2) * np.square(x.mean(axis)).sum() <= _MOST_OFFSET**2 * mean_square)
-
-
-def attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, Inexact]:
+def _attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, Inexact]:
     """The output and the lse."""
     heads = _Heads(q, k, v, rules)
     out, lse = heads.zeros(q.shape[-2], v.shape[-1]), heads.zeros(q.shape[-2], 1)
@@ -73,12 +64,12 @@ def attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, I
     return heads.result(heads.unflattened(out)), heads.result(heads.unflattened(lse)[..., 0])
 
 
-def attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> Any:
+def _attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> Any:
     """The gradients of the query, key, value and mask."""
     heads = _Heads(q, k, v, rules, g)
     upstream, turn = heads.flattened(g), threading.Lock()
     dq, dk, dv = (heads.zeros(x.shape[-2], x.shape[-1]) for x in (q, k, v))
-    dm = None if rules.additive_mask is None else zeros(q.model, rules.additive_mask.shape, track_variance=False)
+    dm = None if rules.additive_mask is None else zeros(q.model, rules.additive_mask.shape, with_variance=False)
 
     def fill(strip: Strip) -> tuple[slice, list[Inexact]] | None:
         """A strip that does not begin its heads returns its shares of dK and dV, to be added in a fixed order."""
@@ -89,7 +80,7 @@ def attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules
         ):
             for total, part in zip((dq[group, rows], *shares), parts):
                 accumulate(total, ..., part)
-            if dm:
+            if dm is not None:
                 with turn:
                     _add_to_mask(dm, heads.blocks, group, rows, parts[3])
         return None if is_first else (group, shares)
@@ -98,7 +89,7 @@ def attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules
         for total, share in zip((dk, dv), shares):
             accumulate(total, group, share)
     gathered = [_gathered(heads.unflattened(d), x.shape, rules) for d, x in ((dq, q), (dk, k), (dv, v))]
-    return AttentionGradients._make(x and heads.result(x) for x in (*gathered, dm))
+    return AttentionGradients._make(None if x is None else heads.result(x) for x in (*gathered, dm))
 
 
 def _add_to_mask(total: Inexact, blocks: Blocks, group: slice, rows: slice, part: Inexact) -> None:
@@ -116,8 +107,8 @@ def accumulate(total: Inexact, index: Any, part: Inexact) -> None:
         total.variance[index] += np.inf if part.variance is None else part.variance
 
 
-def zeros(model: Model, shape: tuple[int, ...], *, track_variance: bool) -> Inexact:
-    return Inexact(model, np.zeros(shape), np.zeros(shape), np.zeros(shape) if track_variance else None)
+def zeros(model: Model, shape: tuple[int, ...], *, with_variance: bool) -> Inexact:
+    return Inexact(model, np.zeros(shape), np.zeros(shape), np.zeros(shape) if with_variance else None)
 
 
 def _gathered(gradient: Inexact, shape: tuple[int, ...], rules: Rules) -> Inexact:
@@ -159,7 +150,7 @@ class _Heads:
 
     def zeros(self, length: int, size: int, group: slice = slice(None)) -> Inexact:
         count = len(range(self.blocks.count)[group])
-        return zeros(self.model, (count, length, size), track_variance=self.q.variance is not None)
+        return zeros(self.model, (count, length, size), with_variance=self.model.spread)
 
     def each_strip(self, task: Callable[[Strip], Any]) -> list[Any]:
         if not self.is_large:

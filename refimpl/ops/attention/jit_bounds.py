@@ -15,8 +15,10 @@ import numpy as np
 from refimpl._numba.inexact import Product, Roundings
 from refimpl._numba.narrow_products import product
 from refimpl._numba.scratch import Scratch
-from refimpl.bounds.array import Inexact, setting
-from refimpl.bounds.propagation import sum_errors
+from refimpl.bounds.array import Inexact
+from refimpl.bounds.operands import setting
+from refimpl.bounds.rules.reductions import sum_errors
+from refimpl.bounds.rules.softmax import EXPONENT, normalising_error
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention import jit_bound_loops as loops
 from refimpl.ops.attention import row_bounds as attention_rows
@@ -58,8 +60,8 @@ class _Shared:
 
     def __post_init__(self) -> None:
         scale = setting(self.q.model, self.blocks.rules.scale_for(self.q.shape[-1]))
-        self.scale = float(scale.value), float(scale.bound), float(scale.variance)
-        self.roundings, self.has_variance = Roundings.of(self.q.model), self.q.variance is not None
+        self.scale = float(scale.value), float(scale.bound), float(scale.mean_square)
+        self.roundings, self.has_variance = Roundings.of(self.q.model), self.q.model.spread
         shares = own_share(self.q.model, self.blocks.keys), own_share(self.q.model, self.blocks.queries)
         self.shares = None if self.has_variance else shares
 
@@ -87,9 +89,9 @@ class CompiledRows(RowSums):
         return value, sizes, product_errors(self.model, a.value.shape[-1], a.value.shape[-1], a.unit * b.unit)
 
     def _softmax(self, scores: Product) -> loops.Softmax:
-        unit, (worst, typical) = self.model.unit, attention_rows.normalising_error(self.model, self.shape[-1])
+        unit, (worst, typical) = self.model.unit, normalising_error(self.model, self.shape[-1])
         addition = 0.0 if self.shared.blocks.rules.additive_mask is None else unit
-        return loops.Softmax(scores, self.shared.scale, attention_rows.EXPONENT * unit, addition, worst, typical**2 / 3)
+        return loops.Softmax(scores, self.shared.scale, EXPONENT * unit, addition, worst, typical**2 / 3)
 
     def _held(self, lost: int) -> None:
         if lost and self.shared.dtype == np.float32:

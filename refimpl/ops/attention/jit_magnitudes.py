@@ -19,7 +19,7 @@ from refimpl._numba.narrow_products import product
 from refimpl._numba.scratch import Scratch
 from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
-from refimpl.bounds.propagation import product_underflow
+from refimpl.bounds.rules.products import product_underflow
 from refimpl.core.dtypes import FORMATS, Array
 from refimpl.ops.attention.row_bounds import Unfit
 

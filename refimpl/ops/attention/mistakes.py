@@ -10,7 +10,7 @@ from refimpl.ops.attention.reference import Rules
 from refimpl.ops.mistakes import Compute, Variants
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     q, k, v, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
     queries, keys = q.shape[-2], k.shape[-2]
     rules = Rules(**{name: arguments[name] for name in ("is_causal", "causal_align", "window_size", "scale")})

@@ -2,20 +2,22 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from refimpl.bounds import model as constants
-from refimpl.bounds.array import Inexact, lift, setting
+from refimpl.bounds.array import Inexact, constant
 from refimpl.bounds.model import Model
-from refimpl.bounds.propagation import exact_product, partial_product
+from refimpl.bounds.operands import setting
+from refimpl.bounds.rules.elementwise import exact_product, rounded_product
+from refimpl.bounds.rules.products import partial_product
+from refimpl.bounds.rules.reductions import summed
+from refimpl.bounds.rules.softmax import EXPONENT, normalising_error
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.reference import Rules
 
-# The error of exp(s − top) in units of u · (1 + |s| + |top|). The subtraction adds one to the exponential's own slope,
-# and a kernel that folds log₂ e into the scale rounds s and top apart, so their closeness does not help.
-EXPONENT = max(constants.EXP, constants.EXP_SLOPE + 1)
 _DEFEATED = 1.0  # a relative error of the probabilities at which first-order analysis says nothing more
 FIRST_ORDER = 0.1  # and one up to which their variance can be believed
 _FEWEST_ULPS = 4  # probabilities that span fewer ulps of the storage type are all rounded the same way
@@ -30,13 +32,6 @@ def prescalings(model: Model) -> int:
     return 2 if model.narrow_intermediates else int("prescale" in model.allow and model.is_narrow)
 
 
-def normalising_error(model: Model, keys: int) -> tuple[float, float]:
-    """The relative error of adding up a row, rescaling that sum and dividing by it: the worst, and the typical."""
-    worst, typical = model.sum_error(keys)
-    rescaling = model.unit * (constants.EXP + constants.DIVISION) + 2 * model.storage.unit * model.narrow_intermediates
-    return worst + rescaling, typical + rescaling
-
-
 def are_flat(model: Model, width: Array, largest: Array) -> bool:
     """Whether most rows' probabilities are nearly equal, as with tiny queries or a scale of 0.
 
@@ -44,6 +39,10 @@ def are_flat(model: Model, width: Array, largest: Array) -> bool:
     """
     width, limit = width[largest < 0.5], _FEWEST_ULPS * 2 * model.storage.unit
     return bool(width.size and width.min() < limit and np.median(width) < limit)
+
+
+def _row_sums(x: Inexact) -> Inexact:
+    return summed(x, lambda array: array.sum(-1, keepdims=True), x.shape[-1], with_variance=x.model.spread)
 
 
 class RowSums:
@@ -69,7 +68,7 @@ class RowSums:
 
     def _delta(self, g: Inexact, by_keys: Inexact) -> Inexact:
         """rowsum(g ∘ O) from the stored output, or rowsum(P ∘ dP)."""
-        delta = (g * self.output().stored()).sum(-1, keepdims=True)
+        delta = _row_sums(rounded_product(g, self.output().stored()))
         delta.bound = np.maximum(delta.bound, by_keys.bound)
         if delta.variance is not None:
             delta.variance = np.maximum(delta.variance, by_keys.variance)
@@ -89,9 +88,7 @@ class Rows(RowSums):
 
     def _scores(self) -> Inexact:
         s: Any = partial_product(self.q, self.k.mT, self.q.shape[-1])
-        if self.model.narrow_intermediates:
-            s = s.stored()
-        s = s * self.scale
+        s = rounded_product(s.as_intermediate(), self.scale)
         if prescalings(self.model):
             s = self._prescaled(s)
         if self.rules.softcap is not None:
@@ -158,10 +155,10 @@ class Rows(RowSums):
         if not self.rules.dropout_p:
             return x
         if self.rules.dropout_p == 1:
-            return exact_product(x, lift(x, 0.0))
+            return exact_product(x, constant(self.model, 0.0))
         # torch's memory-efficient kernel keeps the mask, gain included, as a tile in the storage type.
         gain = (1 / (1 - setting(self.model, self.rules.dropout_p))).stored()
-        return np.where(self.keep, x * gain, 0.0)  # type: ignore[call-overload,no-any-return]
+        return np.where(self.keep, rounded_product(x, gain), 0.0)  # type: ignore[call-overload,no-any-return]
 
     @functools.cached_property
     def stored_p(self) -> Inexact:
@@ -183,13 +180,11 @@ class Rows(RowSums):
 
     def gradients(self, g: Inexact, queries: int) -> tuple[Inexact, Inexact, Inexact, Inexact]:
         """These rows of dQ and of the mask's gradient, and their share of dK and dV."""
-        dp = self._dropped(g @ self.v.mT)
-        delta = self._delta(g, exact_product(self.stored_p, dp).sum(-1, keepdims=True))
+        dp = self._dropped(partial_product(g, self.v.mT, g.shape[-1]).as_intermediate())
+        delta = self._delta(g, _row_sums(exact_product(self.stored_p, dp)))
         # The error of delta is the same along a row, so its variance goes round the sum over the keys.
-        dm = self.stored_p * (
-            dp - Inexact(self.model, delta.value, delta.bound, None if delta.variance is None else 0.0)
-        )
-        ds = self._scaled(dm if self.cap_slope is None else dm * self.cap_slope)
+        dm = rounded_product(self.stored_p, dp - replace(delta, variance=None if delta.variance is None else 0.0))
+        ds = self._scaled(dm if self.cap_slope is None else rounded_product(dm, self.cap_slope))
         dq, dk = partial_product(ds, self.k, self.k.shape[-2]), partial_product(ds.mT, self.q, queries)
         if dq.variance is not None:
             p = self.scale.value * self.p.value
@@ -205,7 +200,7 @@ class Rows(RowSums):
 
     def _scaled(self, ds: Inexact) -> Inexact:
         """The scores' gradient times the scale, stored before or after that product."""
-        scaled = self._stored(ds) * self.scale
+        scaled = rounded_product(self._stored(ds), self.scale)
         if not self.model.is_narrow:
             return scaled
         storage = self.model.storage

@@ -42,25 +42,27 @@ SMALLEST_MATRIX = 4  # the shortest sum that a tensor core takes in tf32: PTX's 
 PEAK = 4.0  # in units of ‖x‖₂. A frequency of noise is above it with probability exp(−16)
 
 
-def fft(model: Model, input: Array, n: int | None, dim: int, norm: str | None) -> Inexact:
+def fft_bound(model: Model, input: Array, n: int | None, dim: int, norm: str | None) -> Inexact:
     n = n or input.shape[dim]
     return _along(model, input, dim, n, scale_of(norm, n), n, not is_complex(input))
 
 
-def rfft(model: Model, input: Array, n: int | None, dim: int, norm: str | None) -> Inexact:
+def rfft_bound(model: Model, input: Array, n: int | None, dim: int, norm: str | None) -> Inexact:
     n = n or input.shape[dim]
     return _along(model, input, dim, n, scale_of(norm, n), n // 2 + 1, True)
 
 
-def fft_backward(model: Model, grad_output: Array, input: Array, n: int | None, dim: int, norm: str | None) -> Inexact:
+def fft_backward_bound(
+    model: Model, grad_output: Array, input: Array, n: int | None, dim: int, norm: str | None
+) -> Inexact:
     n = n or input.shape[dim]
     return _along(model, grad_output, dim, n, scale_of(norm, n), input.shape[dim], not is_complex(input))
 
 
-rfft_backward = fft_backward
+rfft_backward_bound = fft_backward_bound
 
 
-def stft(model: Model, input: Array, window: Array | None, **options: Any) -> Inexact:
+def stft_bound(model: Model, input: Array, window: Array | None, **options: Any) -> Inexact:
     framing = Framing(**options)
     frames = framing.frames(input) * framing.whole(window)
     n, is_real = framing.n_fft, not is_complex(frames)
@@ -69,7 +71,7 @@ def stft(model: Model, input: Array, window: Array | None, **options: Any) -> In
     return _inexact(model, (*frames.shape[:-1], kept), framing.scale * errors).swapaxes(-1, -2)
 
 
-def stft_backward(
+def stft_backward_bound(
     model: Model, grad_output: Array, input: Array, window: Array | None, **options: Any
 ) -> tuple[Inexact, Inexact | None]:
     """The errors of frames need not be independent, so their standard deviations are added, as their bounds are."""

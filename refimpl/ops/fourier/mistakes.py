@@ -12,7 +12,7 @@ from refimpl.ops.fourier.reference import Framing, scale_of
 from refimpl.ops.mistakes import Compute, Variants, scaled
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     x, is_framed = arguments["input"], "n_fft" in arguments
     dim = -2 if is_framed else arguments["dim"]
     n = arguments["n_fft"] if is_framed else arguments["n"] or x.shape[dim]

@@ -5,20 +5,23 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from refimpl.bounds.array import Inexact, either, given, setting
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
+from refimpl.bounds.operands import either, given, setting
 from refimpl.core.dtypes import Array
 from refimpl.ops.activations.bounds import softplus
 from refimpl.ops.losses.reference import DENOMINATOR_FLOOR, LOG_FLOOR
 
 
-def binary_cross_entropy(model: Model, input: Array, target: Array, weight: Array | None, reduction: str) -> Inexact:
+def binary_cross_entropy_bound(
+    model: Model, input: Array, target: Array, weight: Array | None, reduction: str
+) -> Inexact:
     y = given(model, target)
     log_x, log_rest = (np.maximum(log, LOG_FLOOR) for log in _logs(model, input))
     return _reduce(-(y * log_x + (1 - y) * log_rest), weight, reduction)
 
 
-def binary_cross_entropy_backward(
+def binary_cross_entropy_backward_bound(
     model: Model, grad_output: Array, input: Array, target: Array, weight: Array | None, reduction: str
 ) -> tuple[Inexact, Inexact]:
     x: Any = given(model, input)
@@ -29,18 +32,18 @@ def binary_cross_entropy_backward(
     log_x, log_rest = _logs(model, input)
     dx, dy = (_upstream(slope, grad_output, weight, reduction) for slope in (dx, log_rest - log_x))
     # PyTorch gives ±inf at the ends, and the derivative of its own clamped loss is ±100.
-    return dx, dy.except_at((input == 0) | (input == 1))
+    return dx, dy.except_at((x.value == 0) | (x.value == 1))
 
 
 def _logs(model: Model, input: Array) -> tuple[Any, Any]:
     """log(x) and log(1 − x), at their floor where they are infinite."""
     x: Any = given(model, input)
-    pairs = ((input == 0, x), (input == 1, 1 - x))
+    pairs = ((x == 0, x), (x == 1, 1 - x))
     log_x, log_rest = (np.where(end, LOG_FLOOR, np.log(np.where(end, 1.0, each))) for end, each in pairs)
     return log_x, log_rest
 
 
-def binary_cross_entropy_with_logits(
+def binary_cross_entropy_with_logits_bound(
     model: Model, input: Array, target: Array, weight: Array | None, reduction: str, pos_weight: Array | None
 ) -> Inexact:
     x, y, p = _operands(model, input, target, pos_weight)
@@ -50,7 +53,7 @@ def binary_cross_entropy_with_logits(
     return _reduce(either(two_tails, one_tail, other_tail), weight, reduction)
 
 
-def binary_cross_entropy_with_logits_backward(
+def binary_cross_entropy_with_logits_backward_bound(
     model: Model,
     grad_output: Array,
     input: Array,

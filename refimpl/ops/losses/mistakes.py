@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.ops.mistakes import Compute, Variants, scaled
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     x, weight, count = arguments["input"], arguments["weight"], arguments["input"].size
     if arguments["reduction"] == "mean" and count > 1:
         yield "a mean over n − 1", lambda: scaled(compute(), count / (count - 1))

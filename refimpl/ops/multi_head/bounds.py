@@ -1,29 +1,32 @@
 """Bounds for multi-head attention: linear, the QKV transform, attention, linear.
 
-Each of those is a kernel of its own in the usual implementations, so each may store its result. The projections'
-errors are shared by whole rows and columns of the scores, so there is no test of the spread here.
+Each of those is a kernel of its own in the usual implementations, so each may store its result.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.array import Inexact, given, setting
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
+from refimpl.bounds.operands import given, setting
 from refimpl.core.dtypes import Array
-from refimpl.ops.attention.bounds import attend, attend_backward
+from refimpl.ops.attention.bounds import scaled_dot_product_attention_backward_bound, scaled_dot_product_attention_bound
 from refimpl.ops.attention.reference import Rules
 from refimpl.ops.attention.row_bounds import Rows
 from refimpl.ops.multi_head.reference import join_heads, padding, rows, split_heads, thirds, unpadded, visible_keys
 
 
-def transform_bias_rescale_qkv(model: Model, qkv: Array, qkv_bias: Array, num_heads: int, lengths: Array | None) -> Any:
+def transform_bias_rescale_qkv_bound(
+    model: Model, qkv: Array, qkv_bias: Array, num_heads: int, lengths: Array | None
+) -> Any:
     q, k, v = (split_heads(x, num_heads) for x in thirds(given(model, qkv) + given(model, qkv_bias), -1))
     pad = False if lengths is None else padding(lengths, qkv.shape[1])[:, None, :, None]
     return [x.except_at(pad) for x in (_rescaled(q), k, v)]
 
 
-def transform_bias_rescale_qkv_backward(
+def transform_bias_rescale_qkv_backward_bound(
     model: Model, grad_output: list[Array], lengths: Array | None, **unused: Any
 ) -> Any:
     dq, dk, dv = (given(model, x) for x in grad_output)
@@ -33,16 +36,17 @@ def transform_bias_rescale_qkv_backward(
 
 def _rescaled(q: Inexact) -> Any:
     scale: Any = 1 / np.sqrt(setting(q.model, max(q.shape[-1], 1)))  # type: ignore[call-overload]
-    return q * (scale.stored() if q.model.narrow_intermediates else scale)
+    return q * scale.as_intermediate()
 
 
-def multi_head_attention(model: Model, need_weights: bool, average_attn_weights: bool, **arguments: Any) -> Any:
+def multi_head_attention_bound(model: Model, need_weights: bool, average_attn_weights: bool, **arguments: Any) -> Any:
     layer = _Layer(model, **arguments)
     out = _linear(layer.attended, layer.proj_weight, given(model, arguments["proj_bias"]))
     if not (need_weights and out.value.size):
         return _except_padding(out, layer.lengths), None
     tokens = out.shape[1]
-    block = Rows(*layer.heads, layer.rules.bias(tokens, tokens, layer.rules.attn_mask), None, layer.rules)
+    heads = (given(replace(model, spread=False), x) for x in layer.heads)
+    block = Rows(*heads, layer.rules.bias(tokens, tokens, layer.rules.attn_mask), None, layer.rules)
     weights = block.p
     weights.bound = np.where(block.defeated, 1.0, weights.bound)
     pad: Any = False if layer.lengths is None else ~np.asarray(layer.rules.attn_mask)
@@ -51,12 +55,11 @@ def multi_head_attention(model: Model, need_weights: bool, average_attn_weights:
     return _except_padding(out, layer.lengths), weights.except_at(pad)
 
 
-def multi_head_attention_backward(model: Model, grad_output: Array, **arguments: Any) -> Any:
+def multi_head_attention_backward_bound(model: Model, grad_output: Array, **arguments: Any) -> Any:
     layer = _Layer(model, **arguments)
     g = unpadded(given(model, grad_output), layer.lengths)
     upstream = split_heads((g @ layer.proj_weight).stored(), arguments["num_head"])
-    dq, dk, dv, _ = attend_backward(upstream, *layer.heads, layer.rules)
-    assert dq and dk and dv
+    dq, dk, dv, _ = scaled_dot_product_attention_backward_bound(model, upstream, *layer.heads, **vars(layer.rules))
     parts = [join_heads(x).stored() for x in (_rescaled(dq.stored()), dk, dv)]
     inputs = [_except_padding(part @ weight, layer.lengths) for part, weight in zip(parts, layer.weights)]
     d_weight = np.concatenate([rows(part).mT @ rows(x) for part, x in zip(parts, layer.tokens)])
@@ -77,7 +80,7 @@ class _Layer:
         self.heads = _rescaled(q).stored(), k, v
         visible = visible_keys(arguments["mask"], arguments["mask_type"], self.lengths, q.shape[2])
         self.rules = Rules(visible, scale=1.0)
-        self.attended = join_heads(attend(*self.heads, self.rules)[0].stored())
+        self.attended = join_heads(scaled_dot_product_attention_bound(model, *self.heads, **vars(self.rules)).stored())
 
 
 def _linear(x: Inexact, weight: Inexact, bias: Inexact) -> Inexact:

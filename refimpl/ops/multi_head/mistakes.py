@@ -9,7 +9,7 @@ import numpy as np
 from refimpl.ops.mistakes import Compute, Variants
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     if "qkv" in arguments:
         yield from _transform(arguments, compute)
         return

@@ -7,22 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refimpl.bounds.array import Inexact, either, given, setting
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
+from refimpl.bounds.operands import either, given, setting
 from refimpl.ops.optimizers.reference import Settings
 
 _ADAM = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")
 
 
-def fused_adam(model: Model, **arguments: Any) -> Any:
+def fused_adam_bound(model: Model, **arguments: Any) -> Any:
     return _step(model, _adam, _ADAM, arguments)
 
 
-def fused_adamw(model: Model, **arguments: Any) -> Any:
+def fused_adamw_bound(model: Model, **arguments: Any) -> Any:
     return _step(model, _adam, _ADAM, arguments | {"decoupled": True})
 
 
-def fused_adagrad(model: Model, **arguments: Any) -> Any:
+def fused_adagrad_bound(model: Model, **arguments: Any) -> Any:
     return _step(model, _adagrad, ("params", "grads", "state_sums"), arguments)
 
 
@@ -40,7 +41,7 @@ def _step(model: Model, update: Callable[..., Any], names: tuple[str, ...], argu
     updated = update(model, settings, _Steps(setting(model, [step.item() for step in steps]), sizes), *state)
     ends = list(itertools.accumulate(sizes))
     for n, joined in enumerate(updated[: len(used)]):
-        new[n] = [joined[end - each.size : end].reshape(*each.shape) for each, end in zip(lists[0], ends)]
+        new[n] = [joined[end - each.size : end].reshape(each.shape) for each, end in zip(lists[0], ends)]
     return tuple(new)
 
 

@@ -10,7 +10,7 @@ from refimpl.ops.mistakes import Compute, Variants
 from refimpl.ops.optimizers.reference import bias_correction
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     steps, eps = arguments["state_steps"], arguments["eps"]
     yield "a step count one too high", lambda: compute(state_steps=[t + 1 for t in steps])
     yield "a step count one too low", lambda: compute(state_steps=[t - 1 for t in steps])

@@ -8,7 +8,7 @@ import numpy as np
 from refimpl.ops.mistakes import Compute, Variants
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     left, right = ("mat1", "mat2") if "mat1" in arguments else ("batch1", "batch2")
     c, a, b, beta, alpha = (arguments[name] for name in ("input", left, right, "beta", "alpha"))
     is_backward = op.endswith("_backward")

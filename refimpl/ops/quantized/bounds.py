@@ -11,39 +11,43 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bounds.array import Inexact, given
+from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import CODE_OFFSETS, Model
-from refimpl.bounds.propagation import concatenate, product_underflow
+from refimpl.bounds.operands import Operand, given, refuse_computed
+from refimpl.bounds.rules.products import fed, product_underflow, without_overflowing_sums
+from refimpl.bounds.spread import signs_are_mixed
 from refimpl.core.dtypes import Array, round_to
-from refimpl.ops.products.bounds import without_overflowing_sums
 from refimpl.ops.quantized.reference import MIDDLE_CODE, dequantized, in_groups, scales_and_zeros_by_row
 
 _DEQUANTIZING = 2  # roundings in q · scale + (zero − 8 · scale), as shares of the parts' magnitudes
-_MOST_ALIGNED = 2.0  # Σ (a group's sum of x)² ÷ Σ x². Independent signs give 1, and equal values the group's size
 _BLOCK, _FEWEST_ROWS = 1 << 19, 64  # weights that are bounded together, and the rows that make reading x worth it
 
 
-def int4_matmul(model: Model, x: Array, codes: Array, group_size: int, scales_and_zeros: Array) -> Inexact:
+def int4_matmul_bound(model: Model, x: Operand, codes: Array, group_size: int, scales_and_zeros: Array) -> Inexact:
     """Some rows of W at a time, since in float64 they take 16 times the memory that the kernel reads."""
+    refuse_computed(scales_and_zeros=scales_and_zeros)
+    held = fed(given(model, x)).flushed()
     step = max(_BLOCK // max(x.shape[1], 1), _FEWEST_ROWS)
     spans = [slice(start, start + step) for start in range(0, max(len(codes), 1), step)]
-    blocks = [_block(model, x, codes[span], group_size, scales_and_zeros[:, span]) for span in spans]
-    return concatenate(blocks, 1)
+    blocks = [_block(held, codes[span], group_size, scales_and_zeros[:, span]) for span in spans]
+    return np.concatenate(blocks, 1)
 
 
-def _block(model: Model, x: Array, codes: Array, group_size: int, scales_and_zeros: Array) -> Inexact:
+def _block(held: Inexact, codes: Array, group_size: int, scales_and_zeros: Array) -> Inexact:
+    model, x = held.model, held.value
     weights = dequantized(codes, group_size, scales_and_zeros)
     terms = int(np.count_nonzero(x, 1).max(initial=0))  # adding zero is exact
     scales, zeros = map(np.abs, scales_and_zeros_by_row(scales_and_zeros))
     # The parts of a weight may be added up apart, so their cancelling one another is no help.
     parts = ((in_groups(codes, group_size) + MIDDLE_CODE) * scales + zeros).reshape(codes.shape)
-    size_x, has_spread = np.abs(x), model.spread and _signs_are_mixed(x, group_size)
+    # A group has only 16 weights, so their errors repeat, and act as the terms of its sum of x do.
+    size_x, has_spread = held.reach, model.spread and signs_are_mixed(in_groups(x, group_size).sum(-1), np.square(x))
     size = size_x @ parts.T
     worst, typical = (each + _DEQUANTIZING * model.unit for each in model.sum_error(terms, matrix=True))
-    bound = worst * size + _flushed(model, x, parts)
+    bound = worst * size + _carried(held, parts)
     variance = (typical * size) ** 2 / 3 if has_spread else None
-    if has_spread and model.flushes_subnormals:
-        variance = variance + np.square(given(model, x).flushed().bound * np.ones(x.shape)) @ np.square(parts.T)
+    if has_spread and not held.is_exact:
+        variance = variance + np.square(held.in_full(held.bound) @ parts.T)
     if model.is_narrow:
         products = ((in_groups(codes, group_size) - MIDDLE_CODE) * scales).reshape(codes.shape)
         stored, squares = _storing_error(model, weights, products, parts)
@@ -85,13 +89,8 @@ def _offset_error(model: Model, size_x: Array, scales: Array, terms: int) -> tup
     return 2 * worst * (size_x.sum(-1) @ share), 2 * typical**2 / 3 * (np.square(size_x).sum(-1) @ np.square(share))
 
 
-def _flushed(model: Model, x: Array, parts: Array) -> Any:
-    """What is lost below the working type's range: in the terms, in a scale times a code and a zero, and in x."""
-    lost = x.shape[1] * product_underflow(model) + 2 * MIDDLE_CODE * model.working.underflow * np.abs(x).sum(1)[:, None]
-    held = given(model, x).flushed()
-    return lost if held.is_exact else lost + held.bound @ parts.T
-
-
-def _signs_are_mixed(x: Array, group_size: int) -> bool:
-    """A group has only 16 weights, so their errors repeat. They act independently only if x has no common part."""
-    return bool(np.square(in_groups(x, group_size).sum(-1)).sum() <= _MOST_ALIGNED * np.square(x).sum())
+def _carried(x: Inexact, parts: Array) -> Any:
+    """x's own errors, and what is lost below the working type's range: in the terms, and in a scale times a code."""
+    in_scales = 2 * MIDDLE_CODE * x.model.working.underflow * x.reach.sum(1)[:, None]
+    lost = x.shape[1] * product_underflow(x.model) + in_scales
+    return lost if x.is_exact else lost + x.in_full(x.bound) @ parts.T

@@ -9,7 +9,7 @@ from refimpl.ops.mistakes import Compute, Variants
 from refimpl.ops.quantized.reference import MIDDLE_CODE
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     x, codes, pairs = arguments["x"], arguments["codes"], arguments["scales_and_zeros"]
     scales, zeros, position = pairs[..., 0], pairs[..., 1], np.arange(codes.shape[1])
 

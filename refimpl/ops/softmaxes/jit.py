@@ -61,7 +61,7 @@ def _in_bands(band: Callable[..., None], dim: int, *arrays: Array) -> Array:
     out, length = np.empty(rows[0].shape), rows[0].shape[-1]
     flat, height = [each.reshape(-1, length) for each in (out, *map(frozen, rows))], max(_BAND // length, 1)
     on_all_cores(lambda top: band(*(each[top : top + height] for each in flat)), range(0, len(flat[0]), height))
-    return from_rows(out, arrays[0], dim)
+    return from_rows(out, arrays[0].shape, dim)
 
 
 @compiled

@@ -14,7 +14,7 @@ from refimpl.ops.softmaxes.reference import as_rows, from_rows, log_probabilitie
 _TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     x, dim, is_log = arguments["input"], arguments["dim"], op.startswith("log")
     rows = as_rows(x, dim)
     length = rows.shape[-1]
@@ -32,16 +32,16 @@ def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
     if op.endswith("_backward"):
         g = as_rows(arguments["grad_output"], dim)
         for text, formula in (_LOG_GRADIENTS if is_log else _GRADIENTS).items():
-            yield text, lambda f=formula: from_rows(f(g, rows), x, dim)  # type: ignore[misc]
+            yield text, lambda f=formula: from_rows(f(g, rows), x.shape, dim)  # type: ignore[misc]
         return
     yield from ((text, compute) for text in (_LOG_GRADIENTS if is_log else _GRADIENTS))
     other_form = probabilities if is_log else log_probabilities
-    yield "softmax, not its logarithm" if is_log else "log_softmax", lambda: from_rows(other_form(rows), x, dim)
+    yield "softmax, not its logarithm" if is_log else "log_softmax", lambda: from_rows(other_form(rows), x.shape, dim)
 
     def without_last() -> Array:
         logs = log_probabilities(rows)
         logs = logs - np.log(row_sums(np.exp(logs[..., :-1])))
-        return from_rows(logs if is_log else np.exp(logs), x, dim)
+        return from_rows(logs if is_log else np.exp(logs), x.shape, dim)
 
     yield "a sum without the row's last entry", without_last
 
@@ -50,7 +50,7 @@ def _padded(arguments: Mapping[str, Any], compute: Compute, extra: int) -> Array
     x, dim = arguments["input"], arguments["dim"]
     rows = {name: as_rows(arguments[name], dim) for name in ("input", "grad_output") if name in arguments}
     longer = {name: np.concatenate([r, np.zeros((*r.shape[:-1], extra))], -1) for name, r in rows.items()}
-    return from_rows(compute(**longer, dim=-1)[..., : rows["input"].shape[-1]], x, dim)
+    return from_rows(compute(**longer, dim=-1)[..., : rows["input"].shape[-1]], x.shape, dim)
 
 
 _GRADIENTS = {

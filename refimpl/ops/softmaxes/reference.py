@@ -18,7 +18,7 @@ def softmax(input: Array, dim: int = -1) -> Array:
     >>> softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    return from_rows(probabilities(as_rows(input, dim)), input, dim)
+    return from_rows(probabilities(as_rows(input, dim)), input.shape, dim)
 
 
 @reference
@@ -31,7 +31,7 @@ def softmax_backward(grad_output: Array, input: Array, dim: int = -1) -> Array:
     array([ 0.25, -0.25])
     """
     g, y = as_rows(grad_output, dim), probabilities(as_rows(input, dim))
-    return from_rows(y * (g - row_sums(g * y)), input, dim)
+    return from_rows(y * (g - row_sums(g * y)), input.shape, dim)
 
 
 @reference
@@ -43,7 +43,7 @@ def log_softmax(input: Array, dim: int = -1) -> Array:
     >>> log_softmax([0.0, -1000.0, -50.0])
     array([-1.92874985e-22, -1.00000000e+03, -5.00000000e+01])
     """
-    return from_rows(log_probabilities(as_rows(input, dim)), input, dim)
+    return from_rows(log_probabilities(as_rows(input, dim)), input.shape, dim)
 
 
 @reference
@@ -56,7 +56,7 @@ def log_softmax_backward(grad_output: Array, input: Array, dim: int = -1) -> Arr
     array([ 0.5, -0.5])
     """
     g = as_rows(grad_output, dim)
-    return from_rows(g - probabilities(as_rows(input, dim)) * row_sums(g), input, dim)
+    return from_rows(g - probabilities(as_rows(input, dim)) * row_sums(g), input.shape, dim)
 
 
 def probabilities(rows: Array) -> Array:
@@ -85,5 +85,5 @@ def as_rows(x: Array, dim: int) -> Array:
     return np.ascontiguousarray(np.atleast_1d(x).swapaxes(dim, -1))
 
 
-def from_rows(rows: Array, like: Array, dim: int) -> Array:
-    return rows.swapaxes(dim, -1).reshape(like.shape)
+def from_rows(rows: Array, shape: tuple[int, ...], dim: int) -> Array:
+    return rows.swapaxes(dim, -1).reshape(shape)

@@ -9,7 +9,7 @@ from refimpl.ops.sparsity.reference import from_tiles, to_tiles
 from refimpl.ops.sparsity.reference import sparsify_2_4 as pruned
 
 
-def sparsify_2_4(model: Model, x: Array, algorithm: str, prefer: Array | None) -> tuple[Inexact, Inexact]:
+def sparsify_2_4_bound(model: Model, x: Array, algorithm: str, prefer: Array | None) -> tuple[Inexact, Inexact]:
     """NaN has no rank, so its tile is not judged. Nor is one that ties decide, unless `prefer` breaks them."""
     is_open = np.isnan(x)
     if prefer is None:

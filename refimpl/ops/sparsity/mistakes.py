@@ -10,7 +10,7 @@ from refimpl.ops.mistakes import Compute, Variants
 from refimpl.ops.sparsity.reference import BY_MAGNITUDE, CAUSAL, GREEDY, TILE, from_tiles, to_tiles
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     x, algorithm, prefer = arguments["x"], arguments["algorithm"], arguments["prefer"]
     rank, first = np.abs(x) if algorithm == BY_MAGNITUDE else x, np.zeros(x.shape, bool) if prefer is None else prefer
 

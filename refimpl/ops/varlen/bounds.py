@@ -3,32 +3,38 @@
 from typing import Any
 
 from refimpl.bounds.model import Model
-from refimpl.core.dtypes import Array
-from refimpl.ops.attention import bounds as attention
+from refimpl.bounds.operands import Operand
+from refimpl.core.operators import find_operator
+from refimpl.defining.derived_bounds import errors_of
+from refimpl.ops.attention.bounds import accumulate, zeros
 from refimpl.ops.varlen.reference import Packing
 
 
-def varlen_attention(model: Model, query: Array, key: Array, value: Array, **options: Any) -> Any:
+def varlen_attention_bound(model: Model, query: Operand, key: Operand, value: Operand, **options: Any) -> Any:
     packing = Packing(**options)
-    out = attention.zeros(model, query.shape, track_variance=True)
-    lse = attention.zeros(model, query.shape[1::-1], track_variance=False)
+    out, lse = zeros(model, query.shape, with_variance=True), zeros(model, query.shape[1::-1], with_variance=False)
     for rows, keys in packing.sequences(key.shape):
-        q, k, v = (x.swapaxes(0, 1) for x in (query[rows], key[keys], value[keys]))
-        heads, sums = attention.scaled_dot_product_attention(model, q, k, v, return_lse=True, **packing.options)
-        attention.accumulate(out, rows, heads.swapaxes(0, 1))
-        attention.accumulate(lse, (slice(None), rows), sums)
+        heads = _heads(query=query[rows], key=key[keys], value=value[keys])
+        attended, sums = errors_of(find_operator("sdpa"), model, heads | packing.options | {"return_lse": True})
+        accumulate(out, rows, attended.swapaxes(0, 1))
+        accumulate(lse, (slice(None), rows), sums)
     return out, lse
 
 
-def varlen_attention_backward(
-    model: Model, grad_output: Array, query: Array, key: Array, value: Array, **options: Any
+def varlen_attention_backward_bound(
+    model: Model, grad_output: Operand, query: Operand, key: Operand, value: Operand, **options: Any
 ) -> Any:
     packing = Packing(**options)
-    totals = [attention.zeros(model, x.shape, track_variance=True) for x in (query, key, value)]
+    totals = [zeros(model, x.shape, with_variance=True) for x in (query, key, value)]
     for rows, keys in packing.sequences(key.shape):
-        operands = (x.swapaxes(0, 1) for x in (grad_output[rows], query[rows], key[keys], value[keys]))
-        parts = attention.scaled_dot_product_attention_backward(model, *operands, **packing.options)
+        heads = _heads(grad_output=grad_output[rows], query=query[rows], key=key[keys], value=value[keys])
+        parts = errors_of(find_operator("sdpa_backward"), model, heads | packing.options)
         for total, index, part in zip(totals, (rows, keys, keys), parts):
             shared = packing.block_table is not None and index is keys  # a page's users store their shares apart
-            attention.accumulate(total, index, (part.stored() if shared else part).swapaxes(0, 1))
+            accumulate(total, index, (part.stored() if shared else part).swapaxes(0, 1))
     return totals
+
+
+def _heads(**tokens: Operand) -> dict[str, Any]:
+    """Each (T, H, E) as (H, T, E)."""
+    return {name: x.swapaxes(0, 1) for name, x in tokens.items()}

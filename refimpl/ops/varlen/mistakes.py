@@ -11,7 +11,7 @@ from refimpl.ops.mistakes import Compute, Variants
 from refimpl.ops.varlen.reference import Packing, each_sequence
 
 
-def variants(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     yield from scale_variants(arguments, compute, 0)
     if "grad_output" not in arguments:
         options = dict(arguments)
