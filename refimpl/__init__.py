@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from refimpl.core.case import Case
 from refimpl.core.errors import InvalidInput
 from refimpl.defining.api import define
-from refimpl.ops.activations.reference import gelu, gelu_backward, leaky_relu, leaky_relu_backward, mish, mish_backward
+from refimpl.ops.activations import gelu, gelu_backward, leaky_relu, leaky_relu_backward, mish, mish_backward
 from refimpl.ops.attention.reference import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from refimpl.ops.fourier.reference import fft, fft_backward, rfft, rfft_backward, stft, stft_backward
-from refimpl.ops.losses.reference import (
+from refimpl.ops.losses import (
     binary_cross_entropy,
     binary_cross_entropy_backward,
     binary_cross_entropy_with_logits,
@@ -22,11 +22,11 @@ from refimpl.ops.multi_head.reference import (
     transform_bias_rescale_qkv_backward,
 )
 from refimpl.ops.optimizers.reference import fused_adagrad, fused_adam, fused_adamw
-from refimpl.ops.products.reference import addmm, addmm_backward, baddbmm, baddbmm_backward
-from refimpl.ops.quantized.reference import int4_matmul
-from refimpl.ops.softmaxes.reference import log_softmax, log_softmax_backward, softmax, softmax_backward
-from refimpl.ops.sparsity.reference import apply_mask_2_4, pack_mask_2_4, sparsify_2_4, unpack_mask_2_4
-from refimpl.ops.varlen.reference import varlen_attention, varlen_attention_backward
+from refimpl.ops.products import addmm, addmm_backward, baddbmm, baddbmm_backward
+from refimpl.ops.quantized import int4_matmul
+from refimpl.ops.softmaxes import log_softmax, log_softmax_backward, softmax, softmax_backward
+from refimpl.ops.sparsity import apply_mask_2_4, pack_mask_2_4, sparsify_2_4, unpack_mask_2_4
+from refimpl.ops.varlen import varlen_attention, varlen_attention_backward
 from refimpl.verdict.check import assert_correct, check, expect
 from refimpl.verdict.judge import Verdict
 

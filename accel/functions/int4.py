@@ -12,7 +12,7 @@ from accel.dispatch.select import choose
 from refimpl.core.calls import Call, inspect_call
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import find_operator
-from refimpl.ops.quantized.reference import LARGEST_CODE
+from refimpl.ops.quantized import LARGEST_CODE
 
 Layer = Callable[[Tensor], Tensor]
 

@@ -21,7 +21,7 @@ FOLDER = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.paren
 def load_spec(path: Path) -> Spec:
     with naming(path):
         spec = read_spec(spec_table(path))
-        families = [each.name for each in pkgutil.iter_modules([str(_PACKAGE / "ops")])]
+        families = [each.name for each in pkgutil.iter_modules([str(_PACKAGE / "ops")]) if "_jit" not in each.name]
         if spec.family not in families:
             raise unknown("family", spec.family, families)
     return spec

@@ -12,7 +12,7 @@ import accel
 import refimpl
 from accel.backends.torch import sparsity as backend
 from accel.scoring.library.sparsity import sparsify_by_repeated_maximum, sparsify_prefers_the_last_column
-from refimpl.ops.sparsity.reference import ALGORITHMS, BY_MAGNITUDE, CAUSAL
+from refimpl.ops.sparsity import ALGORITHMS, BY_MAGNITUDE, CAUSAL
 from refimpl.strategies import cases
 
 SMALL = cases("sparsify_2_4", axes={"R": range(0, 33, 4), "C": range(0, 33, 4)})

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel.dispatch.registry import register
-from refimpl.ops.activations.reference import SATURATED
+from refimpl.ops.activations import SATURATED
 
 
 @register("gelu", backend="torch", priority=0)

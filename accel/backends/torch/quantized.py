@@ -6,7 +6,7 @@ from torch import Tensor
 from accel.backends.precision import wide
 from accel.backends.torch.products import has_wide_results, rounded_once
 from accel.dispatch.registry import register
-from refimpl.ops.quantized.reference import dequantized
+from refimpl.ops.quantized import dequantized
 
 
 @register("int4_matmul", backend="torch", priority=0, dtypes={"codes": ["uint8", "int32", "int64"]})

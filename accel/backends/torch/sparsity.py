@@ -7,7 +7,7 @@ from torch import Tensor
 
 from accel.core.traced import is_traced
 from accel.dispatch.registry import register
-from refimpl.ops.sparsity.reference import (
+from refimpl.ops.sparsity import (
     BY_MAGNITUDE,
     CAUSAL,
     CAUSAL_QUOTAS,

@@ -22,7 +22,7 @@ from accel.backends.triton.elementwise import apply, mapped, new_bits
 from accel.backends.triton.heuristics import activation_is_small
 from accel.core.traced import is_traced
 from accel.dispatch.registry import gives_way, register
-from refimpl.ops.activations.reference import TANH_CUBIC, TANH_SCALE
+from refimpl.ops.activations import TANH_CUBIC, TANH_SCALE
 
 _FLAT = tl.constexpr(20.0)  # past this every gate is 0 or 1 in float32, and up to it no intermediate overflows
 _LINEAR, _CUBIC = tl.constexpr(2 * TANH_SCALE), tl.constexpr(2 * TANH_SCALE * TANH_CUBIC)

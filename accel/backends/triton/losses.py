@@ -20,7 +20,7 @@ from accel.backends.triton.arithmetic import LOG2_E, at_least, log, reciprocal
 from accel.backends.triton.elementwise import mapped, summed
 from accel.dispatch.registry import register
 from refimpl.core.errors import InvalidInput
-from refimpl.ops.losses.reference import DENOMINATOR_FLOOR, LOG_FLOOR
+from refimpl.ops.losses import DENOMINATOR_FLOOR, LOG_FLOOR
 
 _LOG_FLOOR, _DENOMINATOR_FLOOR = tl.constexpr(LOG_FLOOR), tl.constexpr(DENOMINATOR_FLOOR)
 

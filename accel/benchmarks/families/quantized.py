@@ -13,7 +13,7 @@ from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
 from accel.functions.int4 import pack_int4
 from refimpl.core.calls import Call
-from refimpl.ops.quantized.reference import LARGEST_CODE
+from refimpl.ops.quantized import LARGEST_CODE
 
 _ROWS, _COLUMNS = 16, 512  # in a slice. Even one row then has enough errors for the test of their spread
 

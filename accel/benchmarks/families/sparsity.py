@@ -12,7 +12,7 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import MOST_WORK, last_and_another
 from accel.benchmarks.workload import Inputs, Method, Workload, calling
-from refimpl.ops.sparsity.reference import ALGORITHMS, GREEDY, TILE
+from refimpl.ops.sparsity import ALGORITHMS, GREEDY, TILE
 
 
 def _weights(side: int, algorithm: str, inputs: Inputs) -> Arguments:

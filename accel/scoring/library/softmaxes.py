@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accel.scoring.entries import eager, honest, planted
 from accel.scoring.library.parts import read_as_contiguous, wide, with_gradient
-from refimpl.ops.softmaxes.cases import dim_exists
+from refimpl.ops.softmaxes import dim_exists
 
 _SHORT = {"M": range(1100), "N": range(5001)}
 _LOG2_E = math.log2(math.e)

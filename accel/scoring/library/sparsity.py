@@ -6,7 +6,7 @@ from torch import Tensor
 from accel.backends.torch.sparsity import sparsify_2_4
 from accel.scoring.entries import eager, honest, planted
 from accel.scoring.library.parts import read_as_contiguous
-from refimpl.ops.sparsity.reference import (
+from refimpl.ops.sparsity import (
     ALGORITHMS,
     BY_MAGNITUDE,
     CAUSAL,

@@ -5,7 +5,7 @@ import numpy as np
 from refimpl._numba.loops import compiled, frozen
 from refimpl._numba.threads import with_products
 from refimpl.core.dtypes import Array
-from refimpl.ops.quantized.reference import MIDDLE_CODE
+from refimpl.ops.quantized import MIDDLE_CODE
 
 _BAND = 1 << 16  # weights in a task
 _MOST_ROWS = 256  # a band has as many rows as x, up to this, so that reading x again costs no more than making the band

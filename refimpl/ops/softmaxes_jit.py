@@ -11,7 +11,7 @@ from refimpl._numba.elementary import exp
 from refimpl._numba.loops import compiled, frozen
 from refimpl._numba.threads import on_all_cores
 from refimpl.core.dtypes import Array
-from refimpl.ops.softmaxes.reference import as_rows, from_rows, row_sums, row_tops
+from refimpl.ops.softmaxes import as_rows, from_rows, row_sums, row_tops
 
 _BAND = 1 << 15  # elements in a task, unless one row is longer
 

@@ -5,7 +5,7 @@ import numpy as np
 from refimpl._numba.loops import compiled, inlined
 from refimpl._numba.threads import on_all_cores
 from refimpl.core.dtypes import Array
-from refimpl.ops.sparsity.reference import BY_MAGNITUDE, CAUSAL, COLUMN_QUOTA, TILE, Sparsified, row_quotas
+from refimpl.ops.sparsity import BY_MAGNITUDE, CAUSAL, COLUMN_QUOTA, TILE, Sparsified, row_quotas
 
 _BAND = 1 << 16  # elements in a task
 

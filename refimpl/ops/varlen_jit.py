@@ -4,7 +4,7 @@ from typing import Any
 
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.jit import scaled_dot_product_attention, scaled_dot_product_attention_backward
-from refimpl.ops.varlen.reference import Packing, VarlenGradients, each_sequence, each_sequence_backward
+from refimpl.ops.varlen import Packing, VarlenGradients, each_sequence, each_sequence_backward
 
 
 def varlen_attention(query: Array, key: Array, value: Array, **options: Any) -> Any:

@@ -5,7 +5,7 @@ import math
 from refimpl._numba.elementary import at_least, at_most, exp, normal_cdf, sigmoid, sigmoid_pair
 from refimpl._numba.loops import compiled, elementwise, inlined
 from refimpl.core.dtypes import Array
-from refimpl.ops.activations.reference import SATURATED, TANH_CUBIC, TANH_SCALE
+from refimpl.ops.activations import SATURATED, TANH_CUBIC, TANH_SCALE
 
 
 def gelu(input: Array, approximate: str) -> Array:

@@ -5,7 +5,7 @@ import math
 from refimpl._numba.elementary import at_least, log, log1p, sigmoid_pair, softplus_pair
 from refimpl._numba.loops import compiled, elementwise, inlined
 from refimpl.core.dtypes import Array
-from refimpl.ops.losses.reference import DENOMINATOR_FLOOR, LOG_FLOOR, LossGradients, per_element, reduce
+from refimpl.ops.losses import DENOMINATOR_FLOOR, LOG_FLOOR, LossGradients, per_element, reduce
 
 
 def binary_cross_entropy(input: Array, target: Array, weight: Array | None, reduction: str) -> Array:

@@ -1,0 +1,208 @@
+"""Activations. Each takes any shape, and keeps its relative accuracy far into both tails."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy.special import erf, expit, ndtr
+
+from refimpl.bounds.array import Inexact
+from refimpl.bounds.model import Model
+from refimpl.bounds.operands import either, given, setting
+from refimpl.core.dtypes import Array
+from refimpl.defining.references import reference
+from refimpl.ops.mistakes import Compute, Variants
+
+TANH_SCALE = math.sqrt(2 / math.pi)
+TANH_CUBIC = 0.044715
+SATURATED = 40.0  # past this, GELU's slope is exactly 0 or 1 in float64
+
+
+@reference
+def gelu(input: Array, approximate: str = "none") -> Array:
+    """Gaussian error linear unit (Hendrycks and Gimpel 2016).
+
+        "none":  x · Φ(x)
+        "tanh":  x · (1 + tanh(z)) / 2,  z = √(2/π) · (x + 0.044715 x³)
+
+    >>> gelu([-10.0, 1.0]).tolist()  # doctest: +ELLIPSIS
+    [-7.61985302416...e-23, 0.84134474606854...]
+    """
+    x = input
+    if approximate == "tanh":
+        return np.asarray(x * expit(2 * _tanh_argument(x)))  # (1 + tanh z) / 2 = σ(2z), which does not cancel
+    return np.asarray(x * ndtr(x))  # 1 + erf(x/√2) would cancel in the negative tail
+
+
+@reference
+def gelu_backward(grad_output: Array, input: Array, approximate: str = "none") -> Array:
+    """The gradient of `gelu`.
+
+        "none":  g · (Φ(x) + x φ(x))
+        "tanh":  g · σ(2z) · (1 + 2x σ(−2z) dz/dx)
+
+    >>> float(gelu_backward(1.0, 0.0))
+    0.5
+    """
+    x = input
+    near = np.clip(x, -SATURATED, SATURATED)  # x² would overflow, and give 0 · ∞
+    if approximate == "tanh":
+        z, dz = _tanh_argument(near), TANH_SCALE * (1 + 3 * TANH_CUBIC * near**2)
+        return np.asarray(grad_output * (expit(2 * z) + expit(2 * z) * expit(-2 * z) * 2 * dz * x))
+    density = np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi)
+    return np.asarray(grad_output * (ndtr(x) + x * density))
+
+
+def _tanh_argument(x: Array) -> Array:
+    return TANH_SCALE * (x + TANH_CUBIC * (x * x * x))
+
+
+@reference
+def mish(input: Array) -> Array:
+    """Mish (Misra 2019).
+
+        x · tanh(softplus(x))
+
+    >>> mish([0.0, 1.0]).round(4)
+    array([0.    , 0.8651])
+    """
+    softplus = np.logaddexp(0.0, input)  # log(1 + exp(x)) overflows in one tail and cancels in the other
+    return np.asarray(input * np.tanh(softplus))
+
+
+@reference
+def mish_backward(grad_output: Array, input: Array) -> Array:
+    """The gradient of `mish`.
+
+        g · (tanh(softplus(x)) + x σ(x) sech²(softplus(x)))
+
+    >>> float(mish_backward(1.0, 0.0).round(12))
+    0.6
+    """
+    softplus = np.logaddexp(0.0, input)
+    return np.asarray(grad_output * (np.tanh(softplus) + input * expit(input) / np.cosh(softplus) ** 2))
+
+
+@reference
+def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
+    """Leaky rectifier.
+
+        x if x > 0, else a · x
+
+    This is not max(x, a·x), which differs for a > 1.
+
+    >>> leaky_relu([-2.0, 3.0], negative_slope=0.5)
+    array([-1.,  3.])
+    """
+    return np.where(input > 0, input, negative_slope * input)
+
+
+@reference
+def leaky_relu_backward(grad_output: Array, input: Array, negative_slope: float = 0.01) -> Array:
+    """The gradient of `leaky_relu`. The slope at ±0 and at NaN is a.
+
+    >>> leaky_relu_backward([1.0, 1.0], [0.0, 3.0])
+    array([0.01, 1.  ])
+    """
+    return np.where(input > 0, grad_output, negative_slope * grad_output)
+
+
+# Bounds for the activations: the widest over the formulas that kernels use.
+
+_FAR = 1e30  # the functions are flat long before this, and its powers still fit in float64
+
+
+def gelu_bound(model: Model, input: Array, approximate: str) -> Inexact:
+    x = given(model, input)
+    return x * _gate(_near(x), approximate)
+
+
+def gelu_backward_bound(model: Model, grad_output: Array, input: Array, approximate: str) -> Any:
+    x: Any = _near(given(model, input))
+    if approximate == "tanh":
+        z, dz = _tanh_argument(x), TANH_SCALE * (1 + 3 * TANH_CUBIC * (x * x))
+        t, s = np.tanh(z), expit(2 * z)
+        density = either(0.5 * (1 - t * t) * dz, 2 * s * (1 - s) * dz)
+    else:
+        density = np.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+    g = given(model, grad_output)
+    return g * _gate(x, approximate) + g * x * density
+
+
+def _gate(x: Any, approximate: str) -> Inexact:
+    """Φ(x) or its approximation. Forms with erfc or a sigmoid do not cancel, so 1 + erf and 1 + tanh cover them."""
+    if approximate == "tanh":
+        z = _tanh_argument(x)
+        return either(0.5 * (1 + np.tanh(z)), expit(2 * z))
+    return 0.5 * (1 + erf(x * math.sqrt(0.5)))  # type: ignore[no-any-return]
+
+
+def _near(x: Inexact) -> Any:
+    return np.where(np.abs(x.value) > _FAR, np.sign(x.value) * _FAR, x)  # type: ignore[call-overload]
+
+
+def mish_bound(model: Model, input: Array) -> Inexact:
+    x = given(model, input)
+    return x * _tanh_softplus(x)
+
+
+def mish_backward_bound(model: Model, grad_output: Array, input: Array) -> Any:
+    x, g = _near(given(model, input)), given(model, grad_output)
+    t = _tanh_softplus(x)
+    return g * t + g * x * expit(x) * (1 - t * t)
+
+
+def _tanh_softplus(x: Any) -> Inexact:
+    e = np.exp(np.minimum(x, 8.0))  # the ratio's error does not grow further, and e² still fits in any type but one
+    n = e * (e + 2)
+    ratio = n / (n + 2)
+    ratio.bound = np.where(np.isfinite(ratio.bound), ratio.bound, 0.0)  # float16 cannot use this form out there
+    return either(np.tanh(softplus(x)), ratio)
+
+
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)) by hardware functions. Its error covers that of log1p, and of switching to x past 20."""
+    return np.maximum(x, 0.0) + np.log(1 + np.exp(-np.abs(x)))
+
+
+def leaky_relu_bound(model: Model, input: Array, negative_slope: float) -> Any:
+    return _sloped(model, input, input, negative_slope)
+
+
+def leaky_relu_backward_bound(model: Model, grad_output: Array, input: Array, negative_slope: float) -> Any:
+    subnormal = (input > 0) & (input < model.working.smallest_normal)  # flushed, it has the other slope
+    return _sloped(model, grad_output, input, negative_slope).except_at(subnormal)
+
+
+def _sloped(model: Model, values: Array, input: Array, slope: float) -> Any:
+    x: Any = given(model, values)
+    scalar = setting(model, slope)
+    return np.where(input > 0, x, x * scalar.as_intermediate())
+
+
+# Wrong activations.
+
+
+def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
+    x, g = arguments["input"], arguments.get("grad_output")
+
+    def gated(factor: float) -> Any:
+        s = expit(factor * x)
+        return x * s if g is None else g * s * (1 + factor * x * (1 - s))
+
+    if op.startswith("gelu"):
+        exact = arguments["approximate"] == "none"
+        yield "tanh GELU" if exact else "exact (erf) GELU", lambda: compute(approximate="tanh" if exact else "none")
+        yield "the sigmoid approximation of GELU, x · σ(1.702 x)", lambda: gated(1.702)
+    if op.startswith("leaky_relu"):
+        a = arguments["negative_slope"]
+        yield (
+            "max(x, a·x), which is LeakyReLU only for a ≤ 1",
+            lambda: np.where(x > a * x, 1, a) * (x if g is None else g),
+        )
+        yield "a slope of 1 at x = 0", lambda: np.where(x >= 0, 1, a) * (x if g is None else g)
+        yield "a slope of 0 at x = 0", lambda: np.where(x > 0, 1, a * (x != 0)) * (x if g is None else g)
+    yield "SiLU, x · σ(x)", lambda: gated(1.0)
+    yield "ReLU", lambda: (x > 0) * (x if g is None else g)
+    yield "the identity", lambda: x if g is None else g

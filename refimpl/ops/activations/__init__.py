@@ -1,1 +1,0 @@
-"""GELU, Mish and LeakyReLU."""

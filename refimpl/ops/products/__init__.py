@@ -1,1 +1,0 @@
-"""addmm and baddbmm."""

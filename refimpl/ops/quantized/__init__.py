@@ -1,1 +1,0 @@
-"""The int4 product."""

@@ -1,1 +1,0 @@
-"""Packed and paged attention."""
