@@ -33,6 +33,7 @@ lint: .venv/.ready
 
 docs: .venv/.ready
 	$(BIN)/python docs/generate_operators.py > docs/operators.md
+	$(BIN)/python docs/generate_stubs.py
 
 # torch comes first: a build for a GPU brings the Triton that it needs, which must not be replaced.
 .venv/.ready: pyproject.toml

@@ -4,82 +4,9 @@ Importing this package loads nothing heavy: each name is fetched from its module
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from accel import optim
-    from accel.core.errors import BackendUnavailable, UnsupportedCall
-    from accel.core.placement import tensors
-    from accel.dispatch.registry import register
-    from accel.functions import (
-        addmm,
-        baddbmm,
-        binary_cross_entropy,
-        binary_cross_entropy_with_logits,
-        fft,
-        fused_adagrad,
-        fused_adam,
-        fused_adamw,
-        gelu,
-        int4_matmul,
-        leaky_relu,
-        log_softmax,
-        mish,
-        multi_head_attention,
-        rfft,
-        scaled_dot_product_attention,
-        sdpa,
-        softmax,
-        sparsify_2_4,
-        stft,
-        transform_bias_rescale_qkv,
-        varlen_attention,
-    )
-    from accel.functions.int4 import pack_int4, torch_int4_matmul
-    from accel.models.auditing import audit
-    from accel.models.patching import patch
-    from accel.reports.report import Finding, Report
-    from accel.testing.declaring import as_tests
-    from accel.validation.api import validate
-
-__all__ = [
-    "BackendUnavailable",
-    "Finding",
-    "Report",
-    "UnsupportedCall",
-    "addmm",
-    "as_tests",
-    "audit",
-    "baddbmm",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "fft",
-    "fused_adagrad",
-    "fused_adam",
-    "fused_adamw",
-    "gelu",
-    "int4_matmul",
-    "leaky_relu",
-    "log_softmax",
-    "mish",
-    "multi_head_attention",
-    "optim",
-    "pack_int4",
-    "patch",
-    "register",
-    "rfft",
-    "scaled_dot_product_attention",
-    "sdpa",
-    "softmax",
-    "sparsify_2_4",
-    "stft",
-    "tensors",
-    "torch_int4_matmul",
-    "transform_bias_rescale_qkv",
-    "validate",
-    "varlen_attention",
-]
-
+# Beside these, each built-in operator is a function. `make docs` writes them all to the stub, for editors.
 _MODULES = {
     "BackendUnavailable": "core.errors",
     "UnsupportedCall": "core.errors",
@@ -97,13 +24,16 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'accel' has no attribute {name!r}")
+    if name == "__all__":
+        return __dir__()
     if name == "optim":
         return importlib.import_module("accel.optim")
+    if name not in _MODULES and (name.startswith("_") or name not in __dir__()):
+        raise AttributeError(f"module 'accel' has no attribute {name!r}")
     value = getattr(importlib.import_module(f"accel.{_MODULES.get(name, 'functions')}"), name)
     return globals().setdefault(name, value)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    names = importlib.import_module("refimpl.core.operators").built_in_names()
+    return sorted([*_MODULES, "optim", *(name for name, each in names.items() if not each.is_backward)])

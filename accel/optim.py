@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from accel.core.tensor_lists import Examined, examined
-from accel.functions import fused_adagrad, fused_adam, fused_adamw
+from accel.functions import FUNCTIONS
 from refimpl.core.errors import InvalidInput
 
 __all__ = ["Adagrad", "Adam", "AdamW"]
@@ -159,7 +159,7 @@ class _FusedAdam(_Fused):
         return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
 
     def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
-        kernel = fused_adamw if group.get("decoupled_weight_decay") else fused_adam
+        kernel = FUNCTIONS["fused_adamw" if group.get("decoupled_weight_decay") else "fused_adam"]
         beta1, beta2 = group["betas"]
         maxima = lists[4] if group["amsgrad"] else []
         kernel(*lists[:4], maxima, steps, beta1=beta1, beta2=beta2, amsgrad=group["amsgrad"], **options)
@@ -184,4 +184,4 @@ class Adagrad(_Fused, torch.optim.Adagrad):
         return float(self.defaults["initial_accumulator_value"])
 
     def _update(self, group: dict[str, Any], lists: list[list[Tensor]], steps: list[Tensor], **options: Any) -> None:
-        fused_adagrad(*lists, steps, lr_decay=group["lr_decay"], **options)
+        FUNCTIONS["fused_adagrad"](*lists, steps, lr_decay=group["lr_decay"], **options)

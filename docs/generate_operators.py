@@ -39,7 +39,11 @@ def option_row(name, option):
 
 def numba_versions(operator):
     directions = zip(("forward", "backward"), operator.directions)
-    return " and ".join(word for word, each in directions if numba_version(each)) or "none"
+    called = [
+        each for each in all_operators() if each.name in operator.formula.__code__.co_names and each is not operator
+    ]
+    borrowed = ", ".join(f"that of `{each.name}`, which it calls" for each in called if numba_version(each))
+    return " and ".join(word for word, each in directions if numba_version(each)) or borrowed or "none"
 
 
 def section(operator):

@@ -18,6 +18,11 @@ def test_the_operator_reference_is_current():
     assert (ROOT / "docs" / "operators.md").read_text() == page(), "run `make docs`"
 
 
+def test_the_type_stubs_are_current():
+    stubs = runpy.run_path(ROOT / "docs" / "generate_stubs.py")["stubs"]()
+    assert {path: (ROOT / path).read_text() for path in stubs} == stubs, "run `make docs`"
+
+
 @pytest.mark.parametrize("name", SNIPPETS)
 def test_the_snippets_run(name):
     done = python("-c", "\n".join(SNIPPETS[name]))

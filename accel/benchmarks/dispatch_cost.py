@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accel import functions
 from accel.benchmarks.families import activations, attention, optimizers
 from accel.benchmarks.timing import on_host
 from accel.benchmarks.workload import Contender, Method, Workload
 from accel.dispatch.registry import register
+from accel.functions import FUNCTIONS
 
 
 def workloads(large: bool) -> Iterator[Workload]:
@@ -25,7 +25,7 @@ def workloads(large: bool) -> Iterator[Workload]:
 
 def _to_idle_kernel(op: str, *args: Any, **kwargs: Any) -> Callable[[], Any]:
     register(op, backend="idle")(_idle)
-    return functools.partial(getattr(functions, op), *args, backend="idle", **kwargs)
+    return functools.partial(FUNCTIONS[op], *args, backend="idle", **kwargs)
 
 
 def _idle(*args: Any, is_causal: bool = False) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from accel import functions
 from accel.benchmarks import dispatch_cost, families, oracle
 from accel.benchmarks.from_spec import spec_workloads
 from accel.benchmarks.results import Request
 from accel.benchmarks.running import Operands
-from accel.benchmarks.workload import COMPILE, Contender, Inputs, Method, Workload, calling
+from accel.benchmarks.workload import COMPILE, Contender, Inputs, Method, Workload, calling, torch_peers
 from accel.core.devices import present_devices
 from accel.dispatch.registry import BUILT_IN, Kernel, make_kernel
 from accel.dispatch.routes import dispatcher
 from accel.dispatch.select import refusals_of
+from accel.functions import FUNCTIONS
 from accel.validation.selection import select
 from refimpl.core.dtypes import parse_dtype
 from refimpl.core.errors import InvalidInput, listing, unknown
@@ -105,7 +105,7 @@ def _public(kernel: Kernel, selected: Sequence[tuple[Kernel, str]], request: Req
 
 
 def _public_function(op: str) -> Callable[..., Any]:
-    return getattr(functions, op, None) or dispatcher(op)
+    return FUNCTIONS.get(op) or dispatcher(op)
 
 
 @functools.cache
@@ -126,7 +126,7 @@ def _entries(kernel: Kernel, device: torch.device, request: Request, is_public: 
         entries = [each for each in entries if not refusals_of(kernel, each.operands(request.seed).call, device)]
     if any(each.workload.method.sample for each in entries):
         return entries
-    method = families.METHODS.get(op, Method())
+    method = families.METHODS.get(op) or Method(torch_peers(op))
     return [
         _entry(workload, dtype, kernel, device, is_public)
         for dtype in _dtypes(("bfloat16" if large else "float32",), kernel, request)
@@ -148,7 +148,7 @@ def _entry(workload: Workload, dtype: str, kernel: Kernel, device: torch.device,
             functools.partial(workload.method.ready, backend=None if kernel.name == PUBLIC else kernel.name)
         )
     peers = dict(workload.method.peers)
-    if not is_public and hasattr(functions, workload.op):
+    if not is_public and workload.op in FUNCTIONS:
         peers[PUBLIC] = calling(_public_function(workload.op))
     return Entry(workload, dtype, device, kernel.name, own, peers, kernel.limits.allow, is_public)
 

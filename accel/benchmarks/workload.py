@@ -13,7 +13,9 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.results import Timing
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import by_spec
+from accel.core.discovery import torch_function
 from refimpl.core.calls import Call
+from refimpl.core.operators import find_operator
 
 Sampler = Callable[[Run], Iterator[Part]]
 COMPILE = "compile"
@@ -43,6 +45,14 @@ def compiling(function: Callable[..., Any]) -> Contender:
         return config.patch(donated_buffer=False)
 
     return Contender(prepare, keeping_buffers)
+
+
+def torch_peers(op: str, *, compiled: bool = True, **options: Any) -> dict[str, Contender]:
+    """The function that the operator's spec names, as it is and compiled. `options` are defaults for it."""
+    if (own := torch_function(find_operator(op))) is None:
+        return {}
+    function = functools.partial(own, **options) if options else own
+    return {"eager": calling(function), **({COMPILE: compiling(function)} if compiled else {})}
 
 
 def _fewest_bytes(run: Run) -> tuple[int, int]:

@@ -1,34 +1,22 @@
 """The operators as functions on tensors. Each has its reference's signature, and `backend=` besides."""
 
+from typing import Any
+
 from accel.dispatch.routes import dispatcher
 from accel.functions.causal_bias import without_causal_bias
 from accel.functions.nested import attention_by_sequence, layer_on_padded, transform_on_padded
 from accel.functions.softmaxes import softmax_dispatcher
+from refimpl.core.operators import Function, all_operators
 
-gelu = dispatcher("gelu")
-mish = dispatcher("mish")
-leaky_relu = dispatcher("leaky_relu")
+# What some of torch's functions take beyond dense tensors.
+_HOOKS: dict[str, dict[str, Any]] = {
+    "scaled_dot_product_attention": {"nested": attention_by_sequence, "rewrite": without_causal_bias},
+    "transform_bias_rescale_qkv": {"nested": transform_on_padded},
+    "multi_head_attention": {"nested": layer_on_padded},
+}
 
-scaled_dot_product_attention = sdpa = dispatcher(
-    "scaled_dot_product_attention", attention_by_sequence, without_causal_bias
-)
-varlen_attention = dispatcher("varlen_attention")
-transform_bias_rescale_qkv = dispatcher("transform_bias_rescale_qkv", nested=transform_on_padded)
-multi_head_attention = dispatcher("multi_head_attention", nested=layer_on_padded)
-
-binary_cross_entropy = dispatcher("binary_cross_entropy")
-binary_cross_entropy_with_logits = dispatcher("binary_cross_entropy_with_logits")
-
-fused_adam = dispatcher("fused_adam")
-fused_adamw = dispatcher("fused_adamw")
-fused_adagrad = dispatcher("fused_adagrad")
-
-softmax = softmax_dispatcher("softmax")
-log_softmax = softmax_dispatcher("log_softmax")
-addmm = dispatcher("addmm")
-baddbmm = dispatcher("baddbmm")
-int4_matmul = dispatcher("int4_matmul")
-fft = dispatcher("fft")
-rfft = dispatcher("rfft")
-stft = dispatcher("stft")
-sparsify_2_4 = dispatcher("sparsify_2_4")
+FUNCTIONS: dict[str, Function] = {}
+for _spec in (each.spec for each in all_operators()):
+    _function = softmax_dispatcher(_spec.name) if _spec.casts else dispatcher(_spec.name, **_HOOKS.get(_spec.name, {}))
+    FUNCTIONS |= dict.fromkeys((_spec.name, *_spec.aliases), _function)
+globals().update(FUNCTIONS)  # pickle looks for them here

@@ -1,6 +1,7 @@
 """Roughly how much arithmetic one call of a torch function does, so that an audit can say what share it has judged."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ _MOVES = {
     *("fill", "zero", "requires_grad", "detach", "get", "set", "deepcopy", "tril", "triu"),
 }
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
-_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "mv", "dot", "linear", "addmm", "baddbmm", "addbmm", "addmv"}
+_PRODUCTS = re.compile(r"r?matmul|(b?add)?b?m[mv]|dot|linear")
 
 
 def arithmetic_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:
@@ -34,7 +35,7 @@ def arithmetic_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], res
 
 
 def _in_products(word: str, args: Sequence[Any], operands: list[Tensor], results: list[Tensor]) -> int:
-    if word in _PRODUCTS:
+    if _PRODUCTS.fullmatch(word):
         left = operands[1] if word.startswith(("add", "badd")) or word == "rmatmul" else operands[0]
         return 2 * results[0].numel() * left.shape[-1]
     if word == "scaled_dot_product_attention":

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pkgutil
 import sys
 import types
 from collections import Counter
@@ -17,27 +18,14 @@ from accel.core.text import printable
 from accel.core.traced import is_jit_tracing, is_traced
 from refimpl.core.arrays import slots
 from refimpl.core.errors import InvalidInput
-from refimpl.core.operators import Operator, find_operator
+from refimpl.core.operators import Operator, all_operators, find_operator
 
 # Each of torch's functions, with its operator and the name under which `accel replay` finds it.
-_FUNCTIONAL = "scaled_dot_product_attention gelu mish leaky_relu binary_cross_entropy binary_cross_entropy_with_logits"
-_PRIVATE = {
-    "_native_multi_head_attention": "multi_head_attention",
-    "_transform_bias_rescale_qkv": "transform_bias_rescale_qkv",
-    **{f"_{op}_": op for op in ("fused_adam", "fused_adamw", "fused_adagrad")},
+FUNCTIONS = {
+    pkgutil.resolve_name(name): (operator.name, operator.spec.torch_functions[0])
+    for operator in all_operators()
+    for name in operator.spec.torch_functions
 }
-FUNCTIONS = {getattr(F, op): (op, f"torch.nn.functional:{op}") for op in _FUNCTIONAL.split()}
-FUNCTIONS |= {getattr(torch, name): (op, f"torch:{name}") for name, op in _PRIVATE.items()}
-FUNCTIONS |= {getattr(torch.fft, op): (op, f"torch.fft:{op}") for op in ("fft", "rfft")}
-FUNCTIONS[torch.stft] = ("stft", "torch:stft")
-_SOFTMAXES = {
-    getattr(home, op): (op, f"torch.nn.functional:{op}")
-    for home in (F, torch, Tensor, torch.special)
-    for op in ("softmax", "log_softmax")
-}
-FUNCTIONS |= _SOFTMAXES
-FUNCTIONS |= {getattr(home, op): (op, f"torch:{op}") for home in (torch, Tensor) for op in ("addmm", "baddbmm")}
-
 # A mode is off inside a call that it has seen, but these make further calls. A backward repeats a checkpointed forward.
 _OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _KERNEL_MODULES = ("accel.dispatch.", "accel.backends.", "accel.functions")
@@ -101,7 +89,7 @@ class _Intercepting(TorchFunctionMode):
             if is_jit_tracing():
                 raise Passed("it is being traced")
             operator = find_operator(op)
-            given = _cast_first(*args, **kwargs) if function in _SOFTMAXES else (args, kwargs)
+            given = _cast_first(*args, **kwargs) if operator.spec.casts else (args, kwargs)
             return self.handle(function, operator, _arguments(operator, *given), kwargs.get("inplace", False))
         except Passed as passed:
             self.tally.passed[op, str(passed).rstrip(".")] += 1
@@ -149,7 +137,7 @@ def _unannounced(function: Any) -> Any:
 def _cast_first(
     input: Tensor | None = None, dim: Any = None, dtype: Any = None, _stacklevel: int = 0, **others: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A softmax's arguments, once its `dtype` has been applied."""
+    """The arguments of a softmax, once its `dtype` has been applied."""
     if not isinstance(input, Tensor):
         raise Passed("its input is no tensor, or is given by another name")
     if dim is None:

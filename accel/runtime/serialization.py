@@ -42,9 +42,9 @@ class _ThroughDispatch:
     backend: str | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from accel import functions
+        from accel.functions import FUNCTIONS
 
-        return getattr(functions, self.op)(*args, **kwargs, backend=self.backend)
+        return FUNCTIONS[self.op](*args, **kwargs, backend=self.backend)
 
 
 def pack(kernel: Kernel) -> Payload:

@@ -21,7 +21,7 @@ class Entry:
 
 
 ENTRIES: list[Entry] = []
-EAGER: dict[str, Callable[..., Any]] = {}  # the yardsticks of the "twice the eager error" rule
+EAGER: dict[str, Callable[..., Any]] = {}  # for the "twice the eager error" rule, where torch's function cannot serve
 
 
 def eager(op: str) -> Callable[[Function], Function]:

@@ -6,9 +6,11 @@ They are given every advantage: the float64 truth as their reference, and no ele
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from accel.core.discovery import torch_function
 from accel.dispatch.conventions import Convention
 from accel.runtime.executor import Executor
 from accel.runtime.messages import Poison, Request, Setup
@@ -82,7 +84,8 @@ def _eager_results(case: Case) -> Mapping[str, Array]:
             name for name in operator.spec.differentiable if name in case.values and case.values[name].dtype != bool
         ]
         case = replace(case, op=operator.name, requires_grad=tuple(floats), no_grad=False, same=())
-    executor = Executor(EAGER[operator.name], Setup(Convention(operator.kernel_options), "cpu"))
+    yardstick: Any = EAGER.get(operator.name) or torch_function(operator)
+    executor = Executor(yardstick, Setup(Convention(operator.kernel_options), "cpu"))
     results = executor.run(Request(replace(case, earlier=()), NO_POISON)).results
     return results[0] if results else {}
 

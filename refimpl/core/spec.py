@@ -166,6 +166,7 @@ class Spec:
     work: tuple[Term, ...] = ()
     elements: tuple[Term, ...] = ()
     autocast: Mapping[str, str] = field(default_factory=dict)
+    torch_functions: tuple[str, ...] = ()
     torch_operators: tuple[str, ...] = ()
     infinity_may_be_nan: bool = False
     nan_may_spread: bool = False

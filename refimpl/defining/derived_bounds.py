@@ -24,8 +24,11 @@ def errors_of(operator: Operator, model: Model, arguments: Mapping[str, Any]) ->
         result = by_hand(replace(model, is_formula=False), **arguments)
         return tuple(result) if isinstance(result, list) else result
     results = [run_on_errors(operator, each, model, arguments) for each in operator.formulas]
-    parts = [flatten(operator, each) for each in results]
-    return refill(operator, results[0], {slot: _widest(model, [each[slot] for each in parts]) for slot in parts[0]})
+    parts = [flatten(operator, each) for each in results if each is not None]
+    widest = {slot: _widest(model, [each[slot] for each in parts]) for slot in parts[0]}
+    for x in widest.values():
+        x.is_truth = operator.origin is None  # the tests show that it is, which nobody has for a user's formula
+    return refill(operator, results[0], widest)
 
 
 def _main_operands(operator: Operator, arguments: Mapping[str, Any]) -> list[Any]:

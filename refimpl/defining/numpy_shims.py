@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import special
@@ -48,12 +48,12 @@ def _full(function: Any, model: Model, shape: Any, fill_value: Any, dtype: Any =
     return np.full_like(fill_value, fill_value, shape=shape)
 
 
-def _by_rule(function: Any, model: Model, x: Any, *args: Any, **options: Any) -> Any:
-    return apply_rule(function, (x, *args), options) if isinstance(x, Inexact) else function(x, *args, **options)
+def _by_rule(function: Any, model: Model, *args: Any, **options: Any) -> Any:
+    return apply_rule(function, args, options) if _holds_errors(args) else function(*args, **options)
 
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((np.asarray, np.asanyarray, np.ascontiguousarray, np.array), _converted),
+    **dict.fromkeys((np.asarray, np.asanyarray, np.ascontiguousarray, np.array), cast(Any, _converted)),
     **dict.fromkeys((np.zeros, np.empty, np.ones), _made),
     **dict.fromkeys((special.softmax, special.log_softmax, special.logsumexp), _by_rule),
     np.full: _full,

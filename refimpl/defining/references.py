@@ -96,7 +96,7 @@ def _from_formula(operator: Operator, model: Any, args: tuple[Any, ...], kwargs:
     truth = evaluate(call, plain)
 
     def result(slot: str, value: Any) -> Inexact:
-        x = errors[slot]
+        x: Inexact = errors[slot]
         bound = x.bound if x.undefined is False else np.where(x.undefined, np.inf, x.bound)
         carried = replace(x, model=model, value=value, bound=unbounded(bound), undefined=False, is_truth=False)
         return carried if carried.is_exact else carried.as_intermediate()

@@ -9,7 +9,7 @@ from scipy.special import erf, expit, ndtr
 
 from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
-from refimpl.bounds.operands import either, given, setting
+from refimpl.bounds.operands import Operand, either, given
 from refimpl.core.dtypes import Array
 from refimpl.defining.references import reference
 from refimpl.ops.mistakes import Compute, Variants
@@ -17,6 +17,7 @@ from refimpl.ops.mistakes import Compute, Variants
 TANH_SCALE = math.sqrt(2 / math.pi)
 TANH_CUBIC = 0.044715
 SATURATED = 40.0  # past this, GELU's slope is exactly 0 or 1 in float64
+_FAR = 2.0**100  # the functions are flat long before this, and its cube still fits in float64
 
 
 @reference
@@ -31,8 +32,8 @@ def gelu(input: Array, approximate: str = "none") -> Array:
     """
     x = input
     if approximate == "tanh":
-        return np.asarray(x * expit(2 * _tanh_argument(x)))  # (1 + tanh z) / 2 = σ(2z), which does not cancel
-    return np.asarray(x * ndtr(x))  # 1 + erf(x/√2) would cancel in the negative tail
+        return x * expit(2 * _tanh_argument(x))  # (1 + tanh z) / 2 = σ(2z), which does not cancel
+    return x * ndtr(x)  # 1 + erf(x/√2) would cancel in the negative tail
 
 
 @reference
@@ -49,12 +50,13 @@ def gelu_backward(grad_output: Array, input: Array, approximate: str = "none") -
     near = np.clip(x, -SATURATED, SATURATED)  # x² would overflow, and give 0 · ∞
     if approximate == "tanh":
         z, dz = _tanh_argument(near), TANH_SCALE * (1 + 3 * TANH_CUBIC * near**2)
-        return np.asarray(grad_output * (expit(2 * z) + expit(2 * z) * expit(-2 * z) * 2 * dz * x))
+        return grad_output * (expit(2 * z) + expit(2 * z) * expit(-2 * z) * 2 * dz * x)
     density = np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi)
-    return np.asarray(grad_output * (ndtr(x) + x * density))
+    return grad_output * (ndtr(x) + x * density)
 
 
 def _tanh_argument(x: Array) -> Array:
+    x = np.clip(x, -_FAR, _FAR)
     return TANH_SCALE * (x + TANH_CUBIC * (x * x * x))
 
 
@@ -68,7 +70,7 @@ def mish(input: Array) -> Array:
     array([0.    , 0.8651])
     """
     softplus = np.logaddexp(0.0, input)  # log(1 + exp(x)) overflows in one tail and cancels in the other
-    return np.asarray(input * np.tanh(softplus))
+    return input * np.tanh(softplus)
 
 
 @reference
@@ -81,7 +83,7 @@ def mish_backward(grad_output: Array, input: Array) -> Array:
     0.6
     """
     softplus = np.logaddexp(0.0, input)
-    return np.asarray(grad_output * (np.tanh(softplus) + input * expit(input) / np.cosh(softplus) ** 2))
+    return grad_output * (np.tanh(softplus) + input * expit(input) / np.cosh(softplus) ** 2)
 
 
 @reference
@@ -108,77 +110,47 @@ def leaky_relu_backward(grad_output: Array, input: Array, negative_slope: float 
     return np.where(input > 0, grad_output, negative_slope * grad_output)
 
 
-# Bounds for the activations: the widest over the formulas that kernels use.
-
-_FAR = 1e30  # the functions are flat long before this, and its powers still fit in float64
+# Kernels use formulas that cancel where those above do not, and each element gets the widest of their bounds.
 
 
-def gelu_bound(model: Model, input: Array, approximate: str) -> Inexact:
-    x = given(model, input)
-    return x * _gate(_near(x), approximate)
+def gelu_by_tanh(input: Array, approximate: str) -> Array | None:
+    return input * (0.5 * (1 + np.tanh(_tanh_argument(input)))) if approximate == "tanh" else None
 
 
-def gelu_backward_bound(model: Model, grad_output: Array, input: Array, approximate: str) -> Any:
-    x: Any = _near(given(model, input))
+def gelu_backward_bound(model: Model, grad_output: Operand, input: Operand, approximate: str) -> Any:
+    g, x = given(model, grad_output), np.clip(given(model, input), -_FAR, _FAR)
     if approximate == "tanh":
         z, dz = _tanh_argument(x), TANH_SCALE * (1 + 3 * TANH_CUBIC * (x * x))
         t, s = np.tanh(z), expit(2 * z)
-        density = either(0.5 * (1 - t * t) * dz, 2 * s * (1 - s) * dz)
+        gate, density = either(0.5 * (1 + t), s), either(0.5 * (1 - t * t) * dz, 2 * s * (1 - s) * dz)
     else:
-        density = np.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
-    g = given(model, grad_output)
-    return g * _gate(x, approximate) + g * x * density
+        gate, density = 0.5 * (1 + erf(x * math.sqrt(0.5))), np.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+    return g * gate + g * x * density
 
 
-def _gate(x: Any, approximate: str) -> Inexact:
-    """Φ(x) or its approximation. Forms with erfc or a sigmoid do not cancel, so 1 + erf and 1 + tanh cover them."""
-    if approximate == "tanh":
-        z = _tanh_argument(x)
-        return either(0.5 * (1 + np.tanh(z)), expit(2 * z))
-    return 0.5 * (1 + erf(x * math.sqrt(0.5)))  # type: ignore[no-any-return]
-
-
-def _near(x: Inexact) -> Any:
-    return np.where(np.abs(x.value) > _FAR, np.sign(x.value) * _FAR, x)  # type: ignore[call-overload]
-
-
-def mish_bound(model: Model, input: Array) -> Inexact:
+def mish_bound(model: Model, input: Operand) -> Inexact:
     x = given(model, input)
     return x * _tanh_softplus(x)
 
 
-def mish_backward_bound(model: Model, grad_output: Array, input: Array) -> Any:
-    x, g = _near(given(model, input)), given(model, grad_output)
+def mish_backward_bound(model: Model, grad_output: Operand, input: Operand) -> Any:
+    x, g = np.clip(given(model, input), -_FAR, _FAR), given(model, grad_output)
     t = _tanh_softplus(x)
     return g * t + g * x * expit(x) * (1 - t * t)
 
 
 def _tanh_softplus(x: Any) -> Inexact:
-    e = np.exp(np.minimum(x, 8.0))  # the ratio's error does not grow further, and e² still fits in any type but one
+    """As it is written, or as n / (n + 2) with n = eˣ (eˣ + 2)."""
+    e = np.exp(np.minimum(x, 8.0))  # the ratio's error grows no further
     n = e * (e + 2)
     ratio = n / (n + 2)
-    ratio.bound = np.where(np.isfinite(ratio.bound), ratio.bound, 0.0)  # float16 cannot use this form out there
+    ratio.bound = np.where(np.isfinite(ratio.bound), ratio.bound, 0.0)  # where n overflows float16, only tanh serves
     return either(np.tanh(softplus(x)), ratio)
 
 
 def softplus(x: Any) -> Any:
     """log(1 + exp(x)) by hardware functions. Its error covers that of log1p, and of switching to x past 20."""
     return np.maximum(x, 0.0) + np.log(1 + np.exp(-np.abs(x)))
-
-
-def leaky_relu_bound(model: Model, input: Array, negative_slope: float) -> Any:
-    return _sloped(model, input, input, negative_slope)
-
-
-def leaky_relu_backward_bound(model: Model, grad_output: Array, input: Array, negative_slope: float) -> Any:
-    subnormal = (input > 0) & (input < model.working.smallest_normal)  # flushed, it has the other slope
-    return _sloped(model, grad_output, input, negative_slope).except_at(subnormal)
-
-
-def _sloped(model: Model, values: Array, input: Array, slope: float) -> Any:
-    x: Any = given(model, values)
-    scalar = setting(model, slope)
-    return np.where(input > 0, x, x * scalar.as_intermediate())
 
 
 # Wrong activations.

@@ -87,7 +87,7 @@ def baddbmm_backward(
 
 def _sum(c: Array, a: Array, b: Array, beta: float, alpha: float) -> Array:
     product = alpha * (a @ b)
-    return np.asarray(product + beta * c if beta else product)
+    return product + beta * c if beta else product
 
 
 def _gradients(g: Array, c: Array, a: Array, b: Array, beta: float, alpha: float) -> tuple[Array, Array, Array]:

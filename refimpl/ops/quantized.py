@@ -32,7 +32,7 @@ def int4_matmul(x: Array, codes: Array, group_size: int, scales_and_zeros: Array
     >>> int4_matmul([[1.0] * 32], [[10] * 32], 32, [[[0.5, 0.25]]])
     array([[40.]])
     """
-    return x @ dequantized(codes, group_size, scales_and_zeros).T  # type: ignore[no-any-return]
+    return x @ dequantized(codes, group_size, scales_and_zeros).T
 
 
 def dequantized(codes: Any, group_size: int, scales_and_zeros: Any) -> Any:
@@ -63,7 +63,7 @@ _DEQUANTIZING = 2  # roundings in q · scale + (zero − 8 · scale), as shares 
 _BLOCK, _FEWEST_ROWS = 1 << 19, 64  # weights that are bounded together, and the rows that make reading x worth it
 
 
-def int4_matmul_bound(model: Model, x: Operand, codes: Array, group_size: int, scales_and_zeros: Array) -> Inexact:
+def int4_matmul_bound(model: Model, x: Operand, codes: Array, group_size: int, scales_and_zeros: Array) -> Any:
     """Some rows of W at a time, since in float64 they take 16 times the memory that the kernel reads."""
     refuse_computed(scales_and_zeros=scales_and_zeros)
     held = fed(given(model, x)).flushed()

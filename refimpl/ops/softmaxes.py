@@ -73,7 +73,7 @@ def log_softmax_backward(grad_output: Array, input: Array, dim: int = -1) -> Arr
 
 def probabilities(rows: Array) -> Array:
     weights = np.exp(rows - row_tops(rows))
-    return weights / row_sums(weights)  # type: ignore[no-any-return]
+    return weights / row_sums(weights)
 
 
 def log_probabilities(rows: Array) -> Array:
@@ -81,15 +81,15 @@ def log_probabilities(rows: Array) -> Array:
     is_top = shifted == 0
     # The largest term is exactly 1. Added to it, a small rest would be lost before the logarithm is taken.
     rest = row_sums(np.where(is_top, 0.0, np.exp(shifted))) + (row_sums(is_top) - 1)
-    return shifted - np.log1p(rest)  # type: ignore[no-any-return]
+    return shifted - np.log1p(rest)
 
 
 def row_tops(rows: Array) -> Array:
-    return rows.max(-1, keepdims=True, initial=-np.inf)  # type: ignore[no-any-return]
+    return rows.max(-1, keepdims=True, initial=-np.inf)
 
 
 def row_sums(rows: Array) -> Array:
-    return rows.sum(-1, keepdims=True)  # type: ignore[no-any-return]
+    return rows.sum(-1, keepdims=True)
 
 
 def as_rows(x: Array, dim: int) -> Array:

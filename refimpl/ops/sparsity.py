@@ -153,7 +153,7 @@ def mask_behind(arguments: Mapping[str, Any], results: Mapping[str, Array]) -> A
 
     def explains(which: Array, mask: Array) -> Array:
         pruned = sparsify_2_4(tiles[which].reshape(-1, TILE), algorithm, prefer=mask.reshape(-1, TILE)).dense
-        return np.asarray(((to_tiles(pruned) != 0) == kept[which]).all(1))
+        return ((to_tiles(pruned) != 0) == kept[which]).all(1)
 
     waiting = np.flatnonzero((tiles == 0).any(1))
     waiting = waiting[~explains(waiting, kept[waiting])]
@@ -162,7 +162,7 @@ def mask_behind(arguments: Mapping[str, Any], results: Mapping[str, Array]) -> A
         if fitting.size:
             explained = fitting[explains(fitting, np.tile(mask, (fitting.size, 1)))]
             kept[explained], waiting = mask, np.setdiff1d(waiting, explained)
-    return np.asarray(from_tiles(kept, x.shape))
+    return from_tiles(kept, x.shape)
 
 
 @functools.cache
@@ -171,7 +171,7 @@ def _full_masks(algorithm: str) -> Array:
     masks = np.array(list(itertools.product([False, True], repeat=TILE * TILE))).reshape(-1, TILE, TILE)
     in_rows = row_quotas(algorithm)[:, None] - masks.sum(2, keepdims=True)
     room = np.minimum(in_rows, COLUMN_QUOTA - masks.sum(1, keepdims=True))
-    return np.asarray(masks[((room == 0) | (masks & (room > 0))).all((1, 2))].reshape(-1, TILE * TILE))
+    return masks[((room == 0) | (masks & (room > 0))).all((1, 2))].reshape(-1, TILE * TILE)
 
 
 def distinct(draft: Draft, shape: Dims, dtype: str) -> Array:
@@ -179,12 +179,12 @@ def distinct(draft: Draft, shape: Dims, dtype: str) -> Array:
     rows, columns = (-(-size // TILE) for size in shape)
     tiles = draft.rng.random((rows * columns, TILE * TILE)).argsort() + 1.0
     matrix = from_tiles(tiles * draft.rng.choice([-1, 1], tiles.shape), (rows * TILE, columns * TILE))
-    return np.asarray(matrix[: shape[0], : shape[1]])
+    return matrix[: shape[0], : shape[1]]
 
 
 def neighbours(draft: Draft, shape: Dims, dtype: str) -> Array:
     """The first numbers above 1 that the dtype holds. A kernel that ranks in a coarser one takes them for equal."""
-    return np.asarray(1 + 2 * FORMATS[dtype].unit * draft.rng.integers(32, size=shape))
+    return 1 + 2 * FORMATS[dtype].unit * draft.rng.integers(32, size=shape)
 
 
 # Wrong ways to prune to 2:4.
@@ -220,4 +220,4 @@ def _by_rows(rank: Array, first: Array) -> Array:
 
 
 def _turned(mask: Array) -> Array:
-    return np.asarray(from_tiles(to_tiles(mask).reshape(-1, TILE, TILE).swapaxes(1, 2), mask.shape))
+    return from_tiles(to_tiles(mask).reshape(-1, TILE, TILE).swapaxes(1, 2), mask.shape)

@@ -1,7 +1,7 @@
 """Attention over sequences of different lengths, packed end to end or kept in pages."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,9 +17,10 @@ from refimpl.core.operators import UPSTREAM, find_operator
 from refimpl.defining.derived_bounds import errors_of
 from refimpl.defining.references import reference
 from refimpl.ops.attention.bounds import accumulate, zeros
-from refimpl.ops.attention.cases import groups_need_enable_gqa
+from refimpl.ops.attention.cases import groups_need_enable_gqa as groups_need_enable_gqa  # the spec names it
 from refimpl.ops.attention.cases import shift_scores as shift_dense_scores
 from refimpl.ops.attention.mistakes import scale_variants
+from refimpl.ops.attention.reference import scaled_dot_product_attention, scaled_dot_product_attention_backward
 from refimpl.ops.mistakes import Compute, Variants
 
 
@@ -96,7 +97,12 @@ def varlen_attention(
     packing = Packing(
         cu_seq_q, cu_seq_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, seqused_k, block_table
     )
-    return each_sequence(find_operator("sdpa").formula, query, key, value, packing)
+    out, lse = np.zeros(query.shape), np.zeros(query.shape[1::-1])
+    for rows, keys in packing.sequences(key.shape):
+        heads = _heads(query=query[rows], key=key[keys], value=value[keys])
+        attended, lse[:, rows] = scaled_dot_product_attention(**heads, **packing.options, return_lse=True)
+        out[rows] = attended.swapaxes(0, 1)
+    return (out, lse) if return_lse else out
 
 
 @reference
@@ -109,30 +115,20 @@ def varlen_attention_backward(
     >>> varlen_attention_backward(q + 1, q, k, v, [0, 2], [0, 2], 2, 2, seqused_k=[1]).value.ravel()
     array([2., 0.])
     """
-    attend = find_operator("sdpa_backward").formula
-    return each_sequence_backward(attend, grad_output, query, key, value, Packing(*arguments, **options))
-
-
-def each_sequence(attend: Callable[..., Any], query: Array, key: Array, value: Array, packing: Packing) -> Any:
-    out, lse = np.zeros(query.shape), np.zeros(query.shape[1::-1])
-    for rows, keys in packing.sequences(key.shape):
-        q, k, v = (x.swapaxes(0, 1) for x in (query[rows], key[keys], value[keys]))
-        heads, lse[:, rows] = attend(q, k, v, return_lse=True, **packing.options)
-        out[rows] = heads.swapaxes(0, 1)
-    return (out, lse) if packing.return_lse else out
-
-
-def each_sequence_backward(
-    attend: Callable[..., Any], grad_output: Array, query: Array, key: Array, value: Array, packing: Packing
-) -> VarlenGradients:
+    packing = Packing(*arguments, **options)
     totals = VarlenGradients(np.zeros(query.shape), np.zeros(key.shape), np.zeros(value.shape))
     for rows, keys in packing.sequences(key.shape):
-        operands = (x.swapaxes(0, 1) for x in (grad_output[rows], query[rows], key[keys], value[keys]))
-        dq, dk, dv = (part.swapaxes(0, 1) for part in attend(*operands, **packing.options)[:3])
-        totals.query[rows] = dq
-        np.add.at(totals.key, keys, dk)  # sequences may share a page
-        np.add.at(totals.value, keys, dv)
+        heads = _heads(grad_output=grad_output[rows], query=query[rows], key=key[keys], value=value[keys])
+        dq, dk, dv, _ = scaled_dot_product_attention_backward(**heads, **packing.options)
+        totals.query[rows] = dq.swapaxes(0, 1)
+        np.add.at(totals.key, keys, dk.swapaxes(0, 1))  # sequences may share a page
+        np.add.at(totals.value, keys, dv.swapaxes(0, 1))
     return totals
+
+
+def _heads(**tokens: Operand) -> dict[str, Any]:
+    """Each (T, H, E) as (H, T, E)."""
+    return {name: x.swapaxes(0, 1) for name, x in tokens.items()}
 
 
 # Bounds for packed attention: those of attention, one sequence at a time.
@@ -163,14 +159,8 @@ def varlen_attention_backward_bound(
     return totals
 
 
-def _heads(**tokens: Operand) -> dict[str, Any]:
-    """Each (T, H, E) as (H, T, E)."""
-    return {name: x.swapaxes(0, 1) for name, x in tokens.items()}
-
-
 # What packed attention's spec names.
 
-__all__ = ["groups_need_enable_gqa"]
 
 _LARGE = 3e4  # finite in every dtype, and far from any real value
 
@@ -284,15 +274,19 @@ def poison_unused(draft: Draft) -> None:
 def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     yield from scale_variants(arguments, compute, 0)
     if "grad_output" not in arguments:
-        options = dict(arguments)
-        operands = [options.pop(name) for name in ("query", "key", "value")]
-
-        def top_left(*heads: Any, **settings: Any) -> Any:
-            return find_operator("sdpa").formula(*heads, **settings | {"causal_align": "top_left"})
-
-        yield "top-left alignment", lambda: each_sequence(top_left, *operands, Packing(**options))  # type: ignore[call-arg]
+        yield "top-left alignment", lambda: _aligned_at_top_left(**arguments)
     if (table := arguments["block_table"]) is not None:
         yield (
             "pages taken in order, whatever block_table says",
             lambda: compute(block_table=np.arange(table.size).reshape(table.shape)),
         )
+
+
+def _aligned_at_top_left(query: Array, key: Array, value: Array, **options: Any) -> Any:
+    packing = Packing(**options)
+    settings = packing.options | {"causal_align": "top_left", "return_lse": True}
+    out, lse = np.zeros(query.shape), np.zeros(query.shape[1::-1])
+    for rows, keys in packing.sequences(key.shape):
+        heads = _heads(query=query[rows], key=key[keys], value=value[keys])
+        out.swapaxes(0, 1)[:, rows], lse[:, rows] = scaled_dot_product_attention(**heads, **settings)
+    return out, lse

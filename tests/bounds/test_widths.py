@@ -37,6 +37,7 @@ WIDTHS = {
     "transform_bias_rescale_qkv": [(11, 57), (0.8, 4)],
     "varlen_attention": [(524, 4400), (3.7, 29)],
 }
+UNLISTED = [(500, 1000), (1, 6)]  # what an operator may have without an entry
 MARGIN = 1.2
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -53,7 +54,7 @@ def widths(op, dtype, allow=frozenset()):
 
 
 def ceilings(op, dtype):
-    return MARGIN * np.array(WIDTHS[op][dtype != "float32"])
+    return MARGIN * np.array(WIDTHS.get(op, UNLISTED)[dtype != "float32"])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Every operator on torch's own kernels, with the oracle's signatures."""
+"""Every operator on torch's own kernels, with the oracle's signatures. By default that is what its spec names."""
 
 import itertools
 import math
@@ -6,6 +6,9 @@ import math
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from accel.core.discovery import torch_function
+from refimpl.core.operators import all_operators
 
 
 def wide(x):
@@ -116,16 +119,13 @@ def fused(kernel, **defaults):
 
 
 _ADAM = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-PEERS = {
-    "gelu": F.gelu,
-    "mish": F.mish,
-    "leaky_relu": F.leaky_relu,
+# Those that the proofs serve: real numbers in and out. The others have proofs of their own.
+REAL = [op for op in all_operators() if not any(each.complex or each.boolean for each in op.spec.outputs.values())]
+PEERS = {(*op.spec.aliases, op.name)[0]: torch_function(op) for op in REAL} | {
     "sdpa": sdpa,
     "varlen_attention": varlen_attention,
     "transform_bias_rescale_qkv": transform_bias_rescale_qkv,
     "multi_head_attention": multi_head_attention,
-    "binary_cross_entropy": F.binary_cross_entropy,
-    "binary_cross_entropy_with_logits": F.binary_cross_entropy_with_logits,
     "softmax": widening(F.softmax, dim=-1),
     "log_softmax": widening(F.log_softmax, dim=-1),
     "addmm": widening(torch.addmm),

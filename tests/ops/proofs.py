@@ -7,26 +7,14 @@ from ops.peers import PEERS
 
 import accel
 import refimpl
+from refimpl.core.operators import find_operator
 from refimpl.strategies import cases
 
 DIGITS = 50
-OPTIMIZERS = ["fused_adam", "fused_adamw", "fused_adagrad"]
-DIFFERENTIABLE = {
-    "gelu": ["input"],
-    "mish": ["input"],
-    "leaky_relu": ["input"],
-    "sdpa": ["query", "key", "value", "attn_mask"],
-    "varlen_attention": ["query", "key", "value"],
-    "transform_bias_rescale_qkv": ["qkv", "qkv_bias"],
-    "multi_head_attention": ["query", "key", "value", "qkv_weight", "qkv_bias", "proj_weight", "proj_bias"],
-    "binary_cross_entropy": ["input", "target"],
-    "binary_cross_entropy_with_logits": ["input", "target"],
-    "softmax": ["input"],
-    "log_softmax": ["input"],
-    "addmm": ["input", "mat1", "mat2"],
-    "baddbmm": ["input", "batch1", "batch2"],
-}
-EVERY_OP = [*DIFFERENTIABLE, *(f"{op}_backward" for op in DIFFERENTIABLE), *OPTIMIZERS, "int4_matmul"]
+SPECS = {op: find_operator(op).spec for op in PEERS}
+OPTIMIZERS = [op for op, spec in SPECS.items() if spec.in_place]
+DIFFERENTIABLE = {op: spec.differentiable for op, spec in SPECS.items() if spec.differentiable}
+EVERY_OP = [*SPECS, *(f"{op}_backward" for op in DIFFERENTIABLE)]
 
 _ELEMENTWISE = {"M": range(31), "N": range(130)}
 _ATTENTION = {"B": range(4), "Hkv": range(1, 4), "G": range(1, 4), "L": range(71), "S": range(71), "E": range(1, 41)}
@@ -63,9 +51,10 @@ def forward_of(op):
 def small_cases(op, *, axes=(), options=(), **limits):
     """Cases of modest size, with every extension on unless `options` says otherwise."""
     forward = forward_of(op)
-    known = refimpl.core.operators.find_operator(op).kernel_options
+    known = find_operator(op).kernel_options
     options = {name: each for name, each in (_EXTENSIONS.get(forward, {}) | dict(options)).items() if name in known}
-    return cases(op, axes=dict(axes) | _AXES.get(forward, _ELEMENTWISE), options=options, **limits)
+    ordinary = {name: range(max(axis.sizes) + 30) for name, axis in SPECS[forward].axes.items() if axis.long}
+    return cases(op, axes=dict(axes) | _AXES.get(forward, ordinary), options=options, **limits)
 
 
 def options_of(case):
@@ -159,7 +148,7 @@ def assert_matches_differences(op, **arguments):
     """Each gradient agrees with central differences of the forward, along three random directions."""
     rng, step = np.random.default_rng(1), 1e-6
     forward, backward = getattr(refimpl, op), getattr(refimpl, f"{op}_backward")
-    outputs = 3 if op == "transform_bias_rescale_qkv" else 1
+    outputs = len(find_operator(op).upstream)
     upstream = [rng.standard_normal(y.shape) for y in leaves(forward(**arguments))[:outputs]]
     gradients = leaves(backward(upstream if outputs > 1 else upstream[0], **arguments))
     names = [name for name in DIFFERENTIABLE[op] if name in arguments and arguments[name].dtype != bool]
@@ -181,7 +170,7 @@ def run_kernel(kernel, case):
     if not case.op.endswith("_backward"):
         return kernel(*args, **kwargs)
     upstream, *args = mapped(torch.detach, args)  # which also parts operands that are one tensor
-    named = dict(zip(refimpl.core.operators.find_operator(forward_of(case.op)).required, args)) | kwargs
+    named = dict(zip(find_operator(forward_of(case.op)).required, args)) | kwargs
     wanted = [named.get(name) for name in DIFFERENTIABLE[forward_of(case.op)]]
     wanted = [x.requires_grad_() for x in wanted if x is not None and x.is_floating_point()]
     outputs = leaves(kernel(*args, **kwargs))[: len(leaves(upstream))]

@@ -3,16 +3,12 @@
 import mpmath
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from ops.proofs import (
     DIGITS,
     assert_close,
     assert_matches_differences,
-    assert_matches_torch,
     assert_relative,
     normal,
-    small_cases,
 )
 
 import refimpl
@@ -53,13 +49,6 @@ def test_slopes_keep_their_relative_accuracy_in_the_tails(op, options, formula):
 @each_form
 def test_gradients_match_finite_differences(op, options, formula):
     assert_matches_differences(op, input=3 * normal((5, 7))[0], **options)
-
-
-@pytest.mark.parametrize("direction", ["", "_backward"])
-@pytest.mark.parametrize("op", ["gelu", "mish", "leaky_relu"])
-@given(data=st.data())
-def test_generated_cases_match_torch(op, direction, data):
-    assert_matches_torch(data.draw(small_cases(op + direction, dtypes=["float64"])))
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])

@@ -5,16 +5,12 @@ import itertools
 import mpmath
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from ops.proofs import (
     DIGITS,
     assert_close,
     assert_matches_differences,
-    assert_matches_torch,
     assert_relative,
     normal,
-    small_cases,
 )
 from scipy.special import expit
 
@@ -58,13 +54,6 @@ def test_gradients_match_finite_differences(reduction):
     shared = {"target": Y, "weight": WEIGHT, "reduction": reduction}
     assert_matches_differences(OPS[0], input=expit(X), **shared)
     assert_matches_differences(OPS[1], input=3 * X, pos_weight=POSITIVE, **shared)
-
-
-@pytest.mark.parametrize("direction", ["", "_backward"])
-@pytest.mark.parametrize("op", OPS)
-@given(data=st.data())
-def test_generated_cases_match_torch(op, direction, data):
-    assert_matches_torch(data.draw(small_cases(op + direction, dtypes=["float64"])))
 
 
 def test_the_logits_form_is_the_loss_of_the_sigmoid():

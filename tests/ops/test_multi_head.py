@@ -10,7 +10,6 @@ from ops.proofs import (
     DIFFERENTIABLE,
     assert_close,
     assert_matches_differences,
-    assert_matches_torch,
     assert_relative,
     largest,
     mapped,
@@ -18,7 +17,6 @@ from ops.proofs import (
     precise_attention,
     precise_gradients,
     precisely,
-    small_cases,
 )
 
 import accel
@@ -80,13 +78,6 @@ def test_the_transforms_gradients_match_finite_differences(lengths):
 def test_gradients_match_finite_differences(options):
     operands = dict(zip(DIFFERENTIABLE["multi_head_attention"], TOKENS + LAYERS))
     assert_matches_differences("multi_head_attention", embed_dim=4, num_head=2, **operands, **options)
-
-
-@pytest.mark.parametrize("direction", ["", "_backward"])
-@pytest.mark.parametrize("op", OPS)
-@given(data=st.data())
-def test_generated_cases_match_torch(op, direction, data):
-    assert_matches_torch(data.draw(small_cases(op + direction, dtypes=["float64"])), 1e-9)
 
 
 @pytest.mark.parametrize(

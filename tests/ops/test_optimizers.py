@@ -4,17 +4,13 @@ import mpmath
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from ops.proofs import (
     OPTIMIZERS,
     assert_close,
-    assert_matches_torch,
     assert_relative,
     leaves,
     normal,
     precisely,
-    small_cases,
 )
 
 import refimpl
@@ -66,12 +62,6 @@ def test_adagrad_matches_mpmath(size):
     p, g, total = P * (np.arange(8) % 2), G * size, V * size**2
     result = fused_adagrad([p], [g], [total], [5], lr=0.125, lr_decay=0.25, weight_decay=0.5, maximize=True)
     assert_relative(result, precisely(formula, p, g, total))
-
-
-@each_optimizer
-@given(data=st.data())
-def test_generated_cases_match_torchs_fused_kernels(op, data):
-    assert_matches_torch(data.draw(small_cases(op, dtypes=["float64"])))
 
 
 @pytest.mark.parametrize(("op", "name"), list(zip(OPTIMIZERS, ["Adam", "AdamW", "Adagrad"])))

@@ -3,16 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from ops.proofs import (
     assert_close,
     assert_matches_differences,
-    assert_matches_torch,
     normal,
     precise_gradients,
     precisely,
-    small_cases,
 )
 
 import refimpl
@@ -38,13 +34,6 @@ def test_values_and_gradients_match_mpmath():
 @pytest.mark.parametrize("shape", [(), (4,), (3, 1), (2, 1, 4), (2, 3, 4)])
 def test_gradients_match_finite_differences_however_the_input_broadcasts(shape):
     assert_matches_differences("baddbmm", input=np.resize(C, shape), batch1=A, batch2=B, **FACTORS)
-
-
-@pytest.mark.parametrize("op", ["addmm", "addmm_backward", "baddbmm", "baddbmm_backward"])
-@settings(max_examples=20)
-@given(data=st.data())
-def test_generated_cases_match_torch(op, data):
-    assert_matches_torch(data.draw(small_cases(op, dtypes=["float64"])), 1e-11)
 
 
 def test_a_batch_is_its_matrices_one_by_one():

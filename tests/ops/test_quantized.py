@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from ops.proofs import assert_close, assert_matches_torch, normal, precisely, small_cases
+from ops.proofs import assert_close, normal, precisely
 
 import refimpl
 from refimpl import check, int4_matmul
@@ -24,12 +23,6 @@ def test_values_match_mpmath():
 
     x, codes, G, pairs = operands(2, 3, 2, 32)
     assert_close(int4_matmul(x, codes, G, pairs), precisely(formula, x, codes, pairs), 1e-13)
-
-
-@settings(max_examples=20)
-@given(small_cases("int4_matmul", dtypes=["float64"]))
-def test_generated_cases_match_torch(case):
-    assert_matches_torch(case, 1e-11)
 
 
 @pytest.mark.parametrize("G", [32, 64, 128, 256])

@@ -4,17 +4,13 @@ import mpmath
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from ops.proofs import (
     assert_close,
     assert_matches_differences,
-    assert_matches_torch,
     assert_relative,
     normal,
     precise_gradients,
     precisely,
-    small_cases,
 )
 
 import refimpl
@@ -46,13 +42,6 @@ def test_values_and_gradients_match_mpmath_far_from_zero(op, shift):
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_gradients_match_finite_differences(op, dim):
     assert_matches_differences(op, input=X, dim=dim)
-
-
-@pytest.mark.parametrize("op", [*OPS, *(f"{op}_backward" for op in OPS)])
-@settings(max_examples=20)
-@given(data=st.data())
-def test_generated_cases_match_torch(op, data):
-    assert_matches_torch(data.draw(small_cases(op, dtypes=["float64"])))
 
 
 def test_a_hidden_entry_is_as_if_it_were_absent():

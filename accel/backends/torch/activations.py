@@ -16,13 +16,3 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         return torch.where(far, F.relu(input), F.gelu(input.masked_fill(far, 0), approximate=approximate))
     out = F.gelu(input, approximate=approximate)
     return out if input.is_cuda else torch.where(input > SATURATED, input, out)  # CUDA's kernels halve x first
-
-
-@register("mish", backend="torch", priority=0)
-def mish(input: Tensor) -> Tensor:
-    return F.mish(input)
-
-
-@register("leaky_relu", backend="torch", priority=0)
-def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
-    return F.leaky_relu(input, float(negative_slope))

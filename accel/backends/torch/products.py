@@ -1,4 +1,4 @@
-"""addmm and baddbmm.
+"""Matrix products with an addend.
 
 In 16 bits cuBLAS may add up the parts of a split sum in the storage type, under a setting that the process shares.
 Some of its kernels also store the product before they add the input. So a lone product is made with that setting off.
@@ -8,7 +8,7 @@ torch leaves TF32 off for matrix products; these use it only if the program has 
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from torch import Tensor
 
 from accel.backends.custom_operators import needs_autograd
 from accel.backends.precision import wide
+from accel.core.discovery import torch_function
 from accel.core.traced import are_plain, is_batched, is_transformed
 from accel.dispatch.registry import register
+from refimpl.core.operators import all_operators
 
 _NARROW = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _SETTING = threading.RLock()
@@ -25,20 +27,20 @@ _LONGEST_REACH = 2**31 - 1  # cuBLAS takes leading dimensions as 32-bit numbers
 _BFLOAT16_CAPABILITY = 8  # older cards give no float32 result for bfloat16 factors
 
 
-@register("addmm", backend="torch", priority=0)
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
-    return _added(torch.addmm, input, mat1, mat2, float(beta), float(alpha))
+def _register(op: str, own: Any) -> None:
+    def kernel(input: Tensor, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+        if has_wide_results(a):
+            return rounded_once(input, a, b, beta=float(beta), alpha=float(alpha))
+        factors = wide(_within_reach(a)), wide(_within_reach(b))
+        return own(wide(input), *factors, beta=float(beta), alpha=float(alpha)).to(input.dtype)  # type: ignore[no-any-return]
+
+    kernel.__name__ = kernel.__qualname__ = op
+    register(op, backend="torch", priority=0)(kernel)
 
 
-@register("baddbmm", backend="torch", priority=0)
-def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
-    return _added(torch.baddbmm, input, batch1, batch2, float(beta), float(alpha))
-
-
-def _added(own: Callable[..., Tensor], input: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    if has_wide_results(a):
-        return rounded_once(input, a, b, beta=beta, alpha=alpha)
-    return own(wide(input), wide(_within_reach(a)), wide(_within_reach(b)), beta=beta, alpha=alpha).to(input.dtype)
+for _operator in all_operators():
+    if _operator.spec.family == "products":
+        _register(_operator.name, torch_function(_operator))
 
 
 def has_wide_results(factor: Tensor) -> bool:

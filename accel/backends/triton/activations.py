@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -153,8 +154,8 @@ def _composite_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     formulas: dict[str, Any] = {
         "gelu": composites.gelu,
         "tanh_gelu": functools.partial(composites.gelu, approximate="tanh"),
-        "mish": composites.mish,
-        "leaky_relu": functools.partial(composites.leaky_relu, negative_slope=slope),
+        "mish": F.mish,
+        "leaky_relu": functools.partial(F.leaky_relu, negative_slope=slope),
     }
     return formula_gradients(formulas[kind], ctx.saved_tensors, ctx.needs_input_grad, grad)
 

@@ -3,10 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-import torch.nn.functional as F
-
 from accel.benchmarks.running import Arguments
-from accel.benchmarks.workload import COMPILE, Inputs, Method, Workload, calling, compiling
+from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 
 DTYPES = ("bfloat16", "float32")
 GROUPS = {"dense": "dense", "sliced": "strided", "transposed": "strided"}  # by layout
@@ -16,9 +14,7 @@ VARIANTS: dict[str, tuple[str, Arguments]] = {
     "mish": ("mish", {}),
     "leaky_relu": ("leaky_relu", {}),
 }
-METHODS = {
-    op: Method({"eager": calling(getattr(F, op)), COMPILE: compiling(getattr(F, op))}) for op, _ in VARIANTS.values()
-}
+METHODS = {op: Method(torch_peers(op)) for op, _ in VARIANTS.values()}
 
 
 def side_for(large: bool) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import MOST_WORK, last_and_another
-from accel.benchmarks.workload import Inputs, Method, Workload, calling
+from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 from refimpl.core.operators import UPSTREAM
 
 _LENGTHS = (4096, 1009)
@@ -48,13 +47,8 @@ def _some_signals(run: Run) -> Iterator[Part]:
         yield run.part(run.values | values, results)
 
 
-def _stft(*args: Any, **options: Any) -> Tensor:
-    options["return_complex"] = True
-    return torch.stft(*args, **options)
-
-
-_PEERS = {"fft": torch.fft.fft, "rfft": torch.fft.rfft, "stft": _stft}
-METHODS = {op: Method({"eager": calling(peer)}, _some_signals) for op, peer in _PEERS.items()}
+_OPTIONS: dict[str, Arguments] = {"fft": {}, "rfft": {}, "stft": {"return_complex": True}}
+METHODS = {op: Method(torch_peers(op, compiled=False, **each), _some_signals) for op, each in _OPTIONS.items()}
 
 
 def workloads(large: bool) -> Iterator[Workload]:

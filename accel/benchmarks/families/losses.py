@@ -4,14 +4,13 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from accel.benchmarks.families.activations import DTYPES, GROUPS, side_for
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import along
-from accel.benchmarks.workload import COMPILE, Inputs, Method, Workload, calling, compiling
+from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 from refimpl.core.operators import UPSTREAM
 
 VARIANTS: dict[str, tuple[str, Arguments]] = {
@@ -51,10 +50,7 @@ def _rows(run: Run) -> Iterator[Part]:
     return along(run, list(enumerate(shape)) if run.facts["reduction"] == "none" else [])
 
 
-METHODS = {
-    op: Method({"eager": calling(getattr(F, op)), COMPILE: compiling(getattr(F, op))}, _rows)
-    for op, _ in VARIANTS.values()
-}
+METHODS = {op: Method(torch_peers(op), _rows) for op, _ in VARIANTS.values()}
 
 
 def workloads(large: bool) -> Iterator[Workload]:

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from accel.benchmarks.judging import Part
 from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.workload import Inputs, Method, Workload, calling
+from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 from refimpl.core.calls import Call
 from refimpl.core.operators import UPSTREAM
 
@@ -52,8 +51,8 @@ def _flops(call: Call) -> tuple[float, float]:
 
 
 METHODS = {
-    "addmm": Method({"eager": calling(torch.addmm)}, _strips, _flops),
-    "baddbmm": Method({"eager": calling(torch.baddbmm)}, flops=_flops),
+    "addmm": Method(torch_peers("addmm", compiled=False), _strips, _flops),
+    "baddbmm": Method(torch_peers("baddbmm", compiled=False), flops=_flops),
 }
 
 

@@ -3,16 +3,13 @@
 import functools
 from collections.abc import Iterator
 
-import torch.nn.functional as F
-
 from accel.benchmarks.families.activations import DTYPES, side_for
 from accel.benchmarks.running import Arguments
-from accel.benchmarks.workload import COMPILE, Inputs, Method, Workload, calling, compiling
+from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 
 _SHORT_ROW = 128
 # torch's own default for `dim` depends on the number of dimensions.
-_PEERS = {op: functools.partial(getattr(F, op), dim=-1) for op in ("softmax", "log_softmax")}
-METHODS = {op: Method({"eager": calling(peer), COMPILE: compiling(peer)}) for op, peer in _PEERS.items()}
+METHODS = {op: Method(torch_peers(op, dim=-1)) for op in ("softmax", "log_softmax")}
 
 
 def _arguments(shape: tuple[int, int], dim: int, inputs: Inputs) -> Arguments:

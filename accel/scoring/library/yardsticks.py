@@ -81,15 +81,10 @@ def _stepper(formula: Callable[..., list[Tensor]], **fixed: Any) -> Callable[...
 
 
 EAGER |= {
-    "gelu": F.gelu,
-    "mish": F.mish,
-    "leaky_relu": F.leaky_relu,
     "scaled_dot_product_attention": _attention,
     "varlen_attention": _varlen,
     "transform_bias_rescale_qkv": _transform,
     "multi_head_attention": _multi_head,
-    "binary_cross_entropy": F.binary_cross_entropy,
-    "binary_cross_entropy_with_logits": F.binary_cross_entropy_with_logits,
     "fused_adam": _stepper(adam_formula),
     "fused_adamw": _stepper(adam_formula, decoupled=True),
     "fused_adagrad": _stepper(adagrad_formula),

@@ -18,7 +18,7 @@ from refimpl.bounds import model as constants
 from refimpl.bounds.array import Inexact, constant, is_zero
 from refimpl.bounds.orders import in_any_order_of_factors, in_any_order_of_terms
 from refimpl.bounds.table import RULES, Rule, rule
-from refimpl.core.dtypes import Array
+from refimpl.core.dtypes import Array, round_to
 
 _LONGEST_CHAIN = 3  # torch multiplies out the powers up to this one
 
@@ -47,7 +47,9 @@ def _casts_scalars(model: constants.Model) -> bool:
 def _as_number(x: Inexact, is_cast: bool = False) -> Inexact:
     if x.value.dtype == bool:
         return x.astype(np.float64)
-    return x.stored() if is_cast and x.is_setting and not (x.is_exact or x.is_stored) else x
+    if not (is_cast and x.is_setting) or x.is_stored:
+        return x
+    return x if x.is_exact and (round_to(x.value, x.model.storage.name) == x.value).all() else x.stored()
 
 
 def _with_infinities(result: Inexact, operands: tuple[Inexact, ...]) -> Inexact:

@@ -43,7 +43,7 @@ class Blocks:
             return None
         full = np.broadcast_to(mask, (1, *self.leading, self.queries, self.keys))
         places: Any = np.unravel_index(np.arange(heads.start, heads.stop), full.shape[:-2])
-        return np.asarray(full[(*places, rows)])
+        return full[(*places, rows)]
 
     def bias(self, heads: slice, rows: slice) -> Array:
         return self.rules.bias(self.queries, self.keys, self.part(self.rules.attn_mask, heads, rows), rows)

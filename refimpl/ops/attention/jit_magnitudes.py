@@ -38,7 +38,7 @@ class Operand:
 
     @functools.cached_property
     def square(self) -> Array:
-        return np.asarray(self.size * self.size)
+        return self.size * self.size
 
 
 def slack(terms: int) -> float:

@@ -143,7 +143,7 @@ def scaled_dot_product_attention_backward(
 
 def scores(q: Array, k: Array, rules: Rules) -> Array:
     s = rules.scale_for(q.shape[-1]) * (q @ k.mT)
-    return np.asarray(s if rules.softcap is None else rules.softcap * np.tanh(s / rules.softcap))
+    return s if rules.softcap is None else rules.softcap * np.tanh(s / rules.softcap)
 
 
 def softmax_rows(s: Array) -> tuple[Array, Array]:

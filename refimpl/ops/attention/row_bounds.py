@@ -78,7 +78,7 @@ class RowSums:
 class Rows(RowSums):
     """`q` is (heads, rows, E); `k` and `v` hold every key of those heads."""
 
-    def __init__(self, q: Inexact, k: Inexact, v: Inexact, bias: Array, keep: Array | None, rules: Rules) -> None:
+    def __init__(self, q: Inexact, k: Inexact, v: Inexact, bias: Array, keep: Any, rules: Rules) -> None:
         self.model, self.q, self.k, self.v, self.rules, self.keep = q.model, q, k, v, rules, keep
         self.scale = setting(self.model, rules.scale_for(q.shape[-1]))
         self.visible = bias > -np.inf
@@ -95,7 +95,7 @@ class Rows(RowSums):
             cap = setting(self.model, self.rules.softcap)
             t = np.tanh(s / cap)
             s, self.cap_slope = t * cap, 1 - t * t
-        return s  # type: ignore[no-any-return]
+        return s
 
     def _prescaled(self, s: Inexact) -> Inexact:
         q, k, storage, scale = np.abs(self.q.value), np.abs(self.k.value), self.model.storage, abs(self.scale.value)
@@ -146,19 +146,19 @@ class Rows(RowSums):
         deviation = log_p - (p * log_p).sum(-1, keepdims=True)
         return are_flat(self.model, np.sqrt((p * deviation * deviation).sum(-1)), p.max(-1))
 
-    def _stored(self, x: Inexact) -> Inexact:
+    def _stored(self, x: Inexact) -> Any:
         if not self.model.is_narrow:
             return x
-        return np.where(self.visible, x.stored(), 0.0) if self._hides else x.stored()  # type: ignore[call-overload]
+        return np.where(self.visible, x.stored(), 0.0) if self._hides else x.stored()
 
-    def _dropped(self, x: Inexact) -> Inexact:
+    def _dropped(self, x: Inexact) -> Any:
         if not self.rules.dropout_p:
             return x
         if self.rules.dropout_p == 1:
             return exact_product(x, constant(self.model, 0.0))
         # torch's memory-efficient kernel keeps the mask, gain included, as a tile in the storage type.
         gain = (1 / (1 - setting(self.model, self.rules.dropout_p))).stored()
-        return np.where(self.keep, rounded_product(x, gain), 0.0)  # type: ignore[call-overload,no-any-return]
+        return np.where(self.keep, rounded_product(x, gain), 0.0)
 
     @functools.cached_property
     def stored_p(self) -> Inexact:

@@ -83,7 +83,7 @@ def stft_backward_bound(
         """The errors that each d · factor brings to a sum of `count`, whose terms a convolution adds in one chain."""
         errors = _transform(model, g, n, taps.stop - taps.start, is_real, count)
         share = math.sqrt(2) * model.sum_error(count, matrix=True)[0] + WINDOW * model.unit
-        return np.asarray(framing.scale * (errors + share * d) * np.abs(factor) + model.working.underflow)
+        return framing.scale * (errors + share * d) * np.abs(factor) + model.working.underflow
 
     overlap = int(np.bincount(framing.sources(length)[:, taps].ravel())[:length].max(initial=1))
     dx = _inexact(model, input.shape, framing.overlap_add(terms(framing.whole(window), overlap), length))

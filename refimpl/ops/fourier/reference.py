@@ -77,7 +77,7 @@ def rfft_backward(
     >>> rfft_backward([0, 1, 0], [1.0, 2.0, 3.0, 4.0])
     array([ 1.,  0., -1.,  0.])
     """
-    return np.asarray(fft_backward.__wrapped__(grad_output, input, n, dim, norm))  # type: ignore[attr-defined]
+    return fft_backward.__wrapped__(grad_output, input, n, dim, norm)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Framing:
             padded = np.pad(samples, self.padding, _NUMPY_PADDING[self.pad_mode])
         else:
             padded = np.pad(samples, self.padding, constant_values=length)
-        return np.asarray(padded[self.hop * np.arange(self.count(length))[:, None] + np.arange(self.n_fft)])
+        return padded[self.hop * np.arange(self.count(length))[:, None] + np.arange(self.n_fft)]
 
     def whole(self, window: Array | None) -> Array:
         """The window, among zeros."""
@@ -139,7 +139,7 @@ class Framing:
     def frames(self, signal: Array) -> Array:
         """(…, T) as (…, frames, n_fft)."""
         length = signal.shape[-1]
-        return np.asarray(resized(signal, length + 1)[..., self.sources(length)])
+        return resized(signal, length + 1)[..., self.sources(length)]
 
     def overlap_add(self, frames: Array, length: int) -> Array:
         """The adjoint of `frames`: each sample gets the sum of the places that it was copied to."""

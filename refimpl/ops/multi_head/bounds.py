@@ -10,7 +10,7 @@ import numpy as np
 
 from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
-from refimpl.bounds.operands import given, setting
+from refimpl.bounds.operands import Operand, given, setting
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.bounds import scaled_dot_product_attention_backward_bound, scaled_dot_product_attention_bound
 from refimpl.ops.attention.reference import Rules
@@ -19,7 +19,7 @@ from refimpl.ops.multi_head.reference import join_heads, padding, rows, split_he
 
 
 def transform_bias_rescale_qkv_bound(
-    model: Model, qkv: Array, qkv_bias: Array, num_heads: int, lengths: Array | None
+    model: Model, qkv: Operand, qkv_bias: Operand, num_heads: int, lengths: Array | None
 ) -> Any:
     q, k, v = (split_heads(x, num_heads) for x in thirds(given(model, qkv) + given(model, qkv_bias), -1))
     pad = False if lengths is None else padding(lengths, qkv.shape[1])[:, None, :, None]
@@ -27,7 +27,7 @@ def transform_bias_rescale_qkv_bound(
 
 
 def transform_bias_rescale_qkv_backward_bound(
-    model: Model, grad_output: list[Array], lengths: Array | None, **unused: Any
+    model: Model, grad_output: list[Operand], lengths: Array | None, **unused: Any
 ) -> Any:
     dq, dk, dv = (given(model, x) for x in grad_output)
     dqkv = unpadded(np.concatenate([join_heads(x) for x in (_rescaled(dq), dk, dv)], -1), lengths)
@@ -35,7 +35,7 @@ def transform_bias_rescale_qkv_backward_bound(
 
 
 def _rescaled(q: Inexact) -> Any:
-    scale: Any = 1 / np.sqrt(setting(q.model, max(q.shape[-1], 1)))  # type: ignore[call-overload]
+    scale: Any = 1 / np.sqrt(setting(q.model, max(q.shape[-1], 1)))
     return q * scale.as_intermediate()
 
 
@@ -45,8 +45,8 @@ def multi_head_attention_bound(model: Model, need_weights: bool, average_attn_we
     if not (need_weights and out.value.size):
         return _except_padding(out, layer.lengths), None
     tokens = out.shape[1]
-    heads = (given(replace(model, spread=False), x) for x in layer.heads)
-    block = Rows(*heads, layer.rules.bias(tokens, tokens, layer.rules.attn_mask), None, layer.rules)
+    q, k, v = (given(replace(model, spread=False), x) for x in layer.heads)
+    block = Rows(q, k, v, layer.rules.bias(tokens, tokens, layer.rules.attn_mask), None, layer.rules)
     weights = block.p
     weights.bound = np.where(block.defeated, 1.0, weights.bound)
     pad: Any = False if layer.lengths is None else ~np.asarray(layer.rules.attn_mask)
@@ -55,7 +55,7 @@ def multi_head_attention_bound(model: Model, need_weights: bool, average_attn_we
     return _except_padding(out, layer.lengths), weights.except_at(pad)
 
 
-def multi_head_attention_backward_bound(model: Model, grad_output: Array, **arguments: Any) -> Any:
+def multi_head_attention_backward_bound(model: Model, grad_output: Operand, **arguments: Any) -> Any:
     layer = _Layer(model, **arguments)
     g = unpadded(given(model, grad_output), layer.lengths)
     upstream = split_heads((g @ layer.proj_weight).stored(), arguments["num_head"])

@@ -1,6 +1,5 @@
-"""Multi-head attention on the compiled attention, and the QKV transform as compiled loops."""
+"""The QKV transform as compiled loops."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,7 @@ import numpy as np
 from refimpl._numba.loops import compiled
 from refimpl._numba.threads import on_all_cores
 from refimpl.core.dtypes import Array
-from refimpl.ops.attention.jit import scaled_dot_product_attention, scaled_dot_product_attention_backward
-from refimpl.ops.multi_head.reference import TransformGradients, backpropagate, head_scale, propagate
-
-multi_head_attention = functools.partial(propagate, scaled_dot_product_attention)
-multi_head_attention_backward = functools.partial(
-    backpropagate, scaled_dot_product_attention, scaled_dot_product_attention_backward
-)
+from refimpl.ops.multi_head.reference import TransformGradients, head_scale
 
 
 def transform_bias_rescale_qkv(qkv: Array, qkv_bias: Array, num_heads: int, lengths: Array | None) -> tuple[Array, ...]:

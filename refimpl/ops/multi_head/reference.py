@@ -4,15 +4,17 @@ The helpers use only operators, `reshape` and `swapaxes`, so that the bounds can
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refimpl.core.dtypes import Array
-from refimpl.core.operators import find_operator
 from refimpl.defining.references import reference
-from refimpl.ops.attention.reference import Rules, scores, softmax_rows
+from refimpl.ops.attention.reference import (
+    scaled_dot_product_attention,
+    scaled_dot_product_attention_backward,
+    softmax_rows,
+)
 
 
 class TransformGradients(NamedTuple):
@@ -91,87 +93,52 @@ def multi_head_attention(
     >>> multi_head_attention(x, x, x, 1, 1, [[0.0], [0.0], [1.0]], np.zeros(3), [[1.0]], [0.5])[0].ravel()
     array([1.5, 1.5])
     """
-    weights = (qkv_weight, qkv_bias, proj_weight, proj_bias)
-    arguments: Any = (query, key, value, num_head, *weights, mask, mask_type, lengths)
-    return propagate(
-        find_operator("sdpa").formula, *arguments, need_weights=need_weights, average_attn_weights=average_attn_weights
-    )
+    q, k, v = _project((query, key, value), qkv_weight, qkv_bias, num_head, lengths)
+    visible = visible_keys(mask, mask_type, lengths, query.shape[1])
+    attended = join_heads(scaled_dot_product_attention(q, k, v, visible))
+    out = unpadded(linear(attended, proj_weight, proj_bias), lengths)
+    if not (need_weights and query.size):  # as in PyTorch, an empty input has no weights
+        return out, None
+    scores = q @ k.mT * head_scale(q)
+    p, _ = softmax_rows(scores if visible is None else scores + np.where(visible, 0.0, -np.inf))
+    return out, p.mean(1) if average_attn_weights else p
 
 
 @reference
-def multi_head_attention_backward(grad_output: Array, *arguments: Any, **options: Any) -> MultiHeadGradients:
+def multi_head_attention_backward(
+    grad_output: Array, query: Array, key: Array, value: Array, *, num_head: int,
+    qkv_weight: Array, qkv_bias: Array, proj_weight: Array,
+    mask: Array | None, mask_type: int | None, lengths: Array | None, **unused: Any,
+) -> MultiHeadGradients:  # fmt: skip
     """The gradients of `multi_head_attention`'s output. After `grad_output` come the forward's arguments.
+
+    Each projection y = x Wᵀ + b gives dx = dy W, dW = dyᵀ x and db = Σ dy, with the sums over all tokens.
 
     >>> x = np.array([[[0.0], [2.0]]])
     >>> multi_head_attention_backward(x + 1, x, x, x, 1, 1, np.ones((3, 1)), np.zeros(3), [[1.0]], [0.5]).proj_bias
     array([4.])
     """
-    attend, attend_backward = find_operator("sdpa").formula, find_operator("sdpa_backward").formula
-    return backpropagate(attend, attend_backward, grad_output, *arguments, **options)
-
-
-def propagate(
-    attend: Callable[..., Any],
-    query: Array,
-    key: Array,
-    value: Array,
-    num_head: int,
-    qkv_weight: Array,
-    qkv_bias: Array,
-    proj_weight: Array,
-    proj_bias: Array,
-    mask: Array | None,
-    mask_type: int | None,
-    lengths: Array | None,
-    *,
-    need_weights: bool,
-    average_attn_weights: bool,
-    **unused: Any,
-) -> tuple[Array, Array | None]:
+    g, *tokens = (unpadded(x, lengths) for x in (grad_output, query, key, value))
+    q, k, v = _project(tokens, qkv_weight, qkv_bias, num_head, lengths)
     visible = visible_keys(mask, mask_type, lengths, query.shape[1])
-    heads = project((query, key, value), qkv_weight, qkv_bias, num_head, lengths)
-    out = linear(join_heads(attend(*heads, visible)), proj_weight, proj_bias)
-    # As in PyTorch, an empty input has no weights.
-    weights = probabilities(heads, visible, average_attn_weights) if need_weights and query.size else None
-    return unpadded(out, lengths), weights
+    attended = join_heads(scaled_dot_product_attention(q, k, v, visible))
+    d_heads = scaled_dot_product_attention_backward(split_heads(g @ proj_weight, num_head), q, k, v, visible)
+    d_projected = [join_heads(each) for each in d_heads[:3]]
+    d_query, d_key, d_value = (dy @ weight for dy, weight in zip(d_projected, thirds(qkv_weight, 0)))
+    return MultiHeadGradients(
+        d_query,
+        d_key,
+        d_value,
+        np.concatenate([rows(dy).mT @ rows(x) for dy, x in zip(d_projected, tokens)]),
+        np.concatenate([rows(dy).sum(0) for dy in d_projected]),
+        rows(g).mT @ rows(attended),
+        rows(g).sum(0),
+    )
 
 
-def backpropagate(
-    attend: Callable[..., Any],
-    attend_backward: Callable[..., Any],
-    grad_output: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    num_head: int,
-    qkv_weight: Array,
-    qkv_bias: Array,
-    proj_weight: Array,
-    mask: Array | None,
-    mask_type: int | None,
-    lengths: Array | None,
-    **unused: Any,
-) -> MultiHeadGradients:
-    tokens = [unpadded(x, lengths) for x in (query, key, value)]
-    g, visible = unpadded(grad_output, lengths), visible_keys(mask, mask_type, lengths, query.shape[1])
-    heads = project(tokens, qkv_weight, qkv_bias, num_head, lengths)
-    attended = join_heads(attend(*heads, visible))
-    parts = [join_heads(x) for x in attend_backward(split_heads(g @ proj_weight, num_head), *heads, visible)[:3]]
-    dq, dk, dv = (part @ weight for part, weight in zip(parts, thirds(qkv_weight, 0)))
-    d_weight = np.concatenate([rows(part).mT @ rows(x) for part, x in zip(parts, tokens)])
-    d_bias = np.concatenate([rows(part).sum(0) for part in parts])
-    return MultiHeadGradients(dq, dk, dv, d_weight, d_bias, rows(g).mT @ rows(attended), rows(g).sum(0))
-
-
-def project(tokens: Any, weight: Array, bias: Array, heads: int, lengths: Array | None) -> list[Array]:
+def _project(tokens: Any, weight: Array, bias: Array, heads: int, lengths: Array | None) -> list[Array]:
     layers = zip(tokens, thirds(weight, 0), thirds(bias, 0))
     return [split_heads(linear(unpadded(x, lengths), w, b), heads) for x, w, b in layers]
-
-
-def probabilities(heads: list[Array], visible: Array | None, average: bool) -> Array:
-    q, k, _ = heads
-    p, _ = softmax_rows(scores(q, k, Rules()) + Rules().bias(q.shape[-2], k.shape[-2], visible))
-    return np.asarray(p.mean(1)) if average else p
 
 
 def visible_keys(mask: Array | None, mask_type: int | None, lengths: Array | None, tokens: int) -> Array | None:
@@ -181,7 +148,7 @@ def visible_keys(mask: Array | None, mask_type: int | None, lengths: Array | Non
         return real[:, None, :, None] & real[:, None, None, :]
     if mask is None:
         return None
-    return np.asarray(mask[:, None, None, :] == 0 if mask_type == 1 else mask == 0)
+    return mask[:, None, None, :] == 0 if mask_type == 1 else mask == 0
 
 
 def padding(lengths: Array, tokens: int) -> Array:
