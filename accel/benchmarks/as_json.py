@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from accel.benchmarks.results import Benchmark, Race, Result, Timing, mean_ratios, mean_share
+from accel.benchmarks.results import Benchmark, Machine, Race, Result, Timing, mean_ratios, mean_share
 
 FORMAT = 1
 
@@ -18,7 +18,7 @@ def as_json(benchmark: Benchmark) -> bytes:
         "target": request.target,
         "seed": request.seed,
         "seconds": round(benchmark.seconds, 2),
-        **{name: benchmark.machine.get(name) for name in ("devices", "threads", "versions")},
+        **(benchmark.machine._asdict() if benchmark.machine else dict.fromkeys(Machine._fields)),
         "hardware": benchmark.hardware,
         "results": [_result(each) for each in benchmark.results],
         "groups": [_group(*names, races) for names, races in benchmark.groups().items()],

@@ -4,14 +4,20 @@ The verdicts are reached in other processes while the device goes on. Timing wai
 """
 
 import contextlib
+import functools
+import os
+import queue
 import time
-from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from accel.benchmarks.judging import Mark, Part, judge, worst
 from accel.benchmarks.results import COPY, Benchmark, Race, Result
-from accel.benchmarks.worker import StepFailed, Worker, judges
+from accel.benchmarks.session import Session, StepFailed
+from accel.runtime.definitions import load_definitions
+from accel.runtime.worker import Worker, WorkerDied
+from refimpl._numba.threads import cores
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import is_known
 
@@ -29,7 +35,7 @@ class Driver:
         save: Callable[[], None] = lambda: None,
     ) -> None:
         self.benchmark, self.timeout, self.progress, self.save = benchmark, timeout, progress, save
-        self.worker, self._started = Worker(benchmark.request), time.monotonic()
+        self.worker, self._started = _worker(Session, benchmark.request), time.monotonic()
 
     def run(self, *, only_plan: bool = False) -> None:
         with contextlib.suppress(KeyboardInterrupt):
@@ -52,30 +58,37 @@ class Driver:
             self.progress(f"{verb} {self.benchmark.results[index].name}", index, len(self.benchmark.results))
 
     def _ask(self, step: str, index: int, *args: Any) -> Any:
-        return self.worker.ask(
-            step, index, *args, timeout=None if self.benchmark.results[index].is_long else self.timeout
-        )
+        return self._take(step, index, *args, timeout=None if self.benchmark.results[index].is_long else self.timeout)
+
+    def _take(self, step: str, *args: Any, timeout: float | None = None) -> Any:
+        """A crash or a device error costs only this step."""
+        try:
+            return self.worker.ask("take", step, *args, timeout=timeout)
+        except TimeoutError:
+            raise StepFailed(f"did not finish in {timeout or 0:g} s") from None
+        except (WorkerDied, RuntimeError) as error:
+            raise StepFailed(f"crashed: its process {str(error).splitlines()[-1]}") from None
+        except StepFailed as failed:
+            if failed.needs_restart:
+                self.worker.stop()
+            raise
 
     def _plan(self) -> None:
         try:
-            self.benchmark.machine, self.benchmark.results = self.worker.ask("describe")
+            self.benchmark.machine, self.benchmark.results = self._take("describe")
         except StepFailed as failed:
             raise InvalidInput(f"loading the target and choosing its workloads {failed.text}.") from None
 
     def _judge_all(self) -> None:
         results, pending = self.benchmark.results, {}
-        with judges() as pool:
+        with _judges(self.benchmark.request.target) as submit:
             for index, result in enumerate(results):
                 self._show("running", index)
                 try:
                     parts, result.backend, result.races = self._ask("check", index)
-                    pending[index] = [
-                        pool.submit(_judge, self.benchmark.request.target, part, result.allow) for part in parts
-                    ]
+                    pending[index] = [submit(part, result.allow) for part in parts]
                 except StepFailed as failed:
                     result.status, result.detail = "refused" if failed.is_refusal else "fail", failed.text
-                except BrokenExecutor as error:
-                    result.status, result.detail = "refused", f"the oracle cannot judge this call: {error}"
             for index, marks in pending.items():
                 self._show("judging", index)
                 results[index].status, results[index].detail = self._verdict(marks)
@@ -88,8 +101,8 @@ class Driver:
                 "refused",
                 f"the oracle did not finish in {self.timeout:g} s; give a smaller shape or a longer --timeout",
             )
-        except (InvalidInput, MemoryError, BrokenExecutor) as error:
-            return "refused", f"the oracle cannot judge this call: {error}"
+        except (InvalidInput, MemoryError, RuntimeError, WorkerDied) as error:
+            return "refused", f"the oracle cannot judge this call: {str(error).splitlines()[-1]}"
         return (mark.status, mark.text) if mark else ("unjudged", "")
 
     def _time_all(self) -> None:
@@ -126,10 +139,56 @@ class Driver:
         return max((amount / rates[name] for name, amount in amounts.items()), default=None)
 
 
-def _judge(target: str | None, part: Part, allow: frozenset[str]) -> Mark:
-    """In a process of the pool, which has yet to learn of an operator that the target defines."""
-    if not is_known(part.case.op):
-        from accel.runtime.definitions import load_definitions
+class _Judge:
+    def __init__(self, target: str | None) -> None:
+        self.target = target
 
-        load_definitions(target)
-    return judge(part, allow)
+    def judge(self, part: Part, allow: frozenset[str]) -> Mark:
+        if not is_known(part.case.op):  # the target defines it
+            load_definitions(self.target)
+        return judge(part, allow)
+
+
+@contextlib.contextmanager
+def _judges(target: str | None) -> Iterator[Callable[[Part, frozenset[str]], Future[Mark]]]:
+    """A worker for each core but one, each waited for by a thread. They start when there is work for them."""
+    workers = [_worker(_Judge, target) for _ in range(max(cores() - 1, 1))]
+    idle: queue.LifoQueue[Any] = queue.LifoQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def ask(*args: Any) -> Any:
+        worker = idle.get()
+        try:
+            return worker.ask("judge", *args)
+        finally:
+            idle.put(worker)
+
+    with ThreadPoolExecutor(len(workers)) as threads:
+        try:
+            yield lambda *args: threads.submit(ask, *args)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            for worker in workers:
+                worker.interrupt()
+    for worker in workers:
+        worker.stop()
+
+
+def _worker(make: Callable[..., Any], *args: Any) -> Any:
+    return Worker(make, *args, is_timed=True) if os.name == "posix" else _InProcess(make, *args)
+
+
+class _InProcess:
+    """In the place of a worker, where there are none. It has no time-out, and a crash ends the run."""
+
+    def __init__(self, make: Callable[..., Any], *args: Any) -> None:
+        self._held = functools.cache(lambda: make(*args))
+
+    def ask(self, method: str, *args: Any, timeout: float | None = None) -> Any:
+        return getattr(self._held(), method)(*args)
+
+    def stop(self) -> None:
+        """There is no process to end."""
+
+    interrupt = stop

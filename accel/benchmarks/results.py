@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 FORWARD, BACKWARD = "forward", "backward"
 FASTEST, COPY = "fastest", "copy"
@@ -90,10 +90,16 @@ class Mean:
         return cls(statistics.geometric_mean(values), min(values), len(values))
 
 
+class Machine(NamedTuple):
+    devices: dict[str, str]  # each one's model
+    threads: int
+    versions: dict[str, str]  # by library
+
+
 @dataclass
 class Benchmark:
     request: Request
-    machine: dict[str, Any] = field(default_factory=dict)
+    machine: Machine | None = None
     hardware: dict[str, dict[str, float]] = field(default_factory=dict)  # by device: copy's B/s, each dtype's FLOP/s
     results: list[Result] = field(default_factory=list)
     seconds: float = 0.0

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import warnings
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -12,8 +13,8 @@ import torch
 
 from accel.benchmarks.judging import Part
 from accel.benchmarks.planning import Entry, plan
-from accel.benchmarks.results import BACKWARD, FORWARD, Race, Request, Result, Timing
-from accel.benchmarks.running import Operands, Run
+from accel.benchmarks.results import BACKWARD, FORWARD, Machine, Race, Request, Result, Timing
+from accel.benchmarks.running import Operands, Run, WrongResult
 from accel.benchmarks.timing import Timer, copy_rate, product_rate, timer_for
 from accel.core.devices import synchronize
 from accel.dispatch.cache import CACHE
@@ -26,17 +27,34 @@ class Checked(NamedTuple):
     races: dict[str, Race]
 
 
+class StepFailed(Exception):
+    def __init__(self, text: str, is_refusal: bool = False, needs_restart: bool = False) -> None:
+        super().__init__(text, is_refusal, needs_restart)
+        self.text, self.is_refusal, self.needs_restart = text, is_refusal, needs_restart
+
+
 class Session:
     def __init__(self, request: Request) -> None:
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool starts too slowly for these small graphs
+        warnings.simplefilter("ignore")  # torch warns at length of each backend that refuses a call
         self.request, self.entries = request, plan(request)
         self._timers: dict[torch.device, Timer] = {}
         self._held: dict[int, Operands] = {}
         self._device = torch.device("cpu")
 
-    def describe(self) -> tuple[dict[str, Any], list[Result]]:
+    def take(self, step: str, *args: Any) -> Any:
+        """One of the methods below. Whatever goes wrong in it is a StepFailed."""
+        try:
+            return getattr(self, step)(*args)
+        except WrongResult as error:
+            raise StepFailed(str(error)) from None
+        except (Exception, SystemExit) as error:
+            problem = describe_error(error)
+            raise StepFailed(problem.text, problem.symptom == "refusal", not self.device_works()) from None
+
+    def describe(self) -> tuple[Machine, list[Result]]:
         devices = {str(each): _name_of(each) for each in dict.fromkeys(entry.device for entry in self.entries)}
-        machine = {"devices": devices, "threads": torch.get_num_threads(), "versions": _versions()}
-        return machine, [_blank_result(each) for each in self.entries]
+        return Machine(devices, torch.get_num_threads(), _versions()), [_blank_result(each) for each in self.entries]
 
     def check(self, index: int) -> Checked:
         """Run the kernel once, and take the slices to judge."""

@@ -106,14 +106,15 @@ def _refusals(results: list[Result]) -> Iterator[str]:
 
 
 def _machine(benchmark: Benchmark) -> Iterator[str]:
-    for device, name in benchmark.machine.get("devices", {}).items():
+    if benchmark.machine is None:
+        return
+    for device, name in benchmark.machine.devices.items():
         rates = [
             f"copy {_rate(rate, 'B/s')}" if kind == COPY else f"{kind} product {_rate(rate, 'FLOP/s')}"
             for kind, rate in benchmark.hardware.get(device, {}).items()
         ]
         yield " · ".join([f"{device}: {name}", *rates])
-    if versions := benchmark.machine.get("versions"):
-        yield ", ".join(f"{name} {version}" for name, version in versions.items())
+    yield ", ".join(f"{name} {version}" for name, version in benchmark.machine.versions.items())
 
 
 def _time(seconds: float) -> str:

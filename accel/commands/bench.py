@@ -1,5 +1,6 @@
 """`accel bench`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -21,6 +22,7 @@ from accel.commands.shared import (
     Seed,
     Target,
     Timeout,
+    start_workers,
     usage_errors,
 )
 from accel.reports.terminal import progress_bar
@@ -51,6 +53,15 @@ def bench(
     json: Json = None,
 ) -> None:
     """Judge kernels, then time them beside their peers; with no TARGET, the public functions. Or TARGET is `oracle`."""
+    with usage_errors():
+        settings = parse_settings(seed=seed, timeout=timeout)
+        if not 0 <= time < float("inf"):
+            raise InvalidInput(f"--time {time:g}; it must be a number of milliseconds from 0 up.")
+        if json:
+            check_writable(json, "the report")
+        limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
+        if os.name == "posix":
+            start_workers(is_timed=True)
     from accel.benchmarks import as_json as stored
     from accel.benchmarks import tables
     from accel.benchmarks.driver import Driver
@@ -67,12 +78,6 @@ def bench(
                 unwritten.append(f"cannot write the report to {json}: {error.strerror}.")
 
     with usage_errors(), progress_bar() as progress:
-        settings = parse_settings(seed=seed, timeout=timeout)
-        if not 0 <= time < float("inf"):
-            raise InvalidInput(f"--time {time:g}; it must be a number of milliseconds from 0 up.")
-        if json:
-            check_writable(json, "the report")
-        limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
         ops, only, skip, peers = (words(each) or [] for each in (op, only, skip, peer))
         request = Request(
             target, ops, device, limits, only, skip, peers, not no_compile, time / 1e3, settings.seed % 2**32

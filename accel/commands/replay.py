@@ -8,10 +8,20 @@ import typer
 from rich.console import Console
 
 from accel.commands.flags import words
-from accel.commands.shared import BAD_USAGE, FINDINGS, PASSED, Allow, Device, Isolate, Target, Timeout, usage_errors
+from accel.commands.shared import (
+    BAD_USAGE,
+    FINDINGS,
+    PASSED,
+    Allow,
+    Device,
+    Isolate,
+    Target,
+    Timeout,
+    start_workers,
+    usage_errors,
+)
 from accel.core.text import printable
 from accel.reports.terminal import say
-from accel.runtime.worker import warm_up
 from accel.validation.settings import DEFAULT_TIMEOUT, parse_settings
 
 
@@ -27,7 +37,7 @@ def replay(
     with usage_errors():
         settings = replace(parse_settings(timeout=timeout, isolate=isolate), is_fresh_import=True)
         if isolate:
-            warm_up()
+            start_workers()
         from accel.validation import replay as replaying
 
         errors = Console(stderr=True)

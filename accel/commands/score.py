@@ -6,7 +6,7 @@ import typer
 from rich.console import Console
 
 from accel.commands.flags import words
-from accel.commands.shared import FINDINGS, PASSED, Examples, Seed, usage_errors
+from accel.commands.shared import FINDINGS, PASSED, Examples, Seed, start_workers, usage_errors
 from accel.reports.terminal import progress_bar, say
 from accel.validation.settings import DEFAULT_EXAMPLES, parse_settings
 
@@ -21,13 +21,16 @@ def score(
     verbose: Annotated[bool, typer.Option("--verbose", help="Print every kernel's findings.")] = False,
 ) -> None:
     """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 if we err."""
+    with usage_errors():
+        settings = parse_settings(seed=seed, examples=examples)
+        start_workers()
     from accel.core.devices import usable_device
     from accel.scoring import score as scoring
     from accel.scoring.summary import mistakes, show_score
 
     console, marks = Console(), []
     with usage_errors(), progress_bar() as progress:
-        settings, entries = parse_settings(seed=seed, examples=examples), scoring.library(words(only) or [])
+        entries = scoring.library(words(only) or [])
         for mark in scoring.score(entries, str(usable_device(device)), settings, seeds, jobs):
             marks.append(mark)
             if progress:

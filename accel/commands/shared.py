@@ -1,6 +1,8 @@
 """What the commands have in common: flags, exit statuses, and how bad usage is reported."""
 
 import contextlib
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +13,7 @@ from rich.console import Console
 from accel.core.errors import BackendUnavailable
 from accel.core.text import printable
 from accel.reports.terminal import say
+from accel.runtime.worker import warm_up
 from refimpl.core.errors import InvalidInput
 
 PASSED, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
@@ -34,6 +37,11 @@ Clobber = Annotated[list[str] | None, typer.Option(help="An input that it may ov
 NoGrad = Annotated[bool, typer.Option("--no-grad", help="It has no backward.")]
 Json = Annotated[Path | None, typer.Option(help="Also write the report to this file.")]
 Definition = Annotated[list[str] | None, typer.Option(help="A file.py or module that defines an operator of yours.")]
+
+
+def start_workers(*, is_timed: bool = False) -> None:
+    """Before anything imports torch, so that the fork server can share that import."""
+    warm_up(is_timed=is_timed, is_pristine="torch" not in sys.modules and threading.active_count() == 1)
 
 
 def import_definitions(targets: Iterable[str | None] | None) -> None:

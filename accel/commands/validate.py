@@ -27,14 +27,13 @@ from accel.commands.shared import (
     Target,
     Timeout,
     import_definitions,
+    start_workers,
     usage_errors,
 )
 from accel.reports.html_report import as_html
 from accel.reports.json_report import as_json
 from accel.reports.junit_report import as_junit
 from accel.reports.terminal import show
-from accel.runtime.dask import connect
-from accel.runtime.worker import warm_up
 from accel.validation.settings import DEFAULT_EXAMPLES, DEFAULT_TIMEOUT, parse_settings
 from refimpl.core.errors import InvalidInput
 from refimpl.core.files import check_writable, write_atomically
@@ -87,7 +86,9 @@ def validate(
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
         _check_outputs([path for path in (json, junit, html) if path], known)
         if isolate and not scheduler:
-            warm_up()
+            start_workers()
+        from accel.runtime.dask import connect
+
         with connect(scheduler) as cluster:
             from accel.validation.api import run_request
             from accel.validation.run import Interrupted

@@ -1,4 +1,4 @@
-"""Running tasks on a Dask cluster: the client's end. `cluster_worker` is the other."""
+"""Running tasks on a Dask cluster: the client's end. `dask_worker` is the other."""
 
 import contextlib
 import logging
@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-from accel.runtime import dask_worker as cluster_worker
+from accel.runtime import dask_worker
 from accel.runtime.payload import Payload
 from refimpl.core.errors import InvalidInput
 
@@ -52,17 +52,17 @@ class Cluster:
             self.client.wait_for_workers(1, timeout=_FIRST_WORKER_TIMEOUT)
         except TimeoutError:
             raise InvalidInput(f"the scheduler at {self.address} had no worker in {_FIRST_WORKER_TIMEOUT} s.") from None
-        ours = cluster_worker.versions()
-        for worker, theirs in self.client.run(cluster_worker.versions, on_error="return").items():
+        ours = dask_worker.versions()
+        for worker, theirs in self.client.run(dask_worker.versions, on_error="return").items():
             if theirs != ours and not isinstance(theirs, OSError):
                 raise InvalidInput(f"the Dask worker {worker} needs {ours}; it answered: {theirs}.")
 
     def devices(self) -> list[str]:
         """The types of device that a worker has."""
-        return [name for _, name in self.run([Payload(pickle.dumps(cluster_worker.Survey()), {})])]
+        return [name for _, name in self.run([Payload(pickle.dumps(dask_worker.Survey()), {})])]
 
     def run(self, tasks: Sequence[Payload]) -> Generator[tuple[int, Any], None, None]:
-        """As `jobs.in_processes`. A task's answers come together, so one that is run again is still counted once."""
+        """As `pool.in_processes`. A task's answers come together, so one that is run again is still counted once."""
         from distributed import KilledWorker
 
         try:
@@ -100,13 +100,13 @@ class Cluster:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # scattered data would be lost with its worker
             return self.client.submit(
-                cluster_worker.perform, *arguments, pure=False, workers=[worker], allow_other_workers=True
+                dask_worker.perform, *arguments, pure=False, workers=[worker], allow_other_workers=True
             )
 
     def close(self) -> None:
         if self.client.status == "running":
             with contextlib.suppress(OSError):
-                self.client.run(cluster_worker.release, self._campaign, on_error="ignore")
+                self.client.run(dask_worker.release, self._campaign, on_error="ignore")
         log = logging.getLogger("distributed.client")
         was_disabled, log.disabled = log.disabled, True  # after losing its scheduler, it logs pages of traceback here
         try:

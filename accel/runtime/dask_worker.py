@@ -10,12 +10,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
-from accel.runtime.pool import Job
+from accel.runtime.pool import Job, next_answer
+from accel.runtime.worker import Worker, cool_down
 from refimpl.core.errors import InvalidInput
 
 _IDLE = 120  # seconds after which a job is ended, in case its client has vanished
 _device = threading.Lock()
-_jobs: dict[str, Job] = {}
+_jobs: dict[str, Worker] = {}
 _timers: dict[str, threading.Timer] = {}
 
 
@@ -36,10 +37,10 @@ def perform(campaign: str, path: Sequence[str], task: bytes) -> bytes:
     with _device:
         if timer := _timers.pop(campaign, None):
             timer.cancel()
-        job = _jobs.get(campaign) or _jobs.setdefault(campaign, Job(path))
+        job = _jobs.get(campaign) or _jobs.setdefault(campaign, Worker(Job, path=path))
         try:
-            job.assign(pickle.loads(task))
-            return pickle.dumps(list(iter(job.receive, None)))
+            job.send("run", pickle.loads(task))
+            return pickle.dumps(list(iter(lambda: next_answer(job), None)))
         except (InvalidInput, RuntimeError) as error:
             return pickle.dumps(error)
         finally:
@@ -51,12 +52,15 @@ def perform(campaign: str, path: Sequence[str], task: bytes) -> bytes:
 def release(campaign: str) -> None:
     """End a campaign's job, even in the middle of a task."""
     if job := _jobs.get(campaign):
-        job.process.kill()
-        job.process.wait()
+        job.interrupt()
+        with _device:
+            job.stop()
+            cool_down()
 
 
 def _close(campaign: str) -> None:
     with _device:
         if _timers.get(campaign) is threading.current_thread():
             del _timers[campaign]
-            _jobs.pop(campaign).close()
+            _jobs.pop(campaign).stop()
+            cool_down()

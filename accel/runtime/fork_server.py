@@ -13,20 +13,19 @@ import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch.fx.experimental.symbolic_shapes  # noqa: F401  (autograd imports it at its first backward, in about a second)
 
-from accel.runtime.executor import Executor
-from accel.runtime.interpreter import Interpretation
-from accel.runtime.loading import loading_kernel
-from accel.runtime.messages import Survey, Surveyed
-from accel.runtime.module_state import find, summary
-from accel.runtime.torch_settings import apply_settings, replaced_operators
+import accel.runtime.executor  # noqa: F401  (most workers need it)
+from accel.runtime.worker import CONTROL
+
+_parent: list[Connection] = []
 
 
-def serve_forks(descriptor: int) -> None:
+def serve_forks() -> None:
     """Answer `start` (with a socket and a log) by a new worker's pid, and a pid by that worker's exit code."""
-    control, workers = socket.socket(fileno=descriptor), set[int]()
+    control, workers = socket.socket(fileno=CONTROL), set[int]()
     gc.freeze()  # or each worker's collections would walk, and so copy, all of torch's objects
     try:
         while True:
@@ -71,24 +70,24 @@ def _end(pid: int) -> int:
 
 
 def serve(channel: int) -> None:
-    """Load one kernel, then run requests until the parent hangs up."""
+    """Make the worker's object, then call its methods until the parent hangs up."""
     os.set_inheritable(channel, False)
-    connection = Connection(channel)
+    _parent[:] = [connection := Connection(channel)]
     faulthandler.enable()
-    sys.path[:], folder, environment, payload, setup = connection.recv()
+    sys.path[:], folder, environment = connection.recv()
     os.environ.update(environment)
-    try:
-        os.chdir(folder)
-        executor = Executor(payload.open(), setup)
-        changed = apply_settings(setup.torch_settings)  # after the import, which may set some that the caller has reset
-    except (Exception, SystemExit) as error:
-        connection.send("".join(traceback.format_exception_only(error)).strip())
-        return
-    connection.send(None)
+    os.chdir(folder)
+    held = None
     while True:
-        if isinstance(request := connection.recv(), Survey):
-            with loading_kernel():
-                summaries = {path: summary(find(path)) for path in request.paths}
-            connection.send(Surveyed(summaries, replaced_operators(), changed))
-        else:
-            connection.send(executor.run(request, lambda: connection.send(Interpretation(ran=True))))
+        what, args = connection.recv()
+        try:
+            held, answer = (what(*args), None) if held is None else (held, getattr(held, what)(*args))
+        except Exception as error:  # ours mean something to the parent, and are sure to pickle
+            is_ours = type(error).__module__.startswith(("accel.", "refimpl."))
+            answer = error if is_ours else RuntimeError(traceback.format_exc())
+        connection.send(answer)
+
+
+def tell_parent(message: Any) -> None:
+    """From a method that has not yet returned."""
+    _parent[0].send(message)

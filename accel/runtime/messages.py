@@ -54,13 +54,9 @@ class Response:
     needs_restart: bool = False
 
 
-class Survey(NamedTuple):
-    """Asks what a worker holds once it has loaded the kernel."""
-
-    paths: tuple[tuple[str, ...], ...]
-
-
 class Surveyed(NamedTuple):
+    """What a worker holds once it has loaded the kernel."""
+
     summaries: dict[tuple[str, ...], str]
     replaced: frozenset[str]  # those of torch's operators that have kernels from Python
     settings: list[str]  # torch's, that it had to change to be as the caller's

@@ -1,61 +1,44 @@
-"""The parent's end of a worker: starting it, giving it requests, and replacing it when it dies."""
+"""The worker: a process that holds one object, and calls its methods when asked. It is replaced if it dies.
+
+Kernels, jobs, benchmarks and their judges all run in one. This is the parent's end; `fork_server` has the worker's.
+"""
 
 import atexit
 import contextlib
+import importlib
 import os
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import IO, Protocol
+from typing import IO, Any
+from unittest import mock
 
 from accel.core.caches import ensure_triton_cache
-from accel.runtime.interpreter import Interpretation
-from accel.runtime.messages import Problem, Request, Response, Setup, Survey, Surveyed
-from accel.runtime.payload import Payload
 from refimpl.core.errors import InvalidInput
 
+CONTROL = 3  # the descriptor on which the fork server is asked
 _LOAD_TIMEOUT = 600.0
 # Idle OpenMP threads would spin on the cores that the oracle needs meanwhile.
-_DEFAULT_ENVIRONMENT = {"OMP_WAIT_POLICY": "PASSIVE"}
+_PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE"}
 
 
-class Runner(Protocol):
-    """Runs requests, in this process or another. `send` returns at once, so that the oracle can work meanwhile."""
-
-    is_fresh: bool
-    setup: Setup
-    carried: list[str]  # the state and the settings that it was given to be as the caller is
-    caveats: list[str]  # where it is not as the caller is
-
-    def send(self, request: Request) -> None: ...
-    def receive(self, timeout: float) -> Response: ...
-    def stop(self) -> None: ...
+class WorkerDied(Exception):
+    """Its text completes "the process ..."."""
 
 
 class _ForkServer:
-    def __init__(self) -> None:
+    def __init__(self, defaults: Mapping[str, str], is_pristine: bool) -> None:
         self.owner, self.environment, self.lock = os.getpid(), _environment(), threading.Lock()
-        self.workers = 0
+        self.workers: set[int] = set()
         self.control, theirs = socket.socketpair()
-        self.log = _new_log()
-        code = f"from accel.runtime.fork_server import serve_forks; serve_forks({theirs.fileno()})"
-        with theirs:
-            self.process = subprocess.Popen(
-                python_command(code),
-                env=_DEFAULT_ENVIRONMENT | self.environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self.log,
-                stderr=self.log,
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
+        self.log, self.is_running = _new_log(), True
+        with theirs, open(os.devnull) as nothing:
+            descriptors = [nothing.fileno(), self.log.fileno(), self.log.fileno(), theirs.fileno()]
+            self.pid = (_forked if is_pristine else _spawned)(descriptors, {**defaults, **self.environment})
         atexit.register(self.close)
 
     def ask(self, message: bytes, descriptors: list[int]) -> int:
@@ -69,34 +52,73 @@ class _ForkServer:
             self.close()
             raise
 
-    def is_usable(self) -> bool:
-        return self.owner == os.getpid() and self.process.poll() is None and self.environment == _environment()
+    def is_alive(self) -> bool:
+        if self.is_running and self.owner == os.getpid():
+            with contextlib.suppress(ChildProcessError):
+                self.is_running = False
+                self.is_running = os.waitpid(self.pid, os.WNOHANG) == (0, 0)
+        return self.is_running and self.owner == os.getpid()
 
     def close(self) -> None:
-        if self.owner == os.getpid() and self.process.poll() is None:
-            self.control.close()
-            try:
-                self.process.wait(0.2 if self.workers == 0 else 10)
-            except subprocess.TimeoutExpired:
-                self.process.kill()
-                self.process.wait()
+        if self.is_alive():
+            self.is_running = False
+            self.control.close()  # at which it ends its workers, and itself
+            if not self.workers:
+                os.kill(self.pid, signal.SIGKILL)  # it may still be importing
+            os.waitpid(self.pid, 0)
             self.log.close()
 
 
-_servers: list[_ForkServer] = []
+def _spawned(descriptors: Sequence[int], environment: Mapping[str, str]) -> int:
+    """A new interpreter, whose first descriptors are these."""
+    start = f"import os, sys; os.setsid(); os.closerange({CONTROL + 1}, 1 << 16); sys.path[:] = {_path()!r}"
+    command = [sys.executable, "-c", f"{start}; from accel.runtime.fork_server import serve_forks; serve_forks()"]
+    moves = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in enumerate(descriptors)]
+    return os.posix_spawn(sys.executable, command, environment, file_actions=moves)
 
 
-def warm_up() -> _ForkServer:
-    """Start the fork server if it is not running. It imports torch while this process does something else."""
+def _forked(descriptors: Sequence[int], environment: Mapping[str, str]) -> int:
+    """As `_spawned`, but as a copy of this process, so that the two import torch only once."""
+    with mock.patch.dict(os.environ, environment):
+        importlib.import_module("torch")
+        if pid := os.fork():
+            return pid
+        try:
+            os.setsid()  # Ctrl-C is the parent's to handle
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for number, descriptor in enumerate(descriptors):
+                os.dup2(descriptor, number)
+            os.closerange(CONTROL + 1, 1 << 16)
+            _servers.clear()
+            importlib.import_module("accel.runtime.fork_server").serve_forks()
+        finally:
+            os._exit(1)
+
+
+_servers: dict[bool, _ForkServer] = {}
+
+
+def warm_up(*, is_timed: bool = False, is_pristine: bool = False) -> _ForkServer:
+    """Start the fork server if it is not running. Workers that are timed have one with torch's usual threads.
+
+    A process `is_pristine` if it has one thread, and has run nothing of torch's and nothing of a user's.
+    """
     if os.name != "posix":
         raise InvalidInput("the worker process needs Linux or macOS; pass isolate=False.")
     ensure_triton_cache()
-    if not (_servers and _servers[0].is_usable()):
-        for stale in _servers:
-            if not stale.workers:
-                stale.close()
-        _servers[:] = [_ForkServer()]
-    return _servers[0]
+    server = _servers.get(is_timed)
+    if not (server and server.is_alive() and server.environment == _environment()):
+        cool_down()
+        can_fork = is_pristine and sys.platform == "linux"  # elsewhere, system libraries do not survive that
+        server = _servers[is_timed] = _ForkServer({} if is_timed else _PASSIVE, can_fork)
+    return server
+
+
+def cool_down() -> None:
+    """End the fork servers that have no worker."""
+    for server in list(_servers.values()):
+        if not server.workers:
+            server.close()
 
 
 def _environment() -> dict[str, str]:
@@ -105,11 +127,6 @@ def _environment() -> dict[str, str]:
 
 def _path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
-
-
-def python_command(code: str) -> list[str]:
-    """A command that runs the code with this process's modules in reach."""
-    return [sys.executable, "-c", f"import sys; sys.path[:] = {_path()!r}; {code}"]
 
 
 def _new_log() -> IO[bytes]:
@@ -132,93 +149,89 @@ def _tail(log: IO[bytes]) -> str:
 
 
 class Worker:
-    def __init__(self, name: str, payload: Payload, setup: Setup, environment: Mapping[str, str]) -> None:
-        self.name, self.payload, self.setup, self.environment = name, payload, setup, dict(environment)
-        self.is_fresh = True
-        self.carried: list[str] = []
-        self.caveats: list[str] = []
-        self._connection: Connection | None = None
-        self._sent = 0.0
+    """It holds `make(*args)`, and starts at its first request. Until then it can be sent to another process.
 
-    def _start(self) -> Connection:
-        self._server, self._log = warm_up(), _new_log()
+    `path` has further folders to import from, and `environment` further variables.
+    """
+
+    def __init__(
+        self,
+        make: Callable[..., Any],
+        *args: Any,
+        path: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        is_timed: bool = False,
+    ) -> None:
+        self.make, self.args, self.path, self.is_timed = make, args, path, is_timed
+        self.environment = dict(environment or {})
+        self.connection: Connection | None = None
+
+    def start(self) -> Connection:
+        """Raises what making its object raises."""
+        self._server, self._log = warm_up(is_timed=self.is_timed), _new_log()
         ours, theirs = socket.socketpair()
         with theirs:
-            self._server.workers += 1
             self._pid = self._server.ask(b"start", [theirs.fileno(), self._log.fileno()])
-        self._connection = connection = Connection(ours.detach())
+        self._server.workers.add(self._pid)
+        self.connection = connection = Connection(ours.detach())
         try:
-            connection.send((_path(), os.getcwd(), self.environment, self.payload, self.setup))
-            failure = connection.recv() if connection.poll(_LOAD_TIMEOUT) else f"no answer in {_LOAD_TIMEOUT:g} s"
-        except (EOFError, OSError):
-            failure = self._died().text
-        if failure:
+            with contextlib.suppress(OSError):  # if it has died, `receive` says how
+                connection.send(([*_path(), *self.path], os.getcwd(), self.environment))
+                connection.send((self.make, self.args))
+            self.receive(_LOAD_TIMEOUT)
+        except BaseException:
             self.stop()
-            raise InvalidInput(
-                f"{self.name} could not be loaded in the worker process: {failure}. isolate=False avoids it."
-            )
+            raise
         return connection
 
-    def survey(self, survey: Survey) -> Surveyed:
-        """In a process of its own, which touches no device: this machine may have none."""
-        setup, self.setup = self.setup, replace(self.setup, device="cpu")
-        try:
-            (connection := self._start()).send(survey)
-            return connection.recv()  # type: ignore[no-any-return]
-        except (EOFError, OSError):
-            raise InvalidInput(f"{self.name} could not be loaded in the worker process: {self._died().text}.") from None
-        finally:
-            self.setup = setup
-            self.stop()
-
-    def send(self, request: Request) -> None:
-        connection = self._connection or self._start()
-        self.is_fresh = False
+    def send(self, method: str, *args: Any) -> None:
+        connection = self.connection or self.start()
         self._log.truncate(0)
-        with contextlib.suppress(OSError):  # if it has died, `receive` says how
-            connection.send(request)
-        self._sent = time.monotonic()
+        with contextlib.suppress(OSError):
+            connection.send((method, args))
 
-    def receive(self, timeout: float) -> Response:
-        assert self._connection
-        response: Response | Interpretation = Interpretation()
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next thing that the method passes to `tell_parent`, or its result. What it raises is raised here.
+
+        After a TimeoutError or a WorkerDied, the next request starts a new process.
+        """
+        assert self.connection
         try:
-            while isinstance(response, Interpretation):  # the worker says so when Triton's interpreter starts
-                if not self._connection.poll(max(self._sent + timeout - time.monotonic(), 0)):
-                    self.stop()
-                    return Response(
-                        problem=Problem("timeout", f"no result after {timeout:.3g} s"), interpretation=response
-                    )
-                response = self._connection.recv()
+            is_ready = self.connection.poll(timeout)
+            answer = self.connection.recv() if is_ready else None
         except (EOFError, OSError):
-            return Response(problem=self._died())
-        if response.needs_restart:
+            raise self._died() from None
+        if not is_ready:
             self.stop()
-        return response
+            raise TimeoutError(f"no answer in {timeout:g} s")
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
-    def _died(self) -> Problem:
-        said = _tail(self._log)
-        code = self._end()
+    def ask(self, method: str, *args: Any, timeout: float | None = None) -> Any:
+        self.send(method, *args)
+        return self.receive(timeout)
+
+    def _died(self) -> WorkerDied:
+        said, code = _tail(self._log), self.stop()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        how += ", as happens when memory runs out" * (code == -signal.SIGKILL)
-        return Problem("crash", f"the kernel's process {how}" + f"; its last words: {said}" * bool(said))
+        if code == -signal.SIGKILL:
+            how += ", as happens when memory runs out"
+        return WorkerDied(f"{how}; its last words: {said}" if said else how)
 
-    def _end(self) -> int:
-        connection, self._connection, self.is_fresh = self._connection, None, True
-        assert connection
-        try:
-            return (
-                self._server.ask(str(self._pid).encode(), [])
-                if self._server.process.poll() is None
-                else -signal.SIGKILL
-            )
-        finally:
-            self._server.workers -= 1
-            connection.close()
-            self._log.close()
-            del self._server, self._log  # so that it can be sent to a job
+    def interrupt(self) -> None:
+        """From another thread than the one that waits for it, which then gets WorkerDied."""
+        with contextlib.suppress(AttributeError, ProcessLookupError):  # it is not running
+            os.kill(self._pid, signal.SIGKILL)
 
-    def stop(self) -> None:
-        """End the process. The next request starts a new one."""
-        if self._connection:
-            self._end()
+    def stop(self) -> int:
+        """End the process, and return its exit code."""
+        if (connection := self.connection) is None:
+            return 0
+        server, log, pid, self.connection = self._server, self._log, self._pid, None
+        del self._server, self._log, self._pid
+        with connection, log:
+            try:
+                return server.ask(str(pid).encode(), []) if server.is_alive() else -signal.SIGKILL
+            finally:
+                server.workers.discard(pid)

@@ -1,16 +1,17 @@
 """Running the library through the validator, and counting."""
 
+import contextlib
 import importlib.util
-import multiprocessing
 import tempfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from accel.core.devices import present_devices
 from accel.core.discovery import modules_of
 from accel.reports.report import Finding
+from accel.runtime.pool import in_processes
+from accel.runtime.serialization import wrap
 from accel.scoring.entries import ENTRIES, Entry
 from accel.scoring.peers import NO_POISON, OURS, RULES, randn_recipes, rejecting
 from accel.validation.run import run_campaign
@@ -53,12 +54,21 @@ def library(only: Sequence[str] = ()) -> list[Entry]:
 
 
 def score(entries: Sequence[Entry], device: str, settings: Settings, seeds: int, jobs: int) -> Iterator[Mark]:
-    tasks = [(each.name, device, replace(settings, seed=settings.seed + i)) for i in range(seeds) for each in entries]
+    tasks = [_Task(each.name, replace(settings, seed=settings.seed + i)) for i in range(seeds) for each in entries]
     if jobs == 1:
-        yield from (mark(*task) for task in tasks)
+        yield from (mark(task.name, device, task.settings) for task in tasks)
         return
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        yield from (done.result() for done in as_completed([pool.submit(mark, *task) for task in tasks]))
+    with contextlib.closing(in_processes(list(map(wrap, tasks)), [device] * jobs)) as marks:
+        yield from (each for _, each in marks)
+
+
+@dataclass(frozen=True)
+class _Task:
+    name: str
+    settings: Settings
+
+    def run(self, device: str) -> Iterator[Mark]:
+        yield mark(self.name, device, self.settings)
 
 
 def mark(name: str, device: str, settings: Settings) -> Mark:

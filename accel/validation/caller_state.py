@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from accel.dispatch.registry import Kernel
-from accel.runtime.messages import Survey
 from accel.runtime.module_state import CODE, Path, dotted, summary
 from accel.runtime.payload import edited
 from accel.runtime.reach import Reach, reach_of
+from accel.runtime.runner import IsolatedRunner
 from accel.runtime.serialization import wrap
 from accel.runtime.torch_settings import replaced_operators
-from accel.runtime.worker import Worker
 from accel.validation.settings import Settings
 from refimpl.core.errors import InvalidInput, listing
 
@@ -22,7 +21,7 @@ _IN_PROCESS = "isolate=False judges it as this process holds it."
 _MOST_NAMED = 5
 
 
-def match_caller(kernel: Kernel, worker: Worker, settings: Settings) -> None:
+def match_caller(kernel: Kernel, worker: IsolatedRunner, settings: Settings) -> None:
     reach = reach_of(kernel.function)
     if operators := list(filter(_can_send, reach.operators)):  # `torch.ops` has only what the process has defined
         defined = wrap(operators)
@@ -37,13 +36,13 @@ def _is_within(path: Path, others: Collection[Path]) -> bool:
     return any(path[:end] in others for end in range(len(path)))
 
 
-def _carry_changes(kernel: Kernel, worker: Worker, reach: Reach) -> list[Path]:
+def _carry_changes(kernel: Kernel, worker: IsolatedRunner, reach: Reach) -> list[Path]:
     """Ask a worker on this machine what a fresh import gives, and add to its payload whatever the caller has changed.
 
     Returns the paths at which the two differed.
     """
     summaries = {path: summary(value) for path, value in reach.values.items()}
-    found = worker.survey(Survey(tuple(summaries)))
+    found = worker.survey(tuple(summaries))
     _refuse_replaced_operators(kernel, reach, replaced_operators() - found.replaced)
     different: list[Path] = []
     for path in sorted((path for path in summaries if summaries[path] != found.summaries[path]), key=len):
@@ -56,7 +55,7 @@ def _carry_changes(kernel: Kernel, worker: Worker, reach: Reach) -> list[Path]:
         fresh, state = worker.payload, wrap(changes)
         worker.payload = replace(fresh, files=state.files | fresh.files, state=state.pickled)
         try:
-            found = worker.survey(Survey(tuple(summaries)))
+            found = worker.survey(tuple(summaries))
         except InvalidInput:  # a value pickles, but does not load
             worker.payload, changes = fresh, {}
     unequal = [path for path in summaries if summaries[path] != found.summaries[path]]

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from accel.core.devices import device_type
 from accel.validation.diagnosis.causes import IDENTITIES
 from refimpl.cases.plan import SUITES
 from refimpl.core.dtypes import parse_dtype
@@ -74,6 +73,8 @@ def _entry(table: Any, number: int) -> Entry:
         dtypes = entry.dtypes and tuple(map(parse_dtype, entry.dtypes))
         device = entry.device and entry.device.strip().lower()
         if device:
+            from accel.core.devices import device_type  # it brings torch
+
             device_type(device)
         kernel = entry.kernel.strip().replace("\\", "/").removeprefix("./")
         message = entry.message and " ".join(entry.message.split())  # as a finding's is, whatever spaces were pasted

@@ -13,8 +13,9 @@ from accel.reports.report import Report
 from accel.runtime.dask import Cluster
 from accel.runtime.payload import Payload
 from accel.runtime.pool import in_processes
+from accel.runtime.runner import IsolatedRunner
 from accel.runtime.serialization import wrap
-from accel.runtime.worker import Worker, warm_up
+from accel.runtime.worker import warm_up
 from accel.validation.kernel_run import KernelRun
 from accel.validation.known import Ledger
 from accel.validation.planning import plan_runs
@@ -140,7 +141,7 @@ def _share(runs: Sequence[KernelRun], execute: Executor, counter: _Counter) -> N
 
 def _assignment(run: KernelRun, unit: Unit) -> Payload:
     worker = run.examiner.runner
-    assert isinstance(worker, Worker)
+    assert isinstance(worker, IsolatedRunner)
     return _task(run, Assignment(unit, worker, run.settings.timeout))
 
 

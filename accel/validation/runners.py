@@ -7,9 +7,9 @@ import torch
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.runtime.executor import Executor
 from accel.runtime.messages import Request, Response, Setup
+from accel.runtime.runner import IsolatedRunner, Runner
 from accel.runtime.serialization import entry_point, pack
 from accel.runtime.torch_settings import read_settings
-from accel.runtime.worker import Runner, Worker
 from accel.validation.caller_state import match_caller
 from accel.validation.settings import Settings
 
@@ -41,7 +41,7 @@ def make_runner(kernel: Kernel, device: str, settings: Settings) -> Runner:
     if not settings.isolate:
         return InProcess(Executor(entry_point(kernel), setup))
     setup = replace(setup, torch_settings=read_settings(for_this_machine=not settings.scheduler))
-    worker = Worker(kernel.name, pack(kernel), setup, settings.environment)
+    worker = IsolatedRunner(kernel.name, pack(kernel), setup, settings.environment)
     if kernel.backend not in BUILT_IN:
         match_caller(kernel, worker, settings)
     return worker

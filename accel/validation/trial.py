@@ -9,7 +9,7 @@ import numpy as np
 
 from accel.runtime.interpreter import MISCOMPUTED, TOO_SLOW, TRUNCATED, TRUNCATION, Interpretation
 from accel.runtime.messages import BOTH_POISONS, Poison, Problem, Request, Response
-from accel.runtime.worker import Runner
+from accel.runtime.runner import Runner
 from refimpl.cases.build import build, next_step
 from refimpl.cases.constraints import cost
 from refimpl.cases.probing import Probe, Untestable, Wrong

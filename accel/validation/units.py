@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from accel.runtime.interpreter import TOO_SLOW
-from accel.runtime.worker import Worker
+from accel.runtime.runner import IsolatedRunner
 from accel.validation.steering import Steering
 from accel.validation.trial import Examiner, Outcome, Pace
 from refimpl.cases.constraints import cost
@@ -84,7 +84,7 @@ class Assignment:
     """A unit, with all that another process needs to run it."""
 
     unit: Unit
-    worker: Worker  # not yet started
+    worker: IsolatedRunner  # not yet started
     timeout: float
 
     def run(self, device: str | None) -> Iterator[Record]:

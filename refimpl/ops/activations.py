@@ -57,7 +57,7 @@ def gelu_backward(grad_output: Array, input: Array, approximate: str = "none") -
 
 def _tanh_argument(x: Array) -> Array:
     x = np.clip(x, -_FAR, _FAR)
-    return TANH_SCALE * (x + TANH_CUBIC * (x * x * x))
+    return TANH_SCALE * (x + TANH_CUBIC * x * x * x)
 
 
 @reference

@@ -64,7 +64,7 @@ def test_adagrad_matches_mpmath(size):
     assert_relative(result, precisely(formula, p, g, total))
 
 
-@pytest.mark.parametrize(("op", "name"), list(zip(OPTIMIZERS, ["Adam", "AdamW", "Adagrad"])))
+@pytest.mark.parametrize(("op", "name"), list(zip(OPTIMIZERS, ["Adagrad", "Adam", "AdamW"])))
 def test_five_steps_at_the_defaults_follow_torch_optim(op, name):
     parameter = torch.tensor(P)
     optimizer = getattr(torch.optim, name)([parameter])
