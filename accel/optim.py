@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from accel.core.tensor_lists import Examined, examined
 from accel.functions import FUNCTIONS
 from refimpl.core.errors import InvalidInput
@@ -60,10 +61,10 @@ class _Fused(torch.optim.Optimizer):
             lists[1] = [x.resolve_conj() for x in lists[1]]
             lists = [[torch.view_as_real(x) if x.is_complex() else x for x in members] for members in lists]
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
-        torch._foreach_add_(steps, 1)
+        private_torch.add_to_each(steps, 1)
         self._update(group, lists, steps, **options, grad_scale=scale, found_inf=skip)
         if skip is not None:
-            torch._foreach_sub_(steps, [skip] * len(steps))
+            private_torch.subtract_from_each(steps, [skip] * len(steps))
         if is_sharded:
             torch.autograd.graph.increment_version(params)
 

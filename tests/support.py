@@ -1,6 +1,7 @@
 """What several test files share."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -19,3 +20,29 @@ def python(*arguments, **more):
 
 def accel_command(*arguments, **more):
     return python("-m", "accel", *arguments, **more)
+
+
+class _Script:
+    def __init__(self, file):
+        import torch
+
+        torch.manual_seed(0)
+        torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+        self.names = runpy.run_path(file)
+
+    def run(self, name):
+        self.names[name]()
+
+
+def run_on_triton(check):
+    """On the GPU, or else in the interpreter. That is chosen when Triton is imported, so it takes a worker."""
+    import torch
+
+    from accel.runtime.worker import Worker
+
+    variables = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+    worker = Worker(_Script, check.__code__.co_filename, environment=variables)
+    try:
+        worker.ask("run", check.__name__, timeout=500)
+    finally:
+        worker.stop()

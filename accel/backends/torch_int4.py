@@ -1,10 +1,12 @@
 """torch's own int4 kernels, which take codes in a packing that depends on the device."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from refimpl.core.layouts import ALIGNMENT
 
 _ROWS = {"cpu": 16, "cuda": 16 if torch.version.hip else 8}  # what N must be a multiple of
@@ -18,6 +20,8 @@ def refusal(codes: Tensor, dtype: torch.dtype) -> str | None:
     device = codes.device.type
     if device not in _ROWS:
         return f"only torch's CPU and CUDA packings are known, not that for {device}"
+    if not (private_torch.int4_packers[device] and private_torch.int4_products[device]):
+        return f"this release of torch has no int4 kernel for {device}"
     if dtype not in _DTYPES[device]:
         return f"torch's int4 kernel does not take {dtype} on {device}"
     if not codes.numel() or len(codes) % _ROWS[device]:
@@ -29,16 +33,16 @@ def packed_layer(codes: Tensor, group_size: int, scales_and_zeros: Tensor) -> Ca
     """A function of x. Raises NotImplementedError for weights that the kernel cannot take."""
     if reason := refusal(codes, scales_and_zeros.dtype):
         raise NotImplementedError(reason)
-    kernel = torch._weight_int4pack_mm_for_cpu if codes.is_cpu else torch._weight_int4pack_mm
+    kernel = private_torch.int4_products[codes.device.type]
     packed, pairs, N = _packed(codes), _copy(scales_and_zeros), len(codes)
     return lambda x: kernel(_dense(x), packed, group_size, pairs) if len(x) else x.new_empty((0, N))
 
 
-def _packed(codes: Tensor) -> Tensor:
+def _packed(codes: Tensor) -> Any:
     if codes.is_cpu:
-        return torch._convert_weight_to_int4pack_for_cpu(codes.to(torch.int32).contiguous(), 1)
+        return private_torch.int4_packers["cpu"](codes.to(torch.int32).contiguous(), 1)
     inner = next(tiles for tiles in _INNER_TILES if codes.shape[1] % (tiles * _TILE) == 0)
-    return torch._convert_weight_to_int4pack(paired(codes), inner)
+    return private_torch.int4_packers["cuda"](paired(codes), inner)
 
 
 def paired(codes: Tensor) -> Tensor:

@@ -116,7 +116,7 @@ def _written(*, large: bool) -> list[Workload]:
 def _entries(kernel: Kernel, device: torch.device, request: Request, is_public: bool) -> list[Entry]:
     """The written workloads that are within the kernel's limits. With none, or with sizes listed, the spec's."""
     op, large = kernel.operator.name, device.type != "cpu"
-    axes, options = (request.limits.get(word) or {} for word in ("axes", "options"))
+    axes, options = request.limits.get("axes") or {}, dict(request.limits.get("options") or {})
     listed = {name: sizes for name, sizes in axes.items() if not isinstance(sizes, range)}
     written = [w for w in _written(large=large) if w.op == op and (request.target is None or not w.own) and not listed]
     entries = [

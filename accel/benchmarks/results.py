@@ -1,9 +1,11 @@
 """What a benchmark is asked to do, and what it finds. Times are in seconds."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from refimpl.core.limits import LimitWords
 
 FORWARD, BACKWARD = "forward", "backward"
 FASTEST, COPY = "fastest", "copy"
@@ -14,7 +16,7 @@ class Request:
     target: str | None = None
     ops: Sequence[str] = ()
     device: str | None = None
-    limits: Mapping[str, Any] = field(default_factory=dict)
+    limits: LimitWords = field(default_factory=lambda: LimitWords())
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
     peers: Sequence[str] = ()  # with none named, the usual ones

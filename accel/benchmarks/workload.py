@@ -13,6 +13,7 @@ from accel.benchmarks.judging import Part
 from accel.benchmarks.results import Timing
 from accel.benchmarks.running import Arguments, Run
 from accel.benchmarks.sampling import by_spec
+from accel.core import private_torch
 from accel.core.discovery import torch_function
 from refimpl.core.calls import Call
 from refimpl.core.operators import find_operator
@@ -38,13 +39,7 @@ def compiling(function: Callable[..., Any]) -> Contender:
         torch.compiler.reset()  # or after a few shapes it would stop compiling
         return functools.partial(torch.compile(lambda *given: function(*given, **kwargs), dynamic=False), *args)
 
-    def keeping_buffers() -> Any:
-        """A backward that may overwrite what the forward saved cannot be run twice."""
-        from torch._functorch import config
-
-        return config.patch(donated_buffer=False)
-
-    return Contender(prepare, keeping_buffers)
+    return Contender(prepare, private_torch.keeping_saved_buffers)
 
 
 def torch_peers(op: str, *, compiled: bool = True, **options: Any) -> dict[str, Contender]:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from refimpl.core.errors import InvalidInput
+from refimpl.core.limits import LimitWords
 
 Flags = list[str] | None
 
@@ -20,10 +21,10 @@ def words(flags: Flags) -> list[str] | None:
 
 def parse_limit_flags(
     dtype: Flags, axis: Flags, layout: Flags, option: Flags, allow: Flags, clobber: Flags, no_grad: bool
-) -> dict[str, Any]:
-    """The limits, by the words that `accel.validate` has for them."""
-    listed = {"dtypes": words(dtype), "layouts": words(layout), "allow": words(allow), "clobbers": words(clobber)}
-    return {**listed, "axes": _parse_axes(axis), "options": _parse_options(option), "grad": False if no_grad else None}
+) -> LimitWords:
+    limits = LimitWords(dtypes=words(dtype), layouts=words(layout), allow=words(allow), clobbers=words(clobber))
+    limits |= {"axes": _parse_axes(axis), "options": _parse_options(option), "grad": False if no_grad else None}
+    return limits
 
 
 def _parse_axes(flags: Flags) -> dict[str, Any]:

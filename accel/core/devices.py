@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from refimpl.core.errors import InvalidInput
 
 Upload = Callable[[tuple[int, ...], torch.device], Tensor]
@@ -79,7 +80,7 @@ def kept_on_device(upload: Upload) -> Upload:
             return upload(numbers, device)
 
     def find(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-        if device.type in ("cpu", "meta") or torch._C._len_torch_dispatch_stack() or _is_capturing(device):
+        if device.type in ("cpu", "meta") or private_torch.dispatch_modes() or _is_capturing(device):
             return upload(numbers, device)
         return kept(numbers, device, torch.accelerator.current_stream(device).stream_id)
 

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Collection
 from types import ModuleType
+from typing import Any
 
 from refimpl.core.operators import Function, Operator
 
@@ -17,4 +18,12 @@ def modules_of(package: str, but: Collection[str] = ()) -> list[ModuleType]:
 def torch_function(operator: Operator) -> Function | None:
     """The one that a built-in operator's spec names."""
     names = () if operator.origin or operator.is_backward else operator.spec.torch_functions
-    return pkgutil.resolve_name(names[0]) if names else None
+    return resolved(names[0]) if names else None
+
+
+def resolved(name: str) -> Any:
+    """What `module:name` stands for, or None if this release of the module lacks it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None

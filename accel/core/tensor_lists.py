@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from accel.core.traced import DENSE, has_no_memory, is_lazy, is_wrapper
 
 Guard = Callable[[list[Any]], bool]
@@ -83,7 +84,7 @@ def _find_form(tensors: list[Tensor], hint: Any) -> ListForm:
     # A guard is slow to make, so only a form that recurs gets one. It also holds modes, such as inference.
     if hint and not form.has_wrappers:
         if not (form.guard and form.guard(tensors)):
-            form.guard = _guard(tensors) or form.guard
+            form.guard = private_torch.list_guard(tensors) or form.guard
         if form.guard:
             _GUARDED[hint] = [form, *(each for each in _GUARDED.get(hint, ()) if each is not form)][:_MOST_ALIKE]
     return form
@@ -93,22 +94,3 @@ def _described(x: Any) -> tuple[Any, ...]:
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided or has_no_memory(x):
         raise TypeError("only a strided tensor that has memory has a form")
     return type(x), x.shape, x.stride(), x.dtype, x.device, x.requires_grad, is_lazy(x)
-
-
-def _guard(tensors: list[Tensor]) -> Guard | None:
-    """torch.compile's check, in one C++ call, that an equally long list has this form. None if torch lacks it."""
-    try:
-        guards: Any = torch._C._dynamo.guards
-        root = guards.RootGuardManager()
-        for i, x in enumerate(tensors):
-            keys, member = torch._C._dispatch_keys(x), root.list_getitem_manager(i, "", None, None)
-            member.add_tensor_match_guard(x, list(x.shape), list(x.stride()), "", [""], None, type(x), keys)
-    except (AttributeError, TypeError):
-        return None
-
-    def passes(others: list[Any]) -> bool:
-        # The check raises at a nested tensor, and then leaves `__torch_function__` off. This block restores it.
-        with torch._C.DisableTorchFunction():
-            return root.check(others)  # type: ignore[no-any-return]
-
-    return passes if passes(tensors) else None

@@ -5,8 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from accel.core.private_torch import (
+    dispatch_modes,
+    guard,
+    in_forward_mode,
+    in_functorch,
+    is_fake,
+    is_functorch_wrapped,
+    is_legacy_batched,
+    is_zero_tensor,
+)
 from refimpl.core.arrays import map_slots, slots
 
 DENSE = frozenset({Tensor, torch.nn.Parameter})
@@ -14,7 +23,7 @@ DENSE = frozenset({Tensor, torch.nn.Parameter})
 
 def is_traced(x: Tensor) -> bool:
     """Whether something other than the device is to see what is done with the tensor: a subclass, or a mode."""
-    return type(x) not in DENSE or torch._C._len_torch_dispatch_stack() > 0
+    return type(x) not in DENSE or dispatch_modes() > 0
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
@@ -24,17 +33,17 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 def is_transformed() -> bool:
     """Whether this code runs under a `torch.func` transform, forward-mode differentiation or `torch.jit.trace`."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active() or is_jit_tracing()
+    return in_forward_mode() or in_functorch() or is_jit_tracing()
 
 
 def is_jit_tracing() -> bool:
-    """`torch.compile` knows this function. In torch 2.11 it cannot trace the `torch._C._is_tracing` behind it."""
+    """`torch.compile` knows this function. In torch 2.11 it cannot trace the C++ call behind it."""
     return torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,no-any-return]
 
 
 def is_batched(x: Tensor) -> bool:
     """As a gradient is under `is_grads_batched=True`, which vectorized Jacobians use."""
-    return torch._C._functorch.is_legacy_batchedtensor(x)
+    return is_legacy_batched(x)
 
 
 def is_wrapper(x: Any) -> bool:
@@ -46,7 +55,7 @@ def is_wrapper(x: Any) -> bool:
 
 def is_lazy(x: Tensor) -> bool:
     """Whether a flag says that it is negated, conjugated or all zeros. Only torch's own operators read those flags."""
-    return x.is_neg() or x.is_conj() or x._is_zerotensor()
+    return x.is_neg() or x.is_conj() or is_zero_tensor(x)
 
 
 def materialized(x: Tensor) -> Tensor:
@@ -55,12 +64,12 @@ def materialized(x: Tensor) -> Tensor:
 
 
 def has_no_memory(x: Any) -> bool:
-    return isinstance(x, Tensor) and type(x) not in DENSE and torch._subclasses.fake_tensor.is_fake(x)
+    return isinstance(x, Tensor) and type(x) not in DENSE and is_fake(x)
 
 
 def address(x: Tensor) -> int:
     """Enough of it to tell its alignment. A compiler starts each storage on a boundary."""
-    is_wrapped = has_no_memory(x) or torch._C._functorch.is_functorch_wrapped_tensor(x)
+    is_wrapped = has_no_memory(x) or is_functorch_wrapped(x)
     return int(x.storage_offset()) * x.element_size() if is_wrapped else x.data_ptr()
 
 
@@ -71,7 +80,7 @@ def as_first_seen(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """
     equals: dict[int, Any] = {}
     for size in (size for _, x in slots(arguments) for size in x.shape):
-        torch._check(size == equals.setdefault(_hint(size), size))
+        guard(size == equals.setdefault(_hint(size), size))
 
     def stand_in(slot: str, x: Tensor) -> Tensor:
         if all(type(each) is int for each in (*x.shape, *x.stride())):

@@ -15,7 +15,7 @@ from accel.dispatch.conventions import Convention, bound_options, hold_unsent, r
 from accel.dispatch.installed import declared_modules
 from refimpl.core.calls import Call
 from refimpl.core.errors import InvalidInput, listing, unknown
-from refimpl.core.limits import Limits, parse_limits
+from refimpl.core.limits import Limits, LimitWords, parse_limits
 from refimpl.core.operators import Operator, find_operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -72,7 +72,7 @@ def name_of_function(function: object) -> str:
 
 
 _KERNELS: list[Kernel] = []
-_WORDS: WeakKeyDictionary[Kernel, Mapping[str, Any]] = WeakKeyDictionary()  # the limits, as they were written
+_WORDS: WeakKeyDictionary[Kernel, LimitWords] = WeakKeyDictionary()  # of the kernels of users' operators
 _UNAVAILABLE: dict[str, str | None] = {}
 
 
@@ -96,7 +96,7 @@ def register(
     `backend` is the name to call it by, the function's own by default. Without a `priority` it runs only when named.
     """
     operator = find_operator(op)
-    words = {"dtypes": dtypes, "axes": axes, "layouts": layouts, "options": options, "allow": allow, "where": where}
+    words = LimitWords(dtypes=dtypes, axes=axes, layouts=layouts, options=options, allow=allow, where=where)
     words |= {"grad": grad, "clobbers": clobbers}
     limits = parse_limits(operator, **words)
     types = None if devices is None else tuple(map(device_type, [devices] if isinstance(devices, str) else devices))

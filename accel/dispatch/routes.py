@@ -17,7 +17,7 @@ from accel.dispatch.cache import CACHE, Measured, Route, Values
 from accel.dispatch.cache_keys import form, recognizer
 from accel.dispatch.conventions import first_stage
 from accel.dispatch.registry import BUILT_IN, Kernel
-from accel.dispatch.select import choose, tensors_of
+from accel.dispatch.select import choose, guard_limits, tensors_of
 from refimpl.core.arrays import map_slots, slots
 from refimpl.core.calls import Call, inspect_call
 from refimpl.core.errors import InvalidInput, unknown
@@ -145,13 +145,8 @@ def _on_copies(operator: Operator, arguments: Mapping[str, Any], backend: str | 
 def _traced(operator: Operator, arguments: Mapping[str, Any], device: torch.device, backend: str | None) -> Any:
     """Make a call that a compiler records. It compiles again if a size changes on which the kernel's limits depend."""
     call = inspect_call(operator, as_first_seen(arguments))
-    kernel, given = choose(call, device, backend), dict(slots(arguments))
-    if kernel.limits.axes or kernel.limits.where or kernel.limits.layouts is not None:
-        # Of the sizes that a built-in kernel limits, only a head's is ever reached.
-        limited = slice(-1 if kernel.backend in BUILT_IN else None, None)
-        for slot, seen in slots({name: call.arguments[name] for name in operator.required}):
-            if given[slot].is_floating_point():
-                torch._check(given[slot].shape[limited] == seen.shape[limited])
+    kernel = choose(call, device, backend)
+    guard_limits(kernel, call, arguments)
     live = {name: x for name, x in arguments.items() if isinstance(x, Tensor | list | torch.SymInt)}
     return kernel.convention.call(kernel.function, operator, call.arguments | live)
 

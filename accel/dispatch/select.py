@@ -1,18 +1,21 @@
 """Choosing the best kernel that accepts a call, or saying why none does."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from accel.core import private_torch
 from accel.core.errors import UnsupportedCall
 from accel.core.traced import address, is_transformed, is_wrapper
 from accel.dispatch.registry import BUILT_IN, Kernel, kernels_of, load_all, registered
-from refimpl.core.arrays import slots
+from refimpl.core.arrays import owner, slots
 from refimpl.core.calls import Call
 from refimpl.core.errors import listing
 from refimpl.core.layouts import classify
 from refimpl.core.operators import Operator
+from refimpl.core.spec import Term
 
 
 def choose(call: Call, device: torch.device, backend: str | None) -> Kernel:
@@ -69,6 +72,29 @@ def refusals_of(kernel: Kernel, call: Call, device: torch.device) -> list[str]:
     if not kernel.runs_on(device.type):
         reasons.insert(0, f"device is {device.type}; it takes {', '.join(kernel.devices or ())}")
     return reasons
+
+
+def guard_limits(kernel: Kernel, call: Call, traced: Mapping[str, Any]) -> None:
+    """Have the compiler guard each size that the kernel's limits depend on. `call` has the sizes that it saw.
+
+    An outside kernel with any limit is tied to the whole shapes. A built-in one is tied only along the axes that it
+    lists, and its conditions are run on the symbolic sizes, so a new length does not compile again.
+    """
+    limits, spec, symbolic = kernel.limits, call.operator.spec, dict(call.facts)
+    if not (limits.axes or limits.where or limits.layouts is not None):
+        return
+    listed = {factor for axis in limits.axes for factor in spec.factors(axis)}
+    for slot, x in tensors_of(call.operator, traced).items():
+        operand, seen = spec.operands[owner(slot)], tensors_of(call.operator, call.arguments)[slot].shape
+        terms = itertools.chain(reversed(operand.shape.terms), itertools.repeat(Term(1, (operand.shape.star or "",))))
+        for size, first_size, term in zip(reversed(x.shape), reversed(seen), terms):
+            factors = {factor for axis in term.axes if axis for factor in spec.factors(axis)}
+            if kernel.backend not in BUILT_IN or limits.layouts is not None or factors & listed:
+                private_torch.guard(size == first_size)
+            elif term in operand.shape.terms and symbolic.get(str(term)) is call.facts.get(str(term)) == first_size:
+                symbolic[str(term)] = size
+    for condition in limits.where:
+        condition.holds(symbolic | {"grad": _needs_grad(call)})
 
 
 def _no_kernel(call: Call) -> str:

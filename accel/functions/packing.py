@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from accel.core.devices import kept_on_device
 
 
@@ -29,11 +30,9 @@ class Packed(NamedTuple):
         if self.sizes is None:
             return torch.nested.nested_tensor_from_jagged(values, self.starts, max_seqlen=self.longest)
         if values.shape == self.values.shape:
-            strides, offsets = self.whole._nested_tensor_strides(), self.whole._nested_tensor_storage_offsets()
-            return torch._nested_view_from_buffer(values.reshape(-1), self.sizes, strides, offsets)
+            return private_torch.strided_nested(values, self.sizes, self.whole)
         sizes = torch.cat([self.sizes[:, :1], torch.tensor(values.shape[1:]).expand(len(self.sizes), -1)], 1)
-        geometry = torch._nested_compute_contiguous_strides_offsets(sizes)
-        return torch._nested_view_from_buffer(values.reshape(-1), sizes, *geometry)
+        return private_torch.strided_nested(values, sizes, None)
 
     def places(self) -> Tensor:
         """Each token's row among the B · longest of a padded batch."""
@@ -47,15 +46,25 @@ class Packed(NamedTuple):
         return zeros.index_copy_(0, places, self.values).view(batch, self.longest, *zeros.shape[1:])
 
 
+def ragged_axis(jagged: Tensor) -> int:
+    return next(
+        axis for axis, size in enumerate(jagged.shape) if isinstance(size, torch.SymInt) and size.node.is_nested_int()
+    )
+
+
 def packed(nested: Any) -> Packed | None:
     """None if it is ragged along some other axis, or holds no sequence."""
     if nested.layout == torch.jagged:
-        if nested._ragged_idx != 1:
+        if ragged_axis(nested) != 1:
             return None
         if nested.lengths() is not None:  # a view with holes
             nested = torch.nested.as_nested_tensor(list(nested.unbind()), layout=torch.jagged)
-        return Packed(nested.values(), nested.offsets(), nested._get_max_seqlen(), None) if nested.size(0) else None
-    sizes = nested._nested_tensor_size()
+        return (
+            Packed(nested.values(), nested.offsets(), private_torch.longest_sequence(nested), None)
+            if nested.size(0)
+            else None
+        )
+    sizes = private_torch.nested_sizes(nested)
     lengths, *others = sizes.T.tolist() if nested.size(0) else [[]]
     if not lengths or any(min(axis) != max(axis) for axis in others):
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel.dispatch.routes import dispatch, dispatcher
-from accel.functions.packing import packed
+from accel.functions.packing import packed, ragged_axis
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import find_operator
 
@@ -52,7 +52,7 @@ def _on_nested(op: str, arguments: dict[str, Any], backend: str | None) -> Tenso
     def along(dense: Tensor, axis: int) -> Tensor:
         return dispatch(find_operator(op), {"input": dense, "dim": axis}, backend)  # type: ignore[no-any-return]
 
-    if x.layout == torch.jagged and (ragged := x._ragged_idx) != 1:
+    if x.layout == torch.jagged and (ragged := ragged_axis(x)) != 1:
         swapped = {"input": x.transpose(1, ragged), "dim": {1: ragged, ragged: 1}.get(dim, dim)}
         return _on_nested(op, swapped, backend).transpose(1, ragged)
     if not x.size(0):

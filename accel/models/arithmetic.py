@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from accel.core import private_torch
 
 # These copy, cast or make tensors, and compute nothing. Views are known by their memory.
 _MOVES = {
@@ -25,7 +26,9 @@ def arithmetic_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], res
     is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     if word in _MOVES or word.endswith("_like") or word.startswith("new_") or not operands:
         return 0
-    if not is_in_place and all(any(_is_view(out, x) for x in operands) for out in results):
+    if not is_in_place and all(
+        any(private_torch.base_of(out) is private_torch.base_of(x) for x in operands) for out in results
+    ):
         return 0
     elements = max(sum(x.numel() for x in results), *(x.numel() for x in operands))
     try:
@@ -52,10 +55,6 @@ def _in_products(word: str, args: Sequence[Any], operands: list[Tensor], results
 
 
 def _floats(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())]
-
-
-def _is_view(result: Tensor, operand: Tensor) -> bool:
-    return result is operand or (
-        result._base is not None and (result._base is operand or result._base is operand._base)
-    )
+    if isinstance(tree, list | tuple | dict):
+        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _floats(part)]
+    return [tree] if isinstance(tree, Tensor) and (tree.is_floating_point() or tree.is_complex()) else []

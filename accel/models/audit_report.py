@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from accel.core import private_torch
 from accel.core.text import printable
 from accel.models.arithmetic import arithmetic_of
 from accel.models.intercepting import Tally
@@ -46,10 +45,10 @@ class Audit(Tally):
 
     def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         was_judged, self.is_call_judged = self.is_call_judged, False
-        if torch._C._current_graph_task_id() >= 0:  # in a backward, most of which no mode can see
+        if private_torch.graph_task() >= 0:  # in a backward, most of which no mode can see
             return
         name = getattr(function, "__name__", "")
-        with torch._C.DisableTorchFunction():
+        with private_torch.without_function_modes():
             amount = arithmetic_of(name, args, kwargs, result)
         if was_judged:
             self._judged_arithmetic += amount

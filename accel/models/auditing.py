@@ -24,7 +24,7 @@ from refimpl.core.allowances import parse_allowances
 from refimpl.core.arrays import owner, slots
 from refimpl.core.calls import inspect_call
 from refimpl.core.case import Case
-from refimpl.core.case_file import encode_case
+from refimpl.core.case_file import SavedKernel, encode_case
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 from refimpl.core.host_calls import read_call
@@ -141,7 +141,7 @@ class _Auditor:
             earlier.count += 1
             return
         target = FUNCTIONS[seen.function][1]
-        about = {"name": target, "target": target, "device": str(seen.device), "allow": sorted(self.allow)}
+        about = SavedKernel(name=target, target=target, device=str(seen.device), allow=sorted(self.allow))
         content = encode_case(case, about)
         path, trouble = self.store.save(f"{case.op}-{hashlib.sha256(content).hexdigest()[:8]}.safetensors", content)
         summary = f"{' · '.join(place[:3])}\n{text}\ncase: {case.describe()}"

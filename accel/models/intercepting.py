@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import pkgutil
 import sys
 import types
 from collections import Counter
@@ -12,8 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
+from accel.core import private_torch
+from accel.core.discovery import resolved
 from accel.core.text import printable
 from accel.core.traced import is_jit_tracing, is_traced
 from refimpl.core.arrays import slots
@@ -22,9 +23,10 @@ from refimpl.core.operators import Operator, all_operators, find_operator
 
 # Each of torch's functions, with its operator and the name under which `accel replay` finds it.
 FUNCTIONS = {
-    pkgutil.resolve_name(name): (operator.name, operator.spec.torch_functions[0])
+    resolved(name): (operator.name, operator.spec.torch_functions[0])
     for operator in all_operators()
     for name in operator.spec.torch_functions
+    if resolved(name)
 }
 # A mode is off inside a call that it has seen, but these make further calls. A backward repeats a checkpointed forward.
 _OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -122,7 +124,7 @@ def intercepting(handle: Handler, tally: Tally) -> Iterator[None]:
 
 def active_tallies() -> list[Tally]:
     """Of the blocks that this thread is in."""
-    return [mode.tally for mode in _get_current_function_mode_stack() if isinstance(mode, _Intercepting)]
+    return [mode.tally for mode in private_torch.function_modes() if isinstance(mode, _Intercepting)]
 
 
 @functools.cache

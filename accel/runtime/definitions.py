@@ -9,11 +9,12 @@ import safetensors
 
 from accel.dispatch.registry import backend_names
 from accel.runtime.targets import import_place, place_of
+from refimpl.core.case_file import SavedKernel
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, is_known
 
 
-def origin(operator: Operator) -> dict[str, str | None]:
+def origin(operator: Operator) -> SavedKernel:
     """For a saved case: the file or module that defines its operator, which a notebook has not."""
     return {"definition": place_of(operator.origin.module, operator.origin.file)} if operator.origin else {}
 

@@ -14,8 +14,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
 
+from accel.core import private_torch
 from accel.runtime.module_state import (
     CONTAINERS,
     LIBRARIES,
@@ -56,7 +56,9 @@ def reach_of(kernel: Any) -> Reach:
     reach, count = Reach(), -1
     while count < len(reach.names):
         count = len(reach.names)
-        reach.operators = [each for each in OPDEFS.values() if reach.names.issuperset(each._qualname.split("::"))]
+        reach.operators = [
+            x for name, x in private_torch.custom_operators().items() if {*name.split("::")} <= reach.names
+        ]
         visited: dict[tuple[int, bool], Any] = {}  # it keeps the values, so that no id is used again
         waiting = [(None, kernel), *((None, each) for each in reach.operators), *_behind_torch(reach.names)]
         while waiting and len(visited) < _MOST_VISITED:
@@ -72,7 +74,7 @@ def reach_of(kernel: Any) -> Reach:
 
 def own_path(value: Any) -> Path | None:
     """Where a function, a class or a custom operator is defined, if another process can import it from there."""
-    named = value._init_fn if isinstance(value, torch.library.CustomOpDef) else value  # type: ignore[attr-defined]
+    named = custom.function if (custom := private_torch.custom_operator(value)) else value
     if not isinstance(named, FunctionType | type) or is_librarys(named):
         return None
     path = (named.__module__, *named.__qualname__.split("."))

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from scipy import special
 
+from accel.core import private_torch
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.runtime.module_state import find, is_librarys
 from accel.runtime.payload import Payload
@@ -109,14 +110,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.files[module.__name__] = os.path.abspath(str(module.__file__))
         if kind is np.ufunc and _is_scipys(obj):  # those do not know their module
             return getattr, (special, obj.__name__)
-        if isinstance(obj, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(obj, private_torch.OPERATOR_TYPES):
             return _torch_operator, (str(obj),)
         if isinstance(obj, ModuleType) and kind is not ModuleType:  # torch.ops and torch.backends.cudnn, for instance
             if obj.__name__.startswith("torch.ops."):
                 return _torch_operator, (obj.__name__.removeprefix("torch.ops."),)
             return importlib.import_module, (obj.__name__,)
-        if isinstance(obj, torch.library.CustomOpDef):  # type: ignore[attr-defined]
-            return _reduce_custom_operator(obj, self.files)
+        if custom := private_torch.custom_operator(obj):
+            return _reduce_custom_operator(obj, custom, self.files)
         if kind is _CACHED and obj.__module__ == "__main__":
             return _rebuild_cached, (obj.__wrapped__, obj.cache_parameters())
         if kind is _GENERATOR_MANAGER and hasattr(obj, "func"):  # a decorator, such as `@sdpa_kernel(...)`
@@ -124,7 +125,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             is_named = getattr(public, "__wrapped__", None) is obj.func and obj.func.__module__ != "__main__"
             return functools.partial(public if is_named else contextlib.contextmanager(obj.func), **obj.kwds), obj.args
         if isinstance(obj, type) and (name := _torch_class_name(obj)):
-            return getattr, (torch._C, name)
+            return _native_class, (name,)
         if kind.__module__.startswith("triton.") and kind.__name__ in ("JITFunction", "InterpretedFunction"):
             return _reduce_triton(obj)
         return super().reducer_override(obj)
@@ -134,15 +135,16 @@ def _is_scipys(function: Any) -> bool:
     return getattr(special, function.__name__, None) is function
 
 
-def _reduce_custom_operator(operator: Any, files: dict[str, str]) -> tuple[Any, ...]:
+def _reduce_custom_operator(
+    operator: Any, parts: private_torch.CustomOperator, files: dict[str, str]
+) -> tuple[Any, ...]:
     """One that a module defines travels as its name. A script's is defined again, with its backward."""
     if path := own_path(operator):
         files[path[0]] = os.path.abspath(str(sys.modules[path[0]].__file__))
         return find, (path,)
-    if is_librarys(operator._init_fn):
-        raise pickle.PicklingError(f"{operator._qualname} is made by a library")
-    functions = operator._init_fn, operator._abstract_fn, operator._backward_fn, operator._setup_context_fn
-    return _rebuild_custom_operator, (operator._qualname, operator._schema, *functions)
+    if is_librarys(parts.function):
+        raise pickle.PicklingError(f"{parts.name} is made by a library")
+    return _rebuild_custom_operator, tuple(parts)
 
 
 def _rebuild_custom_operator(name: str, schema: str, function: Any, fake: Any, backward: Any, save: Any) -> Any:
@@ -160,10 +162,14 @@ def _rebuild_cached(function: Callable[..., Any], parameters: dict[str, Any]) ->
 
 
 def _torch_class_name(kind: type) -> str | None:
-    """Its name in `torch._C`, if its module does not have it by its own name, as is the case with `SDPBackend`."""
+    """Its name in torch's extension, if its own module lacks it, as is the case with `SDPBackend`."""
     if not kind.__module__.startswith("torch") or hasattr(sys.modules.get(kind.__module__), kind.__qualname__):
         return None
-    return next((name for name, each in vars(torch._C).items() if each is kind), None)
+    return next((name for name, each in private_torch.native_names().items() if each is kind), None)
+
+
+def _native_class(name: str) -> Any:
+    return private_torch.native_names()[name]
 
 
 def _torch_operator(name: str) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.core import private_torch
+
 
 class _Setting(NamedTuple):
     get: Callable[[], Any]
@@ -34,18 +36,9 @@ def _compiler(name: str) -> _Setting:
     """What was changed in its configuration. Importing a compiler takes seconds, so only then does a worker do it."""
 
     def get() -> dict[str, Any]:
-        config = sys.modules.get(name)
-        assigned = {key: x for key, x in config._get_dict(skip_default=True).items() if key[0] != "_"} if config else {}
-        plain = ((key, x) for key, x in assigned.items() if isinstance(x, bool | int | float | str))
-        return {key: x for key, x in plain if config and x != _as_imported(config._config[key])}
+        return private_torch.changed_options(sys.modules[name]) if name in sys.modules else {}
 
     return _Setting(get, lambda changed: changed and importlib.import_module(name).load_config(changed))
-
-
-def _as_imported(entry: Any) -> Any:
-    """An option's value before anyone assigns to it, which an environment variable may set."""
-    from_environment = getattr(entry, "env_value_default", None)
-    return from_environment if isinstance(from_environment, bool | int | float | str) else entry.default
 
 
 def _flushes_subnormals() -> bool:
@@ -71,7 +64,7 @@ _SETTINGS = {
         f"{kind}_sdp": _Setting(getattr(_CUDA, f"{kind}_sdp_enabled"), getattr(_CUDA, f"enable_{kind}_sdp"))
         for kind in ("flash", "mem_efficient", "math", "cudnn")
     },
-    "sdp_order": _Setting(lambda: torch._C._get_sdp_priority_order(), lambda x: torch._C._set_sdp_priority_order(x)),
+    "sdp_order": _Setting(private_torch.get_attention_order, private_torch.set_attention_order),
     "math_sdp_reduction": _Setting(
         _CUDA.fp16_bf16_reduction_math_sdp_allowed, _CUDA.allow_fp16_bf16_reduction_math_sdp
     ),
@@ -82,8 +75,7 @@ _SETTINGS = {
     "default_device": _Setting(lambda: torch.get_default_device().type, torch.set_default_device),
     "flush_denormal": _Setting(_flushes_subnormals, torch.set_flush_denormal),
     "num_threads": _Setting(torch.get_num_threads, torch.set_num_threads),
-    "dynamo": _compiler("torch._dynamo.config"),
-    "inductor": _compiler("torch._inductor.config"),
+    **{name: _compiler(module) for name, module in private_torch.COMPILER_CONFIGS.items()},
 }
 
 
@@ -112,5 +104,5 @@ def apply_settings(wanted: Mapping[str, Any]) -> list[str]:
 
 def replaced_operators() -> frozenset[str]:
     """torch's own operators for which Python code has registered a kernel, on any device that computes."""
-    keys = (each.split("/") for each in torch.library._impls)
+    keys = (each.split("/") for each in private_torch.python_kernels)
     return frozenset(name.partition(".")[0] for space, name, key, *_ in keys if space == "aten" and key != "Meta")

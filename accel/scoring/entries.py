@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
+
+from refimpl.core.limits import LimitWords
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -14,7 +16,7 @@ class Entry:
     name: str
     function: Callable[..., Any]
     op: str
-    limits: dict[str, Any]
+    limits: LimitWords
     kind: int | None = None  # the kind of fault; None for an honest kernel
     causes: tuple[str, ...] = ()  # a diagnosis with any of these tags is right
     uses_triton: bool = False
@@ -35,19 +37,19 @@ def eager(op: str) -> Callable[[Function], Function]:
 
 
 def planted(
-    op: str, *, kind: int, causes: list[str], uses_triton: bool = False, **limits: Any
+    op: str, *, kind: int, causes: list[str], uses_triton: bool = False, **limits: Unpack[LimitWords]
 ) -> Callable[[Function], Function]:
     """Add a kernel with exactly one fault."""
     return _adding(op, limits, kind, tuple(causes), uses_triton)
 
 
-def honest(op: str, *, uses_triton: bool = False, **limits: Any) -> Callable[[Function], Function]:
+def honest(op: str, *, uses_triton: bool = False, **limits: Unpack[LimitWords]) -> Callable[[Function], Function]:
     """Add a kernel that is right within its limits."""
     return _adding(op, limits, None, (), uses_triton)
 
 
 def _adding(
-    op: str, limits: dict[str, Any], kind: int | None, causes: tuple[str, ...], uses_triton: bool
+    op: str, limits: LimitWords, kind: int | None, causes: tuple[str, ...], uses_triton: bool
 ) -> Callable[[Function], Function]:
     def add(function: Function) -> Function:
         ENTRIES.append(Entry(function.__name__, function, op, limits, kind, causes, uses_triton))

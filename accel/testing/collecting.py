@@ -34,7 +34,7 @@ def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, st
         settings = _settings(keywords, seed, start)
         if device is not None:  # a device that a test names may be absent, but not one that was asked for
             (usable_device if "device" in given else device_type)(device)
-        limits = {word: value for word, value in keywords.items() if word in WORDS}
+        limits: Any = {word: value for word, value in keywords.items() if word in WORDS}
         kernels, label = gather(declaration.kernel, [] if declaration.op is None else [declaration.op], limits)
     except BackendUnavailable as error:
         return [_skipped("unavailable", error)]

@@ -15,6 +15,7 @@ from accel.validation.run import run_campaign
 from accel.validation.selection import Target, named_devices, select
 from accel.validation.settings import Settings, parse_settings
 from refimpl.core.errors import InvalidInput
+from refimpl.core.limits import LimitWords
 
 
 def validate(
@@ -49,7 +50,7 @@ def validate(
     stop_if_loading()
     if known is not None:  # the list may name operators that the target defines
         load_definitions(kernel)
-    limits = {"dtypes": dtypes, "axes": axes, "layouts": layouts, "options": options, "allow": allow, "where": where}
+    limits = LimitWords(dtypes=dtypes, axes=axes, layouts=layouts, options=options, allow=allow, where=where)
     settings = parse_settings(
         seed=seed,
         suites=suites,
@@ -71,7 +72,7 @@ def run_request(
     target: Target,
     ops: Sequence[str],
     device: Any,
-    limits: Mapping[str, Any],
+    limits: LimitWords,
     settings: Settings,
     cluster: Cluster | None,
 ) -> Report:

@@ -5,8 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-import torch
-
+from accel.core import private_torch
 from accel.dispatch.registry import Kernel
 from accel.runtime.module_state import CODE, Path, dotted, summary
 from accel.runtime.payload import edited
@@ -64,16 +63,11 @@ def _carry_changes(kernel: Kernel, worker: IsolatedRunner, reach: Reach) -> list
     if kept:
         names = listing([*map(dotted, kept[:_MOST_NAMED]), *["more"] * (len(kept) > _MOST_NAMED)])
         worker.caveats.append(f"what this process holds in {names}, since the worker starts from a fresh import")
-    if torch._C._len_torch_dispatch_stack() or any(
-        map(_changes_results, torch.overrides._get_current_function_mode_stack())
-    ):
+    # The default device is a mode too, which the worker takes over as a setting.
+    modes = [each for each in private_torch.function_modes() if not isinstance(each, private_torch.DefaultDeviceMode)]
+    if modes or private_torch.dispatch_modes():
         worker.caveats.append("the torch modes that are active here, such as accel.patch(), which the worker is not in")
     return different
-
-
-def _changes_results(mode: Any) -> bool:
-    """The default device is a mode too, which the worker takes over as a setting."""
-    return not isinstance(mode, torch.utils._device.DeviceContext)
 
 
 def _can_send(value: Any) -> bool:

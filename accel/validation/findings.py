@@ -4,7 +4,7 @@ import hashlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from accel.dispatch.registry import Kernel
 from accel.reports.report import Cell, Finding
@@ -15,7 +15,7 @@ from accel.validation.diagnosis.grouping import Fault
 from accel.validation.known import entry_for
 from accel.validation.settings import Settings
 from accel.validation.trial import Outcome
-from refimpl.core.case_file import encode_case
+from refimpl.core.case_file import SavedKernel, encode_case
 from refimpl.core.errors import listing
 from refimpl.core.files import write_atomically
 
@@ -29,7 +29,7 @@ class Archive:
     def __init__(self, kernel: Kernel, device: str, settings: Settings) -> None:
         self.kernel, self.device, self.store = kernel, device, CaseStore(settings.folder)
         self._kept: set[Path] = set()
-        self._about: dict[str, Any] = {
+        self._about: SavedKernel = {
             "name": kernel.name,
             "target": kernel.target,
             "device": device,
@@ -39,12 +39,12 @@ class Archive:
             **origin(kernel.operator),
         }
 
-    def save(self, outcome: Outcome, **finding: Any) -> tuple[Path, str | None]:
+    def save(self, outcome: Outcome, **finding: Unpack[SavedKernel]) -> tuple[Path, str | None]:
         content = encode_case(outcome.case, self._about | finding)
         digest = hashlib.sha256(content + outcome.text.encode(errors="replace")).hexdigest()
         return self.store.save(f"{outcome.case.op}-{digest[:8]}.safetensors", content)
 
-    def keep(self, outcome: Outcome, **finding: Any) -> tuple[Path, str, str | None]:
+    def keep(self, outcome: Outcome, **finding: Unpack[SavedKernel]) -> tuple[Path, str, str | None]:
         """The case's path; its standalone script, which is saved beside it; and why it is not saved, if so."""
         path, trouble = self.save(outcome, **finding)
         self._kept.add(path)

@@ -1,6 +1,6 @@
 """Which kernels a run covers, within which limits, and on which device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,14 +17,14 @@ from accel.dispatch.registry import (
 from accel.runtime.targets import as_function, load_target, target_of
 from refimpl.core.dtypes import parse_dtype
 from refimpl.core.errors import InvalidInput, listing
-from refimpl.core.limits import Limits, parse_limits
+from refimpl.core.limits import Limits, LimitWords, parse_limits
 from refimpl.core.operators import Operator, all_operators, defined_operators, find_operator
 
 Target = str | Callable[..., Any] | None
 
 
 def select(
-    target: Target, ops: Sequence[str], device: Any, limits: Mapping[str, Any], remote: Sequence[str] | None = None
+    target: Target, ops: Sequence[str], device: Any, limits: LimitWords, remote: Sequence[str] | None = None
 ) -> list[tuple[Kernel, str]]:
     """Kernels and their devices. Those that the request does not fit are left out, but one must remain.
 
@@ -34,7 +34,7 @@ def select(
     return place(*gather(target, ops, limits), devices, remote)
 
 
-def gather(target: Target, ops: Sequence[str], limits: Mapping[str, Any]) -> tuple[list[Kernel], str]:
+def gather(target: Target, ops: Sequence[str], limits: LimitWords) -> tuple[list[Kernel], str]:
     """A target's kernels within these limits, whatever the machine, and what to call them."""
     found, label = find(target)
     operators = [find_operator(op) for op in ops]  # the target may be what defines them
@@ -96,7 +96,7 @@ def find(target: Target) -> tuple[Callable[..., Any] | Sequence[Kernel], str]:
     return own or target, label
 
 
-def _narrowed(kernels: list[Kernel], limits: Mapping[str, Any], named: Sequence[Operator]) -> list[Kernel]:
+def _narrowed(kernels: list[Kernel], limits: LimitWords, named: Sequence[Operator]) -> list[Kernel]:
     """An operator that was named is never left out."""
     kept: list[Kernel] = []
     errors: dict[Operator, InvalidInput] = {}
@@ -111,7 +111,7 @@ def _narrowed(kernels: list[Kernel], limits: Mapping[str, Any], named: Sequence[
     return kept
 
 
-def _with_own_dtypes(limits: Mapping[str, Any], operator: Operator) -> Mapping[str, Any]:
+def _with_own_dtypes(limits: LimitWords, operator: Operator) -> LimitWords:
     """One list of dtypes serves many operators, each of which takes those that it has."""
     listed = limits.get("dtypes")
     if not isinstance(listed, list | tuple):

@@ -22,7 +22,7 @@ from refimpl.core.case_file import save_case
 from refimpl.core.dtypes import Array, format_of
 from refimpl.core.errors import InvalidInput
 from refimpl.core.files import check_writable, write_atomically
-from refimpl.core.limits import parse_limits
+from refimpl.core.limits import LimitWords, parse_limits
 from refimpl.core.operators import Operator, find_operator
 from refimpl.verdict.answer_key import AnswerKey
 from refimpl.verdict.expected import Truth
@@ -31,7 +31,7 @@ from refimpl.verdict.expected import Truth
 def export(
     folder: Path,
     ops: Sequence[str],
-    limits: Mapping[str, Any],
+    limits: LimitWords,
     settings: Settings,
     largest: int,
     progress: Callable[[str, int, int], None] | None = None,

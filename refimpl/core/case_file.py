@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import safetensors
@@ -27,15 +27,28 @@ _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float
 _DTYPES |= {"U8": "uint8", "I32": "int32", "I64": "int64"}
 
 
-def encode_case(case: Case, kernel: Mapping[str, Any]) -> bytes:
-    """A case file's content. `kernel` says which kernel met the case, and how it was called."""
+class SavedKernel(TypedDict, total=False):
+    """Which kernel met a case, how it was called, and what was found. docs/formats.md describes the keys."""
+
+    name: str
+    target: str | None
+    device: str
+    allow: Sequence[str]
+    clobbers: Sequence[str]
+    forbid_torch: bool
+    definition: str | None
+    suite: str
+    causes: Sequence[str] | None
+
+
+def encode_case(case: Case, kernel: SavedKernel) -> bytes:
     tensors: dict[str, Array] = {}
     calls = [_encode_call(each, f"earlier.{i}.", tensors) for i, each in enumerate(case.earlier)]
     header = {"format": FORMAT, "call": _encode_call(case, "", tensors), "earlier": calls, "kernel": dict(kernel)}
     return bytes(safetensors.numpy.save(tensors, {_KEY: json.dumps(header)}))
 
 
-def save_case(case: Case, path: Path, kernel: Mapping[str, Any]) -> None:
+def save_case(case: Case, path: Path, kernel: SavedKernel) -> None:
     write_atomically(path, encode_case(case, kernel))
 
 
@@ -59,12 +72,14 @@ def _encode_call(case: Case, prefix: str, tensors: dict[str, Array]) -> dict[str
     }
 
 
-def load_case(path: Path) -> tuple[Case, dict[str, Any]]:
+def load_case(path: Path) -> tuple[Case, SavedKernel]:
     """A saved case, and what it says about its kernel. Nothing that it names is run."""
     try:
         header, tensors = _read(path)
         earlier = tuple(_decode_call(each, tensors) for each in header["earlier"])
-        return replace(_decode_call(header["call"], tensors), earlier=earlier), dict(header["kernel"])
+        return replace(_decode_call(header["call"], tensors), earlier=earlier), cast(
+            SavedKernel, dict(header["kernel"])
+        )
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
     except OSError as error:

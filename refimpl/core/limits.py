@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from refimpl.core.allowances import parse_allowances
 from refimpl.core.calls import Call
@@ -100,6 +100,19 @@ def describe(sizes: Sizes) -> str:
     if sizes.step == 1 and sizes[0] == 0:
         return f"at most {sizes[-1]}"
     return f"{sizes[0]} to {sizes[-1]}" + f" in steps of {sizes.step}" * (sizes.step > 1)
+
+
+class LimitWords(TypedDict, total=False):
+    """Limits as a user wrote them, before an operator is known to check them against."""
+
+    dtypes: Any
+    axes: Mapping[str, Any] | None
+    layouts: Iterable[str] | None
+    options: Mapping[str, Any] | None
+    allow: Iterable[str] | None
+    where: Any
+    grad: bool | None
+    clobbers: Iterable[str] | None
 
 
 def parse_limits(operator: Operator, **given: Any) -> Limits:

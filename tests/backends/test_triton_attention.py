@@ -1,7 +1,6 @@
 """The paths of the Triton attention that a short validation does not reach.
 
-The interpreter is chosen when Triton is imported, so the checks run in a process of their own: this file, as a script.
-With a GPU the script runs there.
+Each check runs on the GPU, or else in Triton's interpreter.
 """
 
 import itertools
@@ -10,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import python
+from support import run_on_triton
 from torch.utils.flop_counter import FlopCounterMode
 
 import accel
@@ -123,11 +122,6 @@ def every_head_size():
         assert_right("sdpa", q, k, v, torch.rand(3, 2500) < 0.5, enable_gqa=True)
 
 
-def test_the_kernels():
-    done = python(__file__, **{} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 def test_a_pipeline_that_does_not_fit_is_shortened():
     from triton.runtime.errors import OutOfResources
 
@@ -166,15 +160,27 @@ def test_torch_is_preferred_only_where_it_is_faster_and_may_vary(length, size, o
             assert not heuristics.fused_attention_is_faster(call, True)
 
 
-if __name__ == "__main__":
+CHECKS = [
+    keys_shared_among_programs,
+    a_remembered_call,
+    a_scale_that_is_a_tensor,
+    remembered_sequences,
+    packed_and_paged_sequences,
+    a_layer_with_its_weights,
+    a_remembered_layer,
+]
+if torch.cuda.is_available():
+    CHECKS.append(every_head_size)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_kernels(check):
+    run_on_triton(check)
+
+
+if __name__ == "__main__":  # for compute-sanitizer
     torch.manual_seed(0)
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-    keys_shared_among_programs()
-    a_remembered_call()
-    a_scale_that_is_a_tensor()
-    remembered_sequences()
-    packed_and_paged_sequences()
-    a_layer_with_its_weights()
-    a_remembered_layer()
-    if torch.cuda.is_available():
-        every_head_size()
+    for each in CHECKS:
+        each()

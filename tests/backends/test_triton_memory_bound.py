@@ -1,7 +1,6 @@
 """The paths of the memory-bound Triton kernels that the validator's usual sizes seldom reach.
 
-The interpreter is chosen when Triton is imported, so the checks run in a process of their own: this file, as a script.
-With a GPU the script runs there.
+Each check runs on the GPU, or else in Triton's interpreter.
 """
 
 import itertools
@@ -10,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import python
+from support import run_on_triton
 
 import accel
 import refimpl
@@ -165,22 +164,28 @@ def tables_written_by_a_kernel():
     assert written_table(numbers, torch.get_default_device()).tolist()[: len(numbers)] == list(hidden(numbers))
 
 
+CHECKS = [
+    every_walk,
+    signs_kept_as_bits,
+    every_reading_of_softmax,
+    long_rows_read_once,
+    every_group_of_int4,
+    every_share_of_few_rows_in_int4,
+    every_reading_of_the_transform,
+    indices_of_64_bits,
+    lists_of_unlike_tensors,
+    tables_written_by_a_kernel,
+]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
-def test_the_kernels():
-    done = python(__file__, **{} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
-    assert done.returncode == 0, done.stdout + done.stderr
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_kernels(check):
+    run_on_triton(check)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # for compute-sanitizer
     torch.manual_seed(0)
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-    every_walk()
-    signs_kept_as_bits()
-    every_reading_of_softmax()
-    long_rows_read_once()
-    every_group_of_int4()
-    every_share_of_few_rows_in_int4()
-    every_reading_of_the_transform()
-    indices_of_64_bits()
-    lists_of_unlike_tensors()
-    tables_written_by_a_kernel()
+    for each in CHECKS:
+        each()

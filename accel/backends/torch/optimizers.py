@@ -1,22 +1,22 @@
 """Optimizer steps: torch's fused Adam where it is right, and the formulas elsewhere. Neither waits for the device."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel.backends.optimizer_kernels import register_steps
 from accel.backends.precision import wide
+from accel.core import private_torch
 from accel.core.tensor_lists import Examined
 from refimpl.ops.optimizers.reference import Settings
 
 
 def _adam(s: Settings, steps: Examined, *lists: Examined) -> None:
-    if not _fused_is_right(s, steps, lists):
+    fused = private_torch.fused_adamw if s.decoupled else private_torch.fused_adam
+    if not (fused and _fused_is_right(s, steps, lists)):
         return _each(adam_formula, s, steps, lists)
     names = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize", "grad_scale", "found_inf")
-    fused: Any = torch._fused_adamw_ if s.decoupled else torch._fused_adam_
     fused(*lists[:4], lists[4] if s.amsgrad else [], steps, **{name: getattr(s, name) for name in names})
     return None
 

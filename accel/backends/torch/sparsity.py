@@ -5,6 +5,7 @@ import sys
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from accel.core.traced import is_traced
 from accel.dispatch.registry import register
 from refimpl.ops.sparsity import (
@@ -21,7 +22,12 @@ from refimpl.ops.sparsity import (
 WARP_ROWS, WARP_COLUMNS = 32, 64  # torch's kernels read and write whole blocks of this size, without checking
 _MOST_BLOCKS = 65535  # along a row: CUDA's limit on a grid's second dimension
 _BAND = 1 << 26  # elements at a time. Sorting takes some 30 bytes for each, and torch's kernel counts them in 32 bits
-_HAS_KERNEL = torch.version.hip is None and sys.platform != "win32"
+_HAS_KERNEL = (
+    torch.version.hip is None
+    and sys.platform != "win32"
+    and private_torch.sparse_tile
+    and private_torch.sparse_apply_dense
+)
 
 
 @register("sparsify_2_4", backend="torch", priority=0)
@@ -38,8 +44,8 @@ def sparsify_2_4(x: Tensor, algorithm: str = GREEDY) -> tuple[Tensor, Tensor]:
 def _mask(x: Tensor, algorithm: str) -> Tensor:
     if suits_kernel(x):
         aligned = x.clone(memory_format=torch.contiguous_format)
-        packed = torch._sparse_semi_structured_tile(aligned, algorithm)[4]
-        return torch._sparse_semi_structured_apply_dense(aligned.fill_(1), packed).bool()
+        packed = private_torch.sparse_tile(aligned, algorithm)[4]
+        return private_torch.sparse_apply_dense(aligned.fill_(1), packed).bool()  # type: ignore[no-any-return]
     rank = to_tiles(x.abs() if algorithm == BY_MAGNITUDE else x)
     mask: Tensor = from_tiles(_causal(rank) if algorithm == CAUSAL else _greedy(rank), x.shape)
     return mask

@@ -16,6 +16,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from accel.backends.triton import compat
+from accel.core.private_torch import current_gpu, raw_stream
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
@@ -36,8 +37,8 @@ class Launch:
 
     def __call__(self, *arguments: Any) -> None:
         first, device = arguments[0], arguments[0].get_device()
-        if self._direct is not None and device == torch._C._cuda_getDevice():
-            self._direct(torch._C._cuda_getCurrentRawStream(device), self._for_launcher(arguments))
+        if self._direct is not None and device == current_gpu():
+            self._direct(raw_stream(device), self._for_launcher(arguments))
         elif self._programs:
             with _on_device_of(first):
                 compiled = self._through_triton(*self._for_triton(arguments), *self._fixed)

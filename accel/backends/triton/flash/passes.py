@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from accel.backends.custom_operators import differentiable, formula_gradients, needs_autograd, operator, recorder
@@ -20,6 +19,7 @@ from accel.backends.triton.flash.operands import (
     result_like,
     sums_for,
 )
+from accel.core import private_torch
 from accel.core.traced import are_plain, is_traced
 
 DENSE = Sequences()
@@ -158,7 +158,7 @@ def _backward(
     if needs[1] or needs[2]:
         found[1], found[2] = plan.results[1].new(device), plan.results[2].new(device)
         if used is not None or not q.shape[1]:  # some keys get no program
-            torch._foreach_zero_([found[1], found[2]])
+            private_torch.zero_each([found[1], found[2]])
         plan.key_gradients(*given, found[1], found[2], mask, *indices)
     results = [
         _cut(found[i], result_like(x, x.shape[3])) if is_copied else found[i]
