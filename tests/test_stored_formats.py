@@ -127,7 +127,7 @@ def test_an_oversized_file_is_refused_unread(load, limit):
     ],
 )
 def test_a_case_too_large_to_judge_is_refused(command, message, monkeypatch):
-    monkeypatch.setattr("accel.validation.capacity.machine_memory", lambda: 2 << 30)
+    monkeypatch.setattr("accel.validation.planning.machine_memory", lambda: 2 << 30)
     x = np.ones((100_000, 1), np.float32)
     save_case(Case("scaled_dot_product_attention", {"query": x, "key": x, "value": x}), Path("long"), {})
     save_case(Case("mish", {"input": x}, tiling=Tiling(("input",), 100_000)), Path("tiled"), {})

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from accel.benchmarks.judging import Mark, Part, judge, worst
 from accel.benchmarks.results import COPY, Benchmark, Race, Result
+from accel.benchmarks.running import Mark, Part, judge, worst
 from accel.benchmarks.session import Session, StepFailed
-from accel.runtime.definitions import load_definitions
+from accel.runtime.targets import load_definitions
 from accel.runtime.worker import Worker, WorkerDied
 from refimpl._numba.threads import cores
 from refimpl.core.errors import InvalidInput

@@ -1,22 +1,55 @@
-"""Calling a contender on a workload's tensors, forward and backward."""
+"""Calling a contender on a workload's tensors, forward and backward, and judging slices of what it gives."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from accel.benchmarks.judging import Part
 from accel.core.placement import to_numpy
 from refimpl.core.arrays import map_slots, slots
 from refimpl.core.calls import inspect_call, upstream_shapes
 from refimpl.core.case import Case
+from refimpl.core.dtypes import Array
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.results import flatten, result_dtype
+from refimpl.verdict.answer_key import AnswerKey
+from refimpl.verdict.check import allowance_note, curing_allowance
+from refimpl.verdict.sampling import Sample, independent_dimensions, sampled_cuts
 
 Arguments = dict[str, Any]
+MOST_WORK = 1 << 16  # in a slice
+
+
+class Part(NamedTuple):
+    """A call small enough for the oracle, and what the kernel gave for it as part of the large one."""
+
+    case: Case
+    results: Mapping[str, Array]
+
+
+class Mark(NamedTuple):
+    status: str
+    usage: float
+    text: str
+
+
+def judge(part: Part, allow: frozenset[str]) -> Mark:
+    with threadpool_limits(1, "blas"):  # the other cores have parts of their own
+        key = AnswerKey(part.case)
+        verdict = key.judge(part.results, allow)
+        cure = verdict.status == "fail" and curing_allowance(lambda more: key.judge(part.results, more), allow)
+    lines = verdict.lines
+    return Mark(verdict.status, verdict.usage, "; ".join([*lines, allowance_note(cure)] if cure else lines))
+
+
+def worst(marks: list[Mark]) -> Mark:
+    """One part that fails fails the whole, and one that passes is evidence."""
+    return max(marks, key=lambda mark: (("inconclusive", "pass", "fail").index(mark.status), mark.usage))
 
 
 class WrongResult(Exception):
@@ -121,3 +154,21 @@ class Run:
         named = (group if isinstance(group, Mapping) else {"": group} for group in groups)
         distinct = {id(x): x for group in named for x in group.values() for x in (x if isinstance(x, list) else [x])}
         return sum(x.numel() * x.element_size() for x in distinct.values() if isinstance(x, Tensor))
+
+
+def by_spec(run: Run) -> Iterator[Part]:
+    """Slices along the axes that the spec calls independent. With none, the whole result is judged."""
+    return along(run, list(independent_dimensions(Case(run.operator.name, run.values))))
+
+
+def along(run: Run, dimensions: Sequence[tuple[int, int]]) -> Iterator[Part]:
+    """The first slice, the last and one other, given dimensions and their numbers of units."""
+    places = 0, run.rng.random(), 1
+    for cuts in dict.fromkeys(sampled_cuts(dimensions, run.operands.call.work, MOST_WORK, each) for each in places):
+        sample = Sample(Case(run.operator.name, run.values), cuts)
+        part = run.part(dict(sample.case.values), sample.of(run.results))
+        yield Part(replace(part.case, requires_grad=sample.gradients(part.case.requires_grad)), part.results)
+
+
+def last_and_another(run: Run, count: int) -> list[int]:
+    return [count - 1, int(run.rng.integers(count - 1))] if count > 1 else list(range(count))

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel.benchmarks.judging import Part
 from accel.benchmarks.planning import Entry, plan
 from accel.benchmarks.results import BACKWARD, FORWARD, Machine, Race, Request, Result, Timing
-from accel.benchmarks.running import Operands, Run, WrongResult
+from accel.benchmarks.running import Operands, Part, Run, WrongResult
 from accel.benchmarks.timing import Timer, copy_rate, product_rate, timer_for
 from accel.core.devices import synchronize
 from accel.dispatch.cache import CACHE

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.benchmarks.judging import Part
 from accel.benchmarks.results import Timing
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import by_spec
+from accel.benchmarks.running import Arguments, Part, Run, by_spec
 from accel.core import private_torch
 from accel.core.discovery import torch_function
 from refimpl.core.calls import Call

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.commands.flags import parse_limit_flags, words
 from accel.commands.shared import (
     INTERRUPTED,
     STATUSES,
@@ -22,8 +21,10 @@ from accel.commands.shared import (
     Seed,
     Target,
     Timeout,
+    parse_limit_flags,
     start_workers,
     usage_errors,
+    words,
 )
 from accel.reports.terminal import progress_bar
 from accel.validation.settings import DEFAULT_TIMEOUT, parse_settings

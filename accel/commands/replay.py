@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.commands.flags import words
 from accel.commands.shared import (
     BAD_USAGE,
     FINDINGS,
@@ -19,6 +18,7 @@ from accel.commands.shared import (
     Timeout,
     start_workers,
     usage_errors,
+    words,
 )
 from accel.core.text import printable
 from accel.reports.terminal import say

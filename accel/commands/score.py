@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.commands.flags import words
-from accel.commands.shared import FINDINGS, PASSED, Examples, Seed, start_workers, usage_errors
+from accel.commands.shared import FINDINGS, PASSED, Examples, Seed, start_workers, usage_errors, words
 from accel.reports.terminal import progress_bar, say
 from accel.validation.settings import DEFAULT_EXAMPLES, parse_settings
 
@@ -26,7 +25,7 @@ def score(
         start_workers()
     from accel.core.devices import usable_device
     from accel.scoring import score as scoring
-    from accel.scoring.summary import mistakes, show_score
+    from accel.scoring.score import mistakes, show_score
 
     console, marks = Console(), []
     with usage_errors(), progress_bar() as progress:

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.commands.flags import parse_limit_flags, words
 from accel.commands.shared import (
     INTERRUPTED,
     STATUSES,
@@ -27,8 +26,10 @@ from accel.commands.shared import (
     Target,
     Timeout,
     import_definitions,
+    parse_limit_flags,
     start_workers,
     usage_errors,
+    words,
 )
 from accel.reports.html_report import as_html
 from accel.reports.json_report import as_json

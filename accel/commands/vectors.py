@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.commands.flags import parse_limit_flags, words
 from accel.commands.shared import (
     STATUSES,
     Allow,
@@ -20,7 +19,9 @@ from accel.commands.shared import (
     Option,
     Seed,
     import_definitions,
+    parse_limit_flags,
     usage_errors,
+    words,
 )
 from accel.core.text import printable
 from accel.reports.terminal import progress_bar, say
@@ -66,9 +67,8 @@ def judge(
     definition: Definition = None,
 ) -> None:
     """Judge a backend's output files. Exits 0 on a pass, 1 on wrong or missing outputs, 2 on bad usage."""
-    from accel.vectors.judging import judge_outputs
+    from accel.vectors.judging import Summary, judge_outputs
     from accel.vectors.manifest import read_manifest
-    from accel.vectors.summary import Summary
     from refimpl.core.allowances import parse_allowances
 
     summary = Summary()

@@ -1,9 +1,11 @@
 """The kernels that are known, with what each says that it takes."""
 
+import functools
 import importlib
+import importlib.metadata
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,7 +14,6 @@ from accel.core.devices import device_type
 from accel.core.errors import BackendUnavailable
 from accel.dispatch.cache import CACHE
 from accel.dispatch.conventions import Convention, bound_options, hold_unsent, read_convention
-from accel.dispatch.installed import declared_modules
 from refimpl.core.calls import Call
 from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.core.limits import Limits, LimitWords, parse_limits
@@ -21,6 +22,7 @@ from refimpl.core.operators import Operator, find_operator
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BUILT_IN = ("torch", "triton", "numba")
+GROUP = "accel.backends"
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,3 +233,12 @@ def _renewed(kernel: Kernel) -> Kernel | None:
     renewed = replace(made, backend=kernel.backend, devices=kernel.devices, priority=kernel.priority)
     _WORDS[renewed] = _WORDS[kernel]
     return renewed
+
+
+@functools.cache
+def declared_modules(taken: Collection[str]) -> dict[str, list[str]]:
+    """The modules that register each backend's kernels, none of them imported. No package replaces a `taken` name."""
+    modules: dict[str, list[str]] = {}
+    for name, value in sorted((each.name, each.value) for each in importlib.metadata.entry_points(group=GROUP)):
+        modules.setdefault(f"{name} (from {value})" if name in taken else name, []).append(value)
+    return modules

@@ -13,8 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from accel.core.tensor_lists import examined
 from accel.core.traced import DENSE, as_first_seen, has_no_memory, is_lazy, materialized
 from accel.dispatch.autocast import autocast, castable_dtypes, is_cast_already, without_autocast
-from accel.dispatch.cache import CACHE, Measured, Route, Values
-from accel.dispatch.cache_keys import form, recognizer
+from accel.dispatch.cache import CACHE, Measured, Route, Values, form, recognizer
 from accel.dispatch.conventions import first_stage
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.dispatch.select import choose, guard_limits, tensors_of

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel.dispatch.routes import dispatch, dispatcher
-from accel.functions.packing import packed, ragged_axis
+from accel.functions.nested import packed, ragged_axis
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import find_operator
 

@@ -6,8 +6,8 @@ from typing import Any
 from accel.core.text import printable
 from accel.reports.heat_map import SCALE
 from accel.reports.json_report import versions
-from accel.reports.remarks import USAGE, last_line, remarks
 from accel.reports.report import Report
+from accel.reports.terminal import USAGE, last_line, remarks
 
 
 def as_html(report: Report) -> bytes:

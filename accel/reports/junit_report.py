@@ -3,8 +3,8 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from accel.core.text import printable
-from accel.reports.remarks import last_line, remarks
 from accel.reports.report import Cell, Report, is_judged
+from accel.reports.terminal import last_line, remarks
 
 _COUNTS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
 

@@ -1,16 +1,55 @@
-"""Something pickled for another process, with the way to the modules that it needs."""
+"""Something pickled for another process, and importing the modules that it needs there.
 
+A script is imported only as far as the validation that it starts. Otherwise each worker would start another.
+"""
+
+import contextlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import pickle
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
-from accel.runtime.loading import loading_kernel, script_spec
 from accel.runtime.module_state import Path, assign, dotted, find, summary
 from refimpl.core.errors import InvalidInput
-from refimpl.defining.definition import adopt
+from refimpl.defining.api import adopt
+
+_depth = 0
+
+
+class _ReachedValidation(BaseException):
+    """Not an Exception, so that the script's own handlers let it through."""
+
+
+@contextlib.contextmanager
+def loading_kernel() -> Iterator[None]:
+    global _depth
+    _depth += 1
+    try:
+        yield
+    except _ReachedValidation:
+        raise InvalidInput('it calls accel.validate on import; put that under `if __name__ == "__main__":`') from None
+    finally:
+        _depth -= 1
+
+
+def stop_if_loading() -> None:
+    if _depth:
+        raise _ReachedValidation
+
+
+class _UpToValidation(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        with contextlib.suppress(_ReachedValidation):  # the kernel was defined before it was validated
+            super().exec_module(module)
+
+
+def script_spec(name: str, path: str) -> importlib.machinery.ModuleSpec | None:
+    return importlib.util.spec_from_file_location(name, path, loader=_UpToValidation(name, path))
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import Protocol
 
 from accel.runtime.executor import Executor
 from accel.runtime.interpreter import Interpretation
-from accel.runtime.loading import loading_kernel
 from accel.runtime.messages import Problem, Request, Response, Setup, Surveyed
 from accel.runtime.module_state import Path, find, summary
-from accel.runtime.payload import Payload
+from accel.runtime.payload import Payload, loading_kernel
 from accel.runtime.torch_settings import apply_settings, replaced_operators
 from accel.runtime.worker import Worker, WorkerDied
 from refimpl.core.errors import InvalidInput

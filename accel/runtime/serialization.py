@@ -26,7 +26,7 @@ from accel.runtime.payload import Payload
 from accel.runtime.reach import own_path
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator
-from refimpl.defining.definition import definition_of
+from refimpl.defining.api import definition_of
 
 _CACHED = type(functools.cache(id))
 _GENERATOR_MANAGER = type(contextlib.contextmanager(iter)(()))

@@ -1,10 +1,11 @@
-"""Finding kernels from what is typed: a backend, `file.py`, `module`, `file.py:name` or `module:name`."""
+"""Finding kernels, and the operators that users define, from a backend's name, `file.py` or `module`, and `:name`."""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import json
 import os
 import sys
 import traceback
@@ -14,11 +15,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import safetensors
 import torch
 
 from accel.dispatch.registry import BUILT_IN, Kernel, backend_names, kernels_of, known_backends, registered
-from accel.runtime.loading import loading_kernel, script_spec
+from accel.runtime.payload import loading_kernel, script_spec
+from refimpl.core.case_file import SavedKernel
 from refimpl.core.errors import InvalidInput, unknown
+from refimpl.core.operators import Operator, is_known
 
 
 def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
@@ -140,3 +144,42 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def origin(operator: Operator) -> SavedKernel:
+    """For a saved case: the file or module that defines its operator, which a notebook has not."""
+    return {"definition": place_of(operator.origin.module, operator.origin.file)} if operator.origin else {}
+
+
+def load_definitions(target: object) -> None:
+    """Import what a target names, and so whatever that defines."""
+    if isinstance(target, str) and target not in backend_names():
+        import_place(target if target.endswith(".py") or ":" not in target else target.rpartition(":")[0])
+
+
+def define_for_case(path: Path, target: str | None, announce: Callable[[str], None]) -> None:
+    """Make a saved case's operator known. The code that the user names is tried before any that the case names."""
+    op, about = _peek(path)
+    if "definition" not in about or is_known(op):
+        return
+    load_definitions(target)
+    for place in (about["definition"], None if target else about.get("target")):
+        if isinstance(place, str) and not is_known(op):
+            announce(f"loading and running {place}, which the case names, for the definition of {op}")
+            load_definitions(place)
+    if not is_known(op):
+        raise InvalidInput(
+            f"{path} is a case of {op}, which was made by refimpl.define. Give a TARGET whose import defines it."
+        )
+
+
+def _peek(path: Path) -> tuple[Any, dict[str, Any]]:
+    """A case's operator, and what it says about its kernel. `load_case` explains a file that is not a case."""
+    try:
+        if not path.is_file():
+            return None, {}
+        with safetensors.safe_open(path, "np") as file:
+            header = json.loads(file.metadata()["refimpl"])
+        return header["call"]["op"], dict(header["kernel"])
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError):
+        return None, {}

@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 
-from accel.commands.flags import words
+from accel.commands.shared import words
 from accel.core.devices import device_type, usable_device
 from accel.core.errors import BackendUnavailable
 from accel.core.text import printable
 from accel.dispatch.registry import Kernel, name_of_function
-from accel.runtime.definitions import load_definitions
+from accel.runtime.targets import load_definitions
 from accel.testing.declaring import Declaration
 from accel.testing.running import KernelTest
 from accel.validation.api import validate

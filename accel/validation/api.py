@@ -9,8 +9,8 @@ from accel.core.devices import device_type
 from accel.reports.report import Report
 from accel.reports.terminal import progress_bar
 from accel.runtime.dask import Cluster, connect
-from accel.runtime.definitions import load_definitions
-from accel.runtime.loading import stop_if_loading
+from accel.runtime.payload import stop_if_loading
+from accel.runtime.targets import load_definitions
 from accel.validation.run import run_campaign
 from accel.validation.selection import Target, named_devices, select
 from accel.validation.settings import Settings, parse_settings

@@ -9,7 +9,7 @@ from typing import Unpack
 from accel.dispatch.registry import Kernel
 from accel.reports.report import Cell, Finding
 from accel.reports.script import standalone_script
-from accel.runtime.definitions import origin
+from accel.runtime.targets import origin
 from accel.validation.case_store import CaseStore
 from accel.validation.diagnosis.grouping import Fault
 from accel.validation.known import entry_for

@@ -1,6 +1,6 @@
-"""One kernel's part in a run: counting its units' records, and reporting what came of them."""
+"""One kernel's part in a run: counting its units' records, and reporting what came of them and what was left out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from accel.dispatch.registry import Kernel
@@ -9,7 +9,6 @@ from accel.validation.diagnosis.experiments import Failure
 from accel.validation.diagnosis.grouping import Fault
 from accel.validation.findings import Archive, write_up
 from accel.validation.known import Ledger
-from accel.validation.omissions import held_options, left_out, never_taken
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.steering import PURPOSE as STEERED
@@ -17,9 +16,18 @@ from accel.validation.triage import Triage
 from accel.validation.trial import Examiner, Outcome
 from accel.validation.units import Record, Unit
 from refimpl.cases.constraints import cost
+from refimpl.cases.plan import SUITES
 from refimpl.cases.space import Recipe, Space
+from refimpl.core.errors import listing
+from refimpl.core.layouts import LAYOUTS
+from refimpl.core.limits import describe
 
 _FATAL = ("crash", "timeout", "out of memory")
+_SUITES = {
+    "core": "the core suite (sizes, layouts, options and finite values)",
+    "extreme": "the extreme suite (NaN, infinity, overflow and invalid calls)",
+    "huge": "the huge suite (offsets past 2³¹)",
+}
 
 
 @dataclass
@@ -97,3 +105,44 @@ class KernelRun:
             cell.left_out = [*left_out(space, self.kernel.dtypes, self.device, self.settings.suites), *self.caveats]
             cell.left_out += never_taken(space, cell)
         report.cells += self.cells
+
+
+def held_options(space: Space) -> list[str]:
+    """The options that kept one value, each with that value."""
+    knobs = space.knobs
+    return [f"{name}={knobs[name][0]!r}" for name in space.operator.kernel_options if len(knobs[name]) == 1]
+
+
+def left_out(space: Space, dtypes: Collection[str], device: str, suites: Collection[str]) -> Iterator[str]:
+    """The rest of what the run's settings and the kernel's limits kept from being tried."""
+    operator, spec, limits = space.operator, space.spec, space.limits
+    yield from (_SUITES[suite] for suite in SUITES if suite not in suites)
+    yield from (dtype for dtype in spec.dtypes if dtype not in dtypes)
+    if not (operator.upstream or spec.in_place):
+        yield "gradients, which the operator does not define"
+    elif operator.upstream and not operator.is_backward and not space.has_gradients:
+        yield "gradients"
+    if limits.layouts is not None and (others := [name for name in LAYOUTS if name not in limits.layouts]):
+        yield f"{listing(others)} layouts"
+    yield from (f"{axis} other than {describe(sizes)}" for axis, sizes in space.listed.items())
+    for name, values in limits.options.items():
+        if len(values) > 1:
+            yield f"{name} other than {listing(map(repr, values), 'or')}"
+    yield from (f"calls that {rule.name} rules out" for rule in limits.where)
+    if "core" in suites and device.startswith("cpu") and any(x.accelerators_only for x in spec.regressions.values()):
+        yield "the large regression cases, which run on accelerators only"
+
+
+def never_taken(space: Space, cell: Cell) -> Iterator[str]:
+    """What an unregistered kernel refused every time, in a dtype in which it passed other cases."""
+    if not (cell.refused and cell.evidence):
+        return
+    if space.has_gradients and not cell.with_gradients:
+        yield "gradients, which it refused"
+    missed = {knob: values - cell.tried.get(knob, set()) for knob, values in cell.refused_values.items()}
+    for knob in (knob for knob in space.knobs if missed.get(knob)):
+        if knob.startswith("layout:"):
+            kinds = sorted({variant.partition(":")[0] for variant in missed[knob]})
+            yield f"some {listing(kinds)} layouts of {knob.partition(':')[2]}, which it refused"
+        elif knob in space.operator.kernel_options:
+            yield f"{knob}={listing(sorted(map(repr, missed[knob])), 'or')}, which it refused"

@@ -7,8 +7,8 @@ from typing import Any
 
 from accel.core.devices import usable_device
 from accel.dispatch.registry import Kernel, make_kernel
-from accel.runtime.definitions import define_for_case
-from accel.validation.capacity import check_case
+from accel.runtime.targets import define_for_case
+from accel.validation.planning import check_case
 from accel.validation.runners import make_runner
 from accel.validation.selection import find
 from accel.validation.settings import Settings

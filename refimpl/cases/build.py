@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from refimpl.cases.constraints import USUAL_COST, cost, is_valid, settle
-from refimpl.cases.distortions import enlarged, invalidated
 from refimpl.cases.distributions import DISTRIBUTIONS, Dims, Draft
 from refimpl.cases.space import BROADCAST_FORMS, NO_GRAD, Recipe, Space
 from refimpl.core.arrays import map_slots, owner, slots
-from refimpl.core.calls import output_shape, upstream_shapes
-from refimpl.core.case import Case
+from refimpl.core.calls import inspect_call, output_shape, upstream_shapes
+from refimpl.core.case import Case, Tiling
 from refimpl.core.dtypes import COMPLEX, FLOATING, FORMATS, Array, round_to
+from refimpl.core.errors import InvalidInput
 from refimpl.core.layouts import View, dense_strides, make_view
 from refimpl.core.operators import UPSTREAM
 from refimpl.core.results import result_dtype
 from refimpl.core.spec import Draw, Values
+
+_STRIDE_MULTIPLE = 128  # keeps the rows of a stretched operand aligned
 
 
 def build(space: Space, recipe: Recipe) -> Case | None:
@@ -217,3 +219,46 @@ def _requiring_grad(space: Space, draft: Draft) -> tuple[str, ...]:
     same = draft.recipe["same"]
     wanted = {*wanted, *same} if set(wanted) & set(same) else wanted
     return tuple(name for name in space.spec.differentiable if name in wanted and draft.dtypes.get(name) in FLOATING)
+
+
+def invalidated(case: Case, kind: str, name: str, detail: Any = None) -> Case | None:
+    """The case with an operand one longer in a dimension, or an option misspelt. None if the call is still valid.
+
+    A recipe that breaks a constraint is invalid already.
+    """
+    values = dict(case.values)
+    if kind == "size":
+        array = values[name][0] if isinstance(values[name], list) else values[name]
+        if array.ndim < -detail or array.shape[detail] < 2:
+            return None
+        longer = np.concatenate([array, np.take(array, [0], detail)], detail)
+        values[name] = [longer, *values[name][1:]] if isinstance(values[name], list) else longer
+    elif kind == "option":
+        values[name] = detail
+    views = {slot: view for slot, view in case.views.items() if owner(slot) != name}
+    changed = replace(case, values=values, views=views)
+    try:
+        inspect_call(changed.operator, changed.arguments)
+    except InvalidInput as error:
+        return replace(changed, invalid=error.reason)
+    return None
+
+
+def enlarged(case: Case, kind: str, reach: int, name: str | None = None, dimension: int = 0) -> Case | None:
+    """The case with offsets past `reach`: by repeating its operands, or by one huge stride in one of them."""
+    operator, arrays = case.operator, dict(slots(case.values))
+    if kind == "repeated":
+        along = operator.spec.huge["along"]
+        shapes = {each: operand.shape for each, operand in operator.operands.items() if each in case.values}
+        names = tuple(each for each, shape in shapes.items() if along in (shape.star, *map(str, shape.terms[:1])))
+        smallest = min(array.size for slot, array in arrays.items() if owner(slot) in names)
+        gradients = tuple(each for each in case.requires_grad if each in names)
+        return replace(case, tiling=Tiling(names, reach // smallest + 2), requires_grad=gradients) if smallest else None
+    slot = next((slot for slot in arrays if owner(slot) == name), None)
+    if slot is None or dimension >= arrays[slot].ndim - 1 or arrays[slot].shape[dimension] < 4:
+        return None
+    shape = arrays[slot].shape
+    # Each stride fits in 32 bits, so a kernel is handed it as such, but its product with the last index does not.
+    strides = list(dense_strides([1 if i == dimension else size for i, size in enumerate(shape)]))
+    strides[dimension] = (reach // (shape[dimension] - 1) // _STRIDE_MULTIPLE + 1) * _STRIDE_MULTIPLE
+    return replace(case, views={**case.views, slot: View(tuple(strides))})

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 from refimpl.core.allowances import parse_allowances
-from refimpl.core.calls import Call
+from refimpl.core.calls import Call, checked_option
 from refimpl.core.dtypes import parse_dtype
 from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.core.layouts import LAYOUTS
 from refimpl.core.operators import Operator, all_operators
-from refimpl.core.option_values import checked_option
 from refimpl.core.predicates import Condition, condition, fact_names
 
 Sizes = Sequence[int]  # a tuple or a range

@@ -1,4 +1,4 @@
-"""`refimpl.define`."""
+"""`refimpl.define`, and entering its operator in the table here and in the processes that work for this one."""
 
 import functools
 import inspect
@@ -10,18 +10,27 @@ from pathlib import Path
 from typing import Any, overload
 
 from refimpl.core.errors import InvalidInput
-from refimpl.core.operators import Function, Operator, Origin, check_free, find_operator
+from refimpl.core.operators import (
+    Function,
+    Operator,
+    Origin,
+    add_operator,
+    check_free,
+    defined_operators,
+    find_operator,
+)
+from refimpl.core.predicates import constraints
 from refimpl.core.toml_file import naming
 from refimpl.defining.assembling import Request, assemble
-from refimpl.defining.definition import ADOPTED, install
 from refimpl.defining.drafting import complete_name, is_path, read_table, section
+from refimpl.defining.formulas import name_of_function, with_names
 from refimpl.defining.references import call_operator
-from refimpl.defining.signatures import name_of_function, with_names
 
 Written = str | os.PathLike[str] | Mapping[str, Any]
 Formulas = Function | Sequence[Function]
 
 _USAGE = "define(spec, forward, backward, name=...)"
+ADOPTED: set[str] = set()
 
 
 class Reference(str):
@@ -123,3 +132,22 @@ def _listed(given: Any, word: str) -> tuple[Function, ...]:
         raise InvalidInput(f"{word}={given!r}; it must be a function or a list of functions: {_USAGE}.")
     # After `f = define(spec, f)`, running that line again passes the reference.
     return tuple(inspect.unwrap(each.operator.formula) if isinstance(each, Reference) else each for each in functions)
+
+
+def install(operator: Operator) -> None:
+    """Make it known by name, in the place of any earlier definition."""
+    add_operator(operator)
+    constraints.cache_clear()
+
+
+def definition_of(operator: Operator) -> tuple[Any, ...]:
+    """All that another process needs to have the same operator. The record itself is pickled as its name."""
+    return operator.spec, operator.forwards, operator.backwards, operator.functions, operator.origin
+
+
+def adopt(definition: tuple[Any, ...]) -> None:
+    """Take a definition from the process that this one works for. No module that is imported later replaces it."""
+    operator = Operator(*definition)
+    if all(each.origin != operator.origin for each in defined_operators()):
+        install(operator)
+        ADOPTED.add(operator.name)

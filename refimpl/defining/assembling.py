@@ -9,15 +9,13 @@ from refimpl.core.errors import InvalidInput, listing
 from refimpl.core.operators import Function, Operator, Origin
 from refimpl.core.predicates import constraints
 from refimpl.core.spec_file import read_spec
-from refimpl.defining import infer as probing
+from refimpl.defining import small_calls
 from refimpl.defining.contracts import breaking, gather_contracts
 from refimpl.defining.defaults import Learned, add_defaults
 from refimpl.defining.drafting import Table, complete_arguments, complete_outputs, section
-from refimpl.defining.formulas import Formula
-from refimpl.defining.signatures import FIRST_OUTPUT, check_parameters, read_parameters, upstream_parameters
+from refimpl.defining.formulas import FIRST_OUTPUT, Formula, check_parameters, read_parameters, upstream_parameters
 from refimpl.defining.small_calls import SmallCalls
-from refimpl.defining.spec_checks import check_spec
-from refimpl.defining.trial import try_out
+from refimpl.defining.trial import check_spec, try_out
 
 _SHAPE_OF = "the shape of "  # with an output's name: the function that asks the formula for it
 
@@ -61,7 +59,7 @@ def _draft(table: Table, request: Request, learned: Learned | None = None) -> Op
     spec = read_spec(table)
     forwards = tuple(Formula(spec, each, request.forwards[0]) for each in request.forwards)
     backwards = tuple(Formula(spec, each, request.forwards[0], forwards[0]) for each in request.backwards)
-    shapes = {_SHAPE_OF + slot: functools.partial(probing.shape_of, forwards[0], slot) for slot in spec.outputs}
+    shapes = {_SHAPE_OF + slot: functools.partial(small_calls.shape_of, forwards[0], slot) for slot in spec.outputs}
     return Operator(spec, forwards, backwards, contracts | shapes, request.origin)
 
 
@@ -72,10 +70,10 @@ def _learn_outputs(table: Table, request: Request) -> None:
     check_spec(draft)
     calls = SmallCalls(draft)
     if not outputs:
-        outputs |= {name: {"about": ""} for name in probing.output_names(calls, draft.formula)}
+        outputs |= {name: {"about": ""} for name in small_calls.output_names(calls, draft.formula)}
         calls = SmallCalls(_draft(table, request))
     unstated = [name for name, output in outputs.items() if not output.keys() & {"shape", "shaped_by", "scalar_when"}]
-    for name in probing.shaped_otherwise(calls, unstated):
+    for name in small_calls.shaped_otherwise(calls, unstated):
         if table.get("independent"):
             raise InvalidInput(f"`independent` needs the shape of every output. State `outputs.{name}`.")
         outputs[name]["shaped_by"] = _SHAPE_OF + name
@@ -98,7 +96,7 @@ def _finished(table: Table, request: Request) -> Operator:
     draft = _draft(table, request)
     _check_backwards(draft, request)
     try_out(calls := SmallCalls(draft))
-    operator = _draft(table, request, Learned(probing.never_empty(calls), probing.intermediates(calls)))
+    operator = _draft(table, request, Learned(small_calls.never_empty(calls), small_calls.intermediates(calls)))
     # Kernels are asked to refuse a call that breaks each constraint.
     stated = operator.spec.constraints
     found = {

@@ -16,7 +16,7 @@ from refimpl.core.operators import Function, all_operators, family_functions
 from refimpl.core.predicates import Condition
 from refimpl.core.toml_file import typed
 from refimpl.defining.drafting import DIMENSIONS, Table
-from refimpl.defining.signatures import name_of_function
+from refimpl.defining.formulas import name_of_function
 
 
 def integers(draft: Draft, shape: Dims, dtype: str, below: int | str, low: int = 0, also: Sequence[int] = ()) -> Array:

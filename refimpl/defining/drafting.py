@@ -20,7 +20,7 @@ from refimpl.core.operators import BACKWARD, UPSTREAM, Function
 from refimpl.core.spec import Spec
 from refimpl.core.spec_file import FORMAT, extended, spec_table
 from refimpl.core.toml_file import parse, typed
-from refimpl.defining.signatures import name_of_function, read_parameters
+from refimpl.defining.formulas import name_of_function, read_parameters
 
 Table = dict[str, Any]
 

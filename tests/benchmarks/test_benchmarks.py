@@ -14,11 +14,10 @@ from support import environment
 from typer.testing import CliRunner
 
 import accel
-from accel.benchmarks import families, oracle, sampling, timing
+from accel.benchmarks import families, oracle, running, timing
 from accel.benchmarks.families import attention, multi_head
-from accel.benchmarks.judging import judge, worst
 from accel.benchmarks.results import Request, Timing
-from accel.benchmarks.running import Operands, WrongResult
+from accel.benchmarks.running import Operands, WrongResult, judge, worst
 from accel.benchmarks.session import Session
 from accel.benchmarks.workload import Inputs
 from accel.cli import app
@@ -46,7 +45,7 @@ def small_slices_and_one_thread(monkeypatch):
     accel.gelu(torch.ones(1))
     monkeypatch.setattr(registry, "_KERNELS", registry.registered())
     monkeypatch.setattr(attention, "MOST_SCORES", 1 << 10)
-    for module in (sampling, multi_head):
+    for module in (running, multi_head):
         monkeypatch.setattr(module, "MOST_WORK", 1 << 11)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     threads = torch.get_num_threads()

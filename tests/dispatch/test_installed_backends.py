@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import accel
 from accel.cli import app
 from accel.dispatch import registry
-from accel.dispatch.installed import GROUP, declared_modules
+from accel.dispatch.registry import GROUP, declared_modules
 
 EXAMPLE = ROOT / "examples" / "backend_package"
 KERNEL = "import accel\n@accel.register('{}', backend='{}', priority=99)\ndef kernel(x): return x * 0 + 7\n"

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel.backends.custom_operators import differentiable, formula_gradients, needs_autograd, operator, recorder
-from accel.backends.torch import activations as composites
+from accel.backends.torch.pointwise import gelu as torch_gelu
 from accel.backends.triton import declaration
 from accel.backends.triton.arithmetic import LOG2_E, at_least, at_most, reciprocal
 from accel.backends.triton.elementwise import apply, mapped, new_bits
@@ -152,8 +152,8 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
 def _composite_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     kind, slope = ctx.options
     formulas: dict[str, Any] = {
-        "gelu": composites.gelu,
-        "tanh_gelu": functools.partial(composites.gelu, approximate="tanh"),
+        "gelu": torch_gelu,
+        "tanh_gelu": functools.partial(torch_gelu, approximate="tanh"),
         "mish": F.mish,
         "leaky_relu": functools.partial(F.leaky_relu, negative_slope=slope),
     }

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from accel.backends.custom_operators import differentiable, formula_gradients, operator
-from accel.backends.torch import losses as composites
+from accel.backends.torch import pointwise as composites
 from accel.backends.triton import declaration
 from accel.backends.triton.arithmetic import LOG2_E, at_least, log, reciprocal
 from accel.backends.triton.elementwise import mapped, summed

@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import by_spec, last_and_another
+from accel.benchmarks.running import Arguments, Part, Run, by_spec, last_and_another
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload, calling
 from refimpl.core.calls import Call
 from refimpl.core.operators import UPSTREAM

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import MOST_WORK, last_and_another
+from accel.benchmarks.running import MOST_WORK, Arguments, Part, Run, last_and_another
 from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 from refimpl.core.operators import UPSTREAM
 

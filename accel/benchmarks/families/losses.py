@@ -7,9 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from accel.benchmarks.families.activations import DTYPES, GROUPS, side_for
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import along
+from accel.benchmarks.running import Arguments, Part, Run, along
 from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 from refimpl.core.operators import UPSTREAM
 

@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel.benchmarks.families.activations import DTYPES, GROUPS
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import MOST_WORK, last_and_another
+from accel.benchmarks.running import MOST_WORK, Arguments, Part, Run, last_and_another
 from accel.benchmarks.workload import COMPILE, Contender, Inputs, Method, Workload, calling, compiling
 from refimpl.core.arrays import map_slots, owner
 from refimpl.core.calls import Call

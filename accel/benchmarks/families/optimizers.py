@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from accel import optim
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
+from accel.benchmarks.running import Arguments, Part, Run
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
 from refimpl.core.operators import find_operator
 

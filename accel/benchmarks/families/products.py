@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
+from accel.benchmarks.running import Arguments, Part, Run
 from accel.benchmarks.workload import Inputs, Method, Workload, torch_peers
 from refimpl.core.calls import Call
 from refimpl.core.operators import UPSTREAM

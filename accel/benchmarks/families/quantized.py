@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from accel.backends import torch_int4
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
+from accel.benchmarks.running import Arguments, Part, Run
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
 from accel.functions.int4 import pack_int4
 from refimpl.core.calls import Call

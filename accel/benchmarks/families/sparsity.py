@@ -8,9 +8,7 @@ from torch import Tensor
 
 from accel.backends.torch.sparsity import suits_kernel
 from accel.benchmarks.families.activations import side_for
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import MOST_WORK, last_and_another
+from accel.benchmarks.running import MOST_WORK, Arguments, Part, Run, last_and_another
 from accel.benchmarks.workload import Inputs, Method, Workload, calling
 from refimpl.ops.sparsity import ALGORITHMS, GREEDY, TILE
 

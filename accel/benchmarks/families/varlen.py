@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from accel.benchmarks.families.attention import BACKWARD_FLOPS, LEAVES, head_part, only
-from accel.benchmarks.judging import Part
-from accel.benchmarks.running import Arguments, Run
-from accel.benchmarks.sampling import by_spec, last_and_another
+from accel.benchmarks.running import Arguments, Part, Run, by_spec, last_and_another
 from accel.benchmarks.workload import Contender, Inputs, Method, Workload
 from refimpl.core.calls import Call
 from refimpl.ops.attention.reference import Rules

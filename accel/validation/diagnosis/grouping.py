@@ -7,8 +7,7 @@ from accel.reports.heat_map import HeatMap
 from accel.validation.diagnosis.causes import HUGE, Cause
 from accel.validation.diagnosis.diagnose import diagnose
 from accel.validation.diagnosis.experiments import CLEAR, Experiments, Failure
-from accel.validation.diagnosis.history import with_history
-from accel.validation.diagnosis.shrinking import shrink, smallest_case, towards
+from accel.validation.diagnosis.shrinking import shrink, smallest_case, towards, with_history
 from accel.validation.trial import Examiner, Outcome
 from refimpl.cases.constraints import cost
 from refimpl.cases.space import Recipe, Space

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accel.validation.diagnosis.experiments import Experiments
+from accel.validation.diagnosis.experiments import Experiments, Failure
 from accel.validation.trial import Outcome
 from refimpl.cases.constraints import cost
 from refimpl.cases.space import NO_GRAD, Recipe, Space
@@ -13,6 +13,7 @@ _SMALL_SIZES = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129)
 _LUCKY_SEEDS = 4
 
 Test = Callable[[Recipe], Recipe | None]
+_LIKELIEST = 3
 
 
 def shrink(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bool]) -> Recipe:
@@ -132,3 +133,33 @@ def _cropped(lab: Experiments, outcome: Outcome) -> Outcome:
             break
         outcome = better
     return outcome
+
+
+def with_history(lab: Experiments, failure: Failure) -> Recipe | None:
+    """The failure's recipe with as few earlier calls as still fail it in a new process. None if no calls do."""
+    recipe = failure.recipe
+    if lab.is_same_failure(lab.run(recipe)):
+        return recipe
+
+    def fails_after(calls: list[Recipe]) -> bool:
+        return lab.is_same_failure(lab.run(recipe | {"earlier": (*calls, *recipe["earlier"])}))
+
+    usable = (each | {"dtype": space.dtype} for space, each in failure.history if not (each["invalid"] or each["huge"]))
+    base = recipe | {"dtype": failure.space.dtype}
+    calls = [
+        {knob: value for knob, value in each.items() if value != base.get(knob) and knob != "earlier"}
+        for each in usable
+    ]
+    for call in sorted(calls, key=len)[:_LIKELIEST]:  # a cache is most often spoiled by the call that is most alike
+        if fails_after([call]):
+            return recipe | {"earlier": (call, *recipe["earlier"])}
+    if not calls or not fails_after(calls):
+        return None
+    step = (len(calls) + 1) // 2
+    while len(calls) > 1 and not lab.is_spent:  # drop ever smaller runs of calls
+        runs = (calls[:start] + calls[start + step :] for start in range(0, len(calls), step))
+        fewer = next((each for each in runs if each and fails_after(each)), None)
+        if fewer is None and step <= max(len(calls) // 8, 1):
+            break
+        calls, step = (fewer, min(step, (len(fewer) + 1) // 2)) if fewer else (calls, (step + 1) // 2)
+    return recipe | {"earlier": (*calls, *recipe["earlier"])}
