@@ -1,8 +1,11 @@
 import re
 import runpy
+import shutil
+import subprocess
+import sys
 
 import pytest
-from support import ROOT, python
+from support import ROOT, environment, python
 
 import accel
 import refimpl
@@ -39,3 +42,26 @@ def test_links_lead_somewhere():
     links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([\w/.-]+)[#)]", page.read_text())]
     assert links
     assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_worked_example_adds_a_whole_operator(tmp_path):
+    for folder in ("refimpl", "accel", "specs", "tests", "docs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    for path, text in re.findall(r"`(\S+)` is [^`]*```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / path).write_text(text)
+
+    def run(*arguments):
+        variables = environment(PYTHONPATH=f"{tmp_path}:{tmp_path / 'tests'}")
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=tmp_path, env=variables)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    assert "## elu" in run("docs/generate_operators.py").replace("`", "")
+    run("-m", "accel", "validate", "torch", "--op", "elu", "--seed", "0")
+    run("-m", "accel", "bench", "torch", "--op", "elu", "--axis", "M=64", "--axis", "N=64")
+    proofs = ["tests/ops/test_every_operator.py", "tests/bounds/test_widths.py"]
+    assert "[elu] PASSED" in run("-m", "pytest", "-v", *proofs, "-k", "elu and not gelu and not relu")
+    audit = "with accel.audit() as report: torch.nn.functional.elu(accel.elu(torch.randn(9)))"
+    assert "elu" in run("-c", f"import accel, torch\n{audit}\nassert report.ok\nprint(report)")

@@ -1,4 +1,4 @@
-"""What the twins share: how they are compiled, and how a loop is run over arrays.
+"""What the numba versions share: how they are compiled, and how a loop is run over arrays.
 
 numba's cache notices edits only to the file that defines a loop. After changing a function that other files inline,
 delete the `__pycache__` folders under `refimpl`.

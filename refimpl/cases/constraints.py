@@ -167,13 +167,13 @@ def _fit(
         free = sorted((a for a in space.free_axes if a not in pinned and a != "ndim"), key=lambda a: -recipe[a])
         for axis in free:
             smaller = sorted({size for size in space.knobs[axis] if floor <= size < recipe[axis]}, reverse=True)
-            twins = [
+            equals = [
                 other for other in free if recipe[other] == recipe[axis] and other in (axis, *space.partners(axis))
             ]
             cuts = (
                 recipe | dict.fromkeys(group, size)
                 for size in smaller
-                for group in (twins, [axis])
+                for group in (equals, [axis])
                 if all(space.allows(each, size) for each in group)
             )
             cut = next((c for c in cuts if cost(space, c) < before and not _broken(space, c, conditions)), None)

@@ -29,10 +29,8 @@ def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
     roomy = _roomy(lab, recipe)
     if outcome.symptom == "wrong":
         is_misplaced = any(cause.identity in ("layout", "alignment", "history") for cause in causes)
-        likeness = variant_cause([outcome, *roomy]) or (
-            None if is_misplaced else allowance_cause(lab, [outcome, *roomy])
-        )
-        causes += filter(None, [likeness, memory_cause(lab, recipe, is_misplaced)])
+        match = variant_cause([outcome, *roomy]) or (None if is_misplaced else allowance_cause(lab, [outcome, *roomy]))
+        causes += filter(None, [match, memory_cause(lab, recipe, is_misplaced)])
     explained = any(cause.identity in _SUFFICIENT or cause.tag == "variant" for cause in causes)
     # Where a failure hangs on the luck of the values, or on where a NaN falls, sizes would seem to matter that do not.
     if lab.is_steady and not recipe["special"]:
@@ -50,7 +48,7 @@ def _true_of(shown: Outcome, cause: Cause, recipe: Recipe) -> Cause:
 
 
 def _roomy(lab: Experiments, recipe: Recipe) -> list[Outcome]:
-    """The same failure with several of everything and every gradient, where a likeness is no coincidence."""
+    """The same failure with several of everything and every gradient, where a match is no coincidence."""
     space = lab.space
     larger = {axis: space.plain[axis] for axis in space.free_axes if 0 < recipe[axis] < space.plain[axis]}
     larger |= {"ndim": space.plain["ndim"]} if recipe.get("ndim") == 0 else {}

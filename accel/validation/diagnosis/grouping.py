@@ -118,12 +118,12 @@ class Grouper:
             note = "did not repeat in a new process, even after the same earlier calls"
             fault = Fault(failure, failure.outcome, [Cause(note, "unrepeatable", "unrepeatable")])
         fault.claims.append(fault.causes)
-        twin = next((each for each in self.faults if each.may_take(failure) and _are_one(each, fault)), None)
-        if twin:
-            twin.claims += fault.claims
+        same = next((each for each in self.faults if each.may_take(failure) and _are_one(each, fault)), None)
+        if same:
+            same.claims += fault.claims
         else:
             self.faults.append(fault)
-        (twin or fault).failures.append(failure)
+        (same or fault).failures.append(failure)
         return None
 
     def _unstudied(self, failure: Failure, note: str) -> None:

@@ -94,8 +94,8 @@ def _simpler(space: Space, knob: str, value: Any) -> Iterator[Any]:
 
 def _shrink_axis(space: Space, current: Callable[[], Recipe], axis: str, attempt: Callable[[Recipe], bool]) -> None:
     def resize(size: int) -> bool:
-        twins = [name for name in space.partners(axis) if current()[name] == current()[axis]]
-        return (bool(twins) and attempt(dict.fromkeys([axis, *twins], size))) or attempt({axis: size})
+        equals = [name for name in space.partners(axis) if current()[name] == current()[axis]]
+        return (bool(equals) and attempt(dict.fromkeys([axis, *equals], size))) or attempt({axis: size})
 
     start, passed = current()[axis], 0
     sizes = (0, *_SMALL_SIZES) if axis == "ndim" else _SMALL_SIZES

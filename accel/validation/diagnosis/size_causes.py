@@ -9,7 +9,7 @@ from accel.validation.diagnosis.experiments import Experiments
 from refimpl.cases.space import Recipe, Space
 
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_STRIKING = 8  # that a fault needs two or three of something is rarely the news
+_STRIKING = 8  # smaller thresholds are rarely the cause: most faults need two or three of something to show
 
 
 def size_causes(lab: Experiments, recipe: Recipe, *, only_striking: bool) -> Iterator[Cause]:
@@ -57,8 +57,10 @@ class _Axis:
 
     def passes(self, *sizes: int) -> bool:
         """Also with the axis that it equals moved along: making two axes differ may itself avoid a fast path."""
-        twins = [name for name in self.lab.space.partners(self.name) if self.recipe[name] == self.size]
-        together = (self.lab.vary(self.recipe, dict.fromkeys([self.name, *twins], size)) for size in sizes[:1] if twins)
+        equals = [name for name in self.lab.space.partners(self.name) if self.recipe[name] == self.size]
+        together = (
+            self.lab.vary(self.recipe, dict.fromkeys([self.name, *equals], size)) for size in sizes[:1] if equals
+        )
         return all(self.lab.passes(self._at(size)) for size in sizes) and not any(map(self.lab.fails, together))
 
     def fails(self, size: int) -> bool:

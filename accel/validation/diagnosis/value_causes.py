@@ -82,8 +82,8 @@ def _matching(outcome: Outcome) -> Iterator[tuple[str, str]]:
     listed = [list(_variants(expectation)) for expectation in key.expectations]
     truths = key.truths(frozenset())
     for position, (text, tag, _) in enumerate(listed[0]):
-        twins = [[make for words, _, make in each if words == text] for each in listed[1:]]
-        makers = [listed[0][position][2], *(each[0] if each else None for each in twins)]
+        namesakes = [[make for words, _, make in each if words == text] for each in listed[1:]]
+        makers = [listed[0][position][2], *(each[0] if each else None for each in namesakes)]
         values = _values(key, makers, wrong)
         if values and all(slot in values and values[slot].shape == truths[slot].value.shape for slot in wrong):
             if any((np.isinf(widen(outcome.results[slot])) & np.isfinite(values[slot])).any() for slot in wrong):

@@ -136,11 +136,11 @@ class _Heads:
         self.k, self.v = (self.flattened(x.moved(lambda a: spread_heads(no_query, a, a, rules)[1])) for x in (k, v))
         self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
         is_plain = not (rules.dropout_p or rules.softcap or prescalings(self.model) or self.model.flushes_subnormals)
-        self._twin_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
-        self._only_twin, self._scratch = self._twin_serves, Scratch()
+        self._numba_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
+        self._only_numba, self._scratch = self._numba_serves, Scratch()
 
     def result(self, x: Inexact) -> Inexact:
-        return replace(x, is_truth=self._only_twin)
+        return replace(x, is_truth=self._only_numba)
 
     def flattened(self, x: Inexact) -> Inexact:
         return x.reshape(self.blocks.count, *x.shape[-2:])
@@ -171,11 +171,11 @@ class _Heads:
 
     def _makers(self, group: slice) -> Iterator[Callable[[slice], Any]]:
         q, k, v, blocks = self.q[group], self.k[group], self.v[group], self.blocks
-        if self._twin_serves:
+        if self._numba_serves:
             from refimpl.ops.attention.jit_bounds import makers
 
             yield from makers(q, k, v, blocks, group, self._scratch)
-        self._only_twin, keep = False, self.rules.dropout_mask
+        self._only_numba, keep = False, self.rules.dropout_mask
         yield lambda rows: Rows(q[:, rows], k, v, blocks.bias(group, rows), blocks.part(keep, group, rows), self.rules)
 
 

@@ -1,4 +1,4 @@
-"""The twin of `refimpl.ops.attention.row_bounds`, for large inputs.
+"""The numba version of `refimpl.ops.attention.row_bounds`, for large inputs.
 
 Its bounds and standard deviations are never below the readable ones, and at most 0.1% above: no more than three of
 `magnitudes`' products lie on any path. It has only the usual case, and raises `Unfit` for a block that needs more.

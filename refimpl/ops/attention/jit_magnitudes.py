@@ -70,7 +70,7 @@ def own_share(model: Model, terms: int) -> float:
 def partial_product(
     name: str, model: Model, a: Array, planes: list[Array], b: Operand, terms: int, scratch: Scratch
 ) -> Inexact:
-    """The twin of `partial_product`.
+    """The numba version of `partial_product`.
 
     `planes` are a's magnitude, bound and variance. Or there is one: the bound, plus the magnitude times `own_share`.
     """

@@ -24,7 +24,7 @@ _FEWEST_ULPS = 4  # probabilities that span fewer ulps of the storage type are a
 
 
 class Unfit(Exception):
-    """The compiled twin cannot vouch for this block."""
+    """The numba version cannot vouch for this block."""
 
 
 def prescalings(model: Model) -> int:
@@ -46,7 +46,7 @@ def _row_sums(x: Inexact) -> Inexact:
 
 
 class RowSums:
-    """What follows the sums over the keys. `Rows` and its compiled twin have it in common."""
+    """What follows the sums over the keys. `Rows` and its numba version have it in common."""
 
     model: Model
 
