@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import accel
 from accel.benchmarks.as_json import as_json
-from accel.benchmarks.results import Benchmark, Race, Request, Result, Timing
+from accel.benchmarks.results import Benchmark, Machine, Race, Request, Result, Timing
 from accel.cli import app
 from accel.validation.known_file import load_known
 from refimpl import Case, InvalidInput
@@ -87,7 +87,8 @@ def test_a_benchmark_still_has_every_key():
     races = {"forward": Race(race["flops"], race["bytes"], race["limit"], Timing(**race["time"]), peers)}
     facts = {name: result[name] for name in result.keys() - races.keys()}
     results = [Result(**facts, peers=tuple(peers), allow=frozenset(), is_long=False, races=races)]
-    benchmark = Benchmark(Request(old["target"]), old, old["hardware"], results, old["seconds"], interrupted=False)
+    machine = Machine(*(old[name] for name in Machine._fields))
+    benchmark = Benchmark(Request(old["target"]), machine, old["hardware"], results, old["seconds"], interrupted=False)
     assert keys(old) - keys(json.loads(as_json(benchmark))) == set()
 
 
