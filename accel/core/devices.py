@@ -54,6 +54,13 @@ def absent_dtypes(name: Any) -> frozenset[str]:
     return frozenset(["float64", "complex128"] if device_type(name) == "mps" else [])
 
 
+def memory_of(name: Any) -> int:
+    """An accelerator's own memory in bytes, or 0 if it has none or does not say. This opens no context on it."""
+    device = _parse(name)
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return int(getattr(properties(device), "total_memory", 0)) if properties else 0
+
+
 def make_current(device: torch.device) -> None:
     """A type of which there is only ever one, such as `mps`, has no way to choose."""
     if device.index is not None and device.type != "cpu":

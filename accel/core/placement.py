@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from accel.core.devices import usable_device
 from refimpl.core.arrays import map_slots
 from refimpl.core.case import Case
@@ -24,18 +25,29 @@ def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str,
     def placed(slot: str, array: Array) -> Tensor:
         view = case.view(slot, array.shape)
         buffer = torch.empty(view.span(array.shape), dtype=torch_dtype(array), device=place)
-        tensor = view_of(fill(buffer, math.nan, 0), array.shape, view)
+        tensor = view_of(fill(buffer, math.nan), array.shape, view)
         write(tensor, from_numpy(array))
-        return tensor
+        return made_lazy(tensor) if slot == case.lazy else tensor
 
     return case.split(case.aliased(map_slots(case.values, placed)))
 
 
-def fill(buffer: Tensor, poison: float, index: int) -> Tensor:
-    """Floats get the poison, complex numbers get it in both parts, and the other dtypes get `index`."""
+def fill(buffer: Tensor, poison: float) -> Tensor:
+    """For NaN, whole numbers get every bit set, which is NaN as a scale's byte. Booleans are True only then."""
     if buffer.is_complex():
         return buffer.fill_(complex(poison, poison))
-    return buffer.fill_(poison if buffer.is_floating_point() else index)
+    if buffer.is_floating_point():
+        return buffer.fill_(poison)
+    if buffer.dtype == torch.bool:
+        return buffer.fill_(math.isnan(poison))
+    largest = torch.iinfo(buffer.dtype).max
+    return buffer.fill_((-1 if buffer.is_signed() else largest) if math.isnan(poison) else min(poison, largest // 2))
+
+
+def made_lazy(tensor: Tensor) -> Tensor:
+    """The same values, from memory that now holds their conjugates or, if they are real, their negatives."""
+    write(tensor, tensor.conj().resolve_conj() if tensor.is_complex() else -tensor)
+    return (tensor.conj() if tensor.is_complex() else private_torch.lazily_negated(tensor)).detach()
 
 
 def torch_dtype(array: Array) -> torch.dtype:

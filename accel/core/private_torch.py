@@ -49,6 +49,12 @@ is_functorch_wrapped: Callable[[Tensor], bool] = _probe(
 )
 is_zero_tensor: Callable[[Tensor], bool] = _probe("torch:Tensor._is_zerotensor", lambda x: False)
 is_fake: Callable[[Tensor], bool] = _probe("torch._subclasses.fake_tensor:is_fake", _lacks_memory)
+lazily_negated: Callable[[Tensor], Tensor] = _probe("torch:Tensor._neg_view", torch.neg)
+
+
+def version_of(x: Tensor) -> int | None:
+    """How many writes autograd knows of."""
+    return getattr(x, "_version", None)
 
 
 def base_of(x: Tensor) -> Tensor:

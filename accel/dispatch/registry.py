@@ -39,7 +39,8 @@ class Kernel:
     only: str | None = None  # the one dtype to validate, which unlike a limit declares nothing
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_limits", hold_unsent(self.declared, self.convention, self.operator, self.name))
+        limits = hold_unsent(self.declared, self.convention, self.operator, self.name)
+        object.__setattr__(self, "_limits", replace(limits, takes_resolved=self.backend is not None))
 
     @property
     def limits(self) -> Limits:
@@ -92,6 +93,7 @@ def register(
     where: Callable[..., bool] | Iterable[Callable[..., bool]] | None = None,
     grad: bool = True,
     clobbers: Iterable[str] = (),
+    batch_invariant: bool = False,
 ) -> Callable[[Function], Function]:
     """A decorator that makes a function a kernel of `op`, within these limits. It returns the function unchanged.
 
@@ -99,7 +101,7 @@ def register(
     """
     operator = find_operator(op)
     words = LimitWords(dtypes=dtypes, axes=axes, layouts=layouts, options=options, allow=allow, where=where)
-    words |= {"grad": grad, "clobbers": clobbers}
+    words |= {"grad": grad, "clobbers": clobbers, "batch_invariant": batch_invariant}
     limits = parse_limits(operator, **words)
     types = None if devices is None else tuple(map(device_type, [devices] if isinstance(devices, str) else devices))
     if not isinstance(priority, int | float | None) or not isinstance(backend, str | None):

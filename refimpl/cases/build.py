@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 
 from refimpl.cases.constraints import USUAL_COST, cost, is_valid, settle
+from refimpl.cases.derived import enlarged, invalidated
 from refimpl.cases.distributions import DISTRIBUTIONS, Dims, Draft
-from refimpl.cases.space import BROADCAST_FORMS, NO_GRAD, Recipe, Space
+from refimpl.cases.space import BROADCAST_FORMS, LAZY, NO_GRAD, TIED, Recipe, Space
 from refimpl.core.arrays import map_slots, owner, slots
-from refimpl.core.calls import inspect_call, output_shape, upstream_shapes
-from refimpl.core.case import Case, Tiling
-from refimpl.core.dtypes import COMPLEX, FLOATING, FORMATS, Array, round_to
-from refimpl.core.errors import InvalidInput
+from refimpl.core.calls import output_shape, upstream_shapes
+from refimpl.core.case import Case
+from refimpl.core.dtypes import COMPLEX, FLOATING, FORMATS, Array, name_of, round_to
 from refimpl.core.layouts import View, dense_strides, make_view
 from refimpl.core.operators import UPSTREAM
 from refimpl.core.results import result_dtype
 from refimpl.core.spec import Draw, Values
-
-_STRIDE_MULTIPLE = 128  # keeps the rows of a stretched operand aligned
 
 
 def build(space: Space, recipe: Recipe) -> Case | None:
@@ -48,9 +46,16 @@ def build(space: Space, recipe: Recipe) -> Case | None:
     if UPSTREAM in values and not (space.operator.is_backward or case.requires_grad):
         case = replace(case, values={name: value for name, value in case.values.items() if name != UPSTREAM})
         case = replace(case, views={slot: view for slot, view in case.views.items() if owner(slot) != UPSTREAM})
+    if _can_be_lazy(space, case, recipe[LAZY]):
+        case = replace(case, lazy=recipe[LAZY])
     if recipe["invalid"]:
         return invalidated(case, *recipe["invalid"])
     return enlarged(case, *recipe["huge"]) if recipe["huge"] else case
+
+
+def _can_be_lazy(space: Space, case: Case, name: str | None) -> bool:
+    dtype = name_of(getattr(case.values.get(name or ""), "dtype", None))
+    return dtype in (COMPLEX if space.dtype in COMPLEX else FORMATS) and name not in case.same
 
 
 def _earlier_call(space: Space, recipe: Recipe, change: Recipe) -> Case | None:
@@ -157,6 +162,8 @@ def _fill(space: Space, draft: Draft) -> None:
             draft.values[name] = drawn if isinstance(shape, list) else drawn[0]
     if scenario.adjust:
         space.operator.functions[scenario.adjust.name](draft, **scenario.adjust.parameters)
+    if recipe[TIED]:
+        _tie(space, draft, *recipe[TIED])
     if recipe["special"] and recipe["special"][0] in draft.values:
         name, word, place = recipe["special"]
         for array in _listed(draft.values[name])[:1]:
@@ -167,6 +174,14 @@ def _fill(space: Space, draft: Draft) -> None:
     absent: dict[str, Any] = {name: [] if operand.count else None for name, operand in space.spec.operands.items()}
     order = [name for name in space.operator.operands if name in draft.values or name in space.operator.required]
     draft.values = {name: draft.values.get(name, absent.get(name)) for name in order}
+
+
+def _tie(space: Space, draft: Draft, first: str, second: str) -> None:
+    """About half of the second operand's elements take the first one's values."""
+    if draft.shapes.get(first, ()) == draft.shapes.get(second):
+        source, (low, high) = draft.values[first], space.spec.operands[second].domain or (-math.inf, math.inf)
+        chosen = (draft.rng.random(source.shape) < 0.5) & (low <= source.real) & (source.real <= high)
+        draft.values[second] = np.where(chosen, source, draft.values[second])
 
 
 def _drawn(function: Callable[..., Array], draw: Draw, draft: Draft, shape: Dims, dtype: str) -> Array:
@@ -203,12 +218,12 @@ def _repeated(array: Array, view: View) -> Array:
 
 
 def _options(space: Space, draft: Draft) -> dict[str, Any]:
-    """Those that differ from the default. Where PyTorch has no defaults, all of them."""
+    """Those that differ from the default, as −0.0 does from 0.0. Where PyTorch has no defaults, all of them."""
     operator = space.operator
     return {
         name: draft.facts[name]
         for name in space.spec.options
-        if draft.facts[name] != operator.defaults.get(name, ...) or space.spec.send_defaults
+        if repr(draft.facts[name]) != repr(operator.defaults.get(name, ...)) or space.spec.send_defaults
     }
 
 
@@ -219,46 +234,3 @@ def _requiring_grad(space: Space, draft: Draft) -> tuple[str, ...]:
     same = draft.recipe["same"]
     wanted = {*wanted, *same} if set(wanted) & set(same) else wanted
     return tuple(name for name in space.spec.differentiable if name in wanted and draft.dtypes.get(name) in FLOATING)
-
-
-def invalidated(case: Case, kind: str, name: str, detail: Any = None) -> Case | None:
-    """The case with an operand one longer in a dimension, or an option misspelt. None if the call is still valid.
-
-    A recipe that breaks a constraint is invalid already.
-    """
-    values = dict(case.values)
-    if kind == "size":
-        array = values[name][0] if isinstance(values[name], list) else values[name]
-        if array.ndim < -detail or array.shape[detail] < 2:
-            return None
-        longer = np.concatenate([array, np.take(array, [0], detail)], detail)
-        values[name] = [longer, *values[name][1:]] if isinstance(values[name], list) else longer
-    elif kind == "option":
-        values[name] = detail
-    views = {slot: view for slot, view in case.views.items() if owner(slot) != name}
-    changed = replace(case, values=values, views=views)
-    try:
-        inspect_call(changed.operator, changed.arguments)
-    except InvalidInput as error:
-        return replace(changed, invalid=error.reason)
-    return None
-
-
-def enlarged(case: Case, kind: str, reach: int, name: str | None = None, dimension: int = 0) -> Case | None:
-    """The case with offsets past `reach`: by repeating its operands, or by one huge stride in one of them."""
-    operator, arrays = case.operator, dict(slots(case.values))
-    if kind == "repeated":
-        along = operator.spec.huge["along"]
-        shapes = {each: operand.shape for each, operand in operator.operands.items() if each in case.values}
-        names = tuple(each for each, shape in shapes.items() if along in (shape.star, *map(str, shape.terms[:1])))
-        smallest = min(array.size for slot, array in arrays.items() if owner(slot) in names)
-        gradients = tuple(each for each in case.requires_grad if each in names)
-        return replace(case, tiling=Tiling(names, reach // smallest + 2), requires_grad=gradients) if smallest else None
-    slot = next((slot for slot in arrays if owner(slot) == name), None)
-    if slot is None or dimension >= arrays[slot].ndim - 1 or arrays[slot].shape[dimension] < 4:
-        return None
-    shape = arrays[slot].shape
-    # Each stride fits in 32 bits, so a kernel is handed it as such, but its product with the last index does not.
-    strides = list(dense_strides([1 if i == dimension else size for i, size in enumerate(shape)]))
-    strides[dimension] = (reach // (shape[dimension] - 1) // _STRIDE_MULTIPLE + 1) * _STRIDE_MULTIPLE
-    return replace(case, views={**case.views, slot: View(tuple(strides))})

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from refimpl.cases.constraints import settle
 from refimpl.cases.planner import Planner
-from refimpl.cases.space import Recipe
+from refimpl.cases.space import LAZY, TIED, Recipe
+from refimpl.core.dtypes import COMPLEX
 
 
 def plain(p: Planner) -> Iterator[Recipe | None]:
@@ -76,6 +77,17 @@ def values(p: Planner) -> Iterator[Recipe | None]:
         yield from (
             p.quiet({"values": name, **flip}) for flip in flips if len(flips) <= 4 or p.rng.random() < 3 / len(flips)
         )
+
+
+def exact_values(p: Planner) -> Iterator[Recipe | None]:
+    """Ties between operands, −0.0 for an option that takes 0, and lazily conjugated operands."""
+    for pair in p.space.tie_pairs:
+        present = {
+            name: p.space.knobs[name][1] for name in pair if name in p.optional_operands and p.space.knobs[name][1:]
+        }
+        yield from (p.quiet({TIED: pair, "grad": grad} | present) for grad in ((), p.space.knobs["grad"][-1]))
+    yield from (p.quiet({name: -0.0}) for name in p.numbers if 0 in p.space.knobs[name])
+    yield from (p.quiet({LAZY: name}) for name in p.space.lazy_operands if p.space.dtype in COMPLEX)
 
 
 def aimed(p: Planner) -> Iterator[Recipe | None]:

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from refimpl.cases.planner import Planner
-from refimpl.cases.space import Recipe
+from refimpl.cases.space import LAZY, Recipe
+from refimpl.core.dtypes import COMPLEX
 from refimpl.core.spec import Named
 
 
@@ -19,15 +20,21 @@ def extremes(p: Planner) -> Iterator[Recipe | None]:
         yield from (p.quiet({flag: p.space.knobs[flag][-1]} | pins) for flag in p.flags[:3] if not masks)
 
 
+def rare_forms(p: Planner) -> Iterator[Recipe | None]:
+    """Lazily negated operands, and both zeros for an option that usually has neither."""
+    yield from (p.quiet({LAZY: name}) for name in p.space.lazy_operands if p.space.dtype not in COMPLEX)
+    for name in (name for name in p.numbers if p.spec.options[name].may_be_zero and 0 not in p.space.knobs[name]):
+        yield from (p.quiet({name: zero}) for zero in (0.0, -0.0))
+
+
 def specials(p: Planner) -> Iterator[Recipe | None]:
     """One NaN or infinity in each operand, in the body of a vector loop and in its tail."""
-    for name, operand in p.space.operator.operands.items():
-        if f"layout:{name}" in p.space.knobs and not (operand.control or operand.domain):
-            for word, place in itertools.product(("nan", "inf", "-inf"), ("body", "tail")):
-                yield p.quiet({"special": (name, word, place)})
-            for flag, values in p.switches.items():
-                others = (value for value in values if value != p.space.plain[flag])
-                yield from (p.quiet({"special": (name, "nan", "body"), flag: value}) for value in others)
+    for name in p.space.spoilable_operands:
+        for word, place in itertools.product(("nan", "inf", "-inf"), ("body", "tail")):
+            yield p.quiet({"special": (name, word, place)})
+        for flag, values in p.switches.items():
+            others = (value for value in values if value != p.space.plain[flag])
+            yield from (p.quiet({"special": (name, "nan", "body"), flag: value}) for value in others)
 
 
 def invalid(p: Planner) -> Iterator[Recipe | None]:

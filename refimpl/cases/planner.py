@@ -7,7 +7,7 @@ from typing import Any
 
 from refimpl.cases.constraints import settle, tie
 from refimpl.cases.random_cases import busy_draft
-from refimpl.cases.space import Recipe, Space
+from refimpl.cases.space import LAZY, Recipe, Space
 from refimpl.core.operators import UPSTREAM
 from refimpl.core.spec import Named
 
@@ -32,7 +32,7 @@ class Planner:
         needed: Recipe = {}
         for knob, value in pins.items():
             choice = self.spec.choices.get(knob)
-            name = value[0] if knob == "special" else choice.needs if choice else knob.partition(":")[2]
+            name = self.space.operand_of(knob, value)
             if name == UPSTREAM:
                 needed["grad"] = self.space.plain["grad"]
             elif name and self.spec.operands[name].when:
@@ -40,7 +40,7 @@ class Planner:
             elif name in self.space.operator.defaults:
                 present = [dtype for dtype in self.space.knobs[name] if dtype] or [None]
                 floats = [dtype for dtype in present if dtype != "bool"] or present
-                needed[name] = self.rng.choice(floats if knob == "special" or choice else present)
+                needed[name] = self.rng.choice(floats if knob in ("special", LAZY) or choice else present)
         return needed | dict(pins)
 
     @property
@@ -52,6 +52,12 @@ class Planner:
     @property
     def flags(self) -> list[str]:
         return [name for name in self.space.operator.defaults if name in self.space.knobs]
+
+    @property
+    def numbers(self) -> list[str]:
+        """The options that are floats, and whose values the kernel has left open."""
+        options = self.spec.options.items()
+        return [name for name, each in options if each.type == "float" and name not in self.space.limits.options]
 
     @property
     def switches(self) -> dict[str, tuple[Any, ...]]:

@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from refimpl.core.dtypes import COMPLEX
 from refimpl.core.errors import InvalidInput
-from refimpl.core.layouts import VARIANTS, needs
+from refimpl.core.layouts import LAYOUTS, VARIANTS, needs
 from refimpl.core.limits import Limits
 from refimpl.core.operators import UPSTREAM, Operator
-from refimpl.core.spec import Operand, Spec
+from refimpl.core.spec import Draw, Operand, Spec
 
 Recipe = dict[str, Any]
 
@@ -32,6 +33,9 @@ _LONGEST = 70_000
 _MEMBERS = ("same", "mixed", "empty first", "empty middle", "empty last")
 # Knobs that only constructed cases turn, at rest.
 RESTING: Recipe = {"special": None, "earlier": (), "invalid": None, "huge": None, "offset": True, "seed": 0}
+LAZY = "lazy operand"  # the one that torch negates, or conjugates, only as it is read
+TIED = "tied operands"  # two that are equal in some places
+RESTING |= {LAZY: None, TIED: None}
 
 
 def _listed_sizes(spec: Spec, limits: Limits) -> dict[str, Sequence[int]]:
@@ -115,6 +119,33 @@ class Space:
         stated = {name: facts[option.axis] for name, option in self.spec.options.items() if option.axis}
         return self.operator.defaults | facts | stated
 
+    @functools.cached_property
+    def spoilable_operands(self) -> list[str]:
+        """Those in which a NaN or an infinity may be planted."""
+        operands = self.operator.operands.items()
+        return [name for name, x in operands if f"layout:{name}" in self.knobs and not (x.control or x.domain)]
+
+    @functools.cached_property
+    def lazy_operands(self) -> list[str]:
+        """Complex ones may be conjugated lazily. Real ones may be negated, unless the kernel lists its layouts."""
+        spec, limits = self.spec, self.limits
+        if limits.takes_resolved or (self.dtype not in COMPLEX and limits.layouts is not None):
+            return []
+        kept = {*spec.in_place, *limits.clobbers}
+        return [
+            n for n, x in self.operator.operands.items() if f"layout:{n}" in self.knobs and not (x.control or n in kept)
+        ]
+
+    @functools.cached_property
+    def tie_pairs(self) -> list[tuple[str, str]]:
+        """Operands of one shape, of which the second may take the first one's values."""
+        operands = [(name, x) for name, x in self.spec.operands.items() if not (x.control or x.count or x.dtypes)]
+        return [
+            (a, b)
+            for (a, first), (b, second) in itertools.combinations(operands, 2)
+            if first.shape == second.shape and (second.domain or second.draw in (first.draw, Draw()))
+        ]
+
     def thin_axes(self, recipe: Mapping[str, Any]) -> int:
         """Along how many of its axes a recipe's call has fewer than two elements."""
         spec, facts = self.spec, self.spec.with_products(recipe)
@@ -142,10 +173,15 @@ class Space:
             return bool(recipe[operand.when])
         return name not in self.operator.defaults or recipe.get(name) is not None
 
+    def operand_of(self, knob: str, value: Any) -> str | None:
+        """The operand without which a setting has no effect."""
+        if knob in ("special", LAZY):
+            return value if knob == LAZY or not value else value[0]  # type: ignore[no-any-return]
+        return self.spec.choices[knob].needs if knob in self.spec.choices else knob.partition(":")[2] or None
+
     def is_active(self, knob: str, recipe: Mapping[str, Any]) -> bool:
         """Whether a knob has any effect on a recipe's case."""
-        kind, _, operand = knob.partition(":")
-        needed = operand if operand else self.spec.choices[kind].needs if kind in self.spec.choices else None
+        needed = self.operand_of(knob, recipe[knob])
         return needed is None or self.is_present(needed, recipe)
 
     def _sizes(self, axis: str) -> tuple[int, ...]:
@@ -194,10 +230,13 @@ class Space:
     def _layouts(self, name: str, operand: Operand) -> tuple[str, ...]:
         # What is written to cannot have a stride of 0, and neither can a list of distinct positions.
         distinct = operand.in_place or name in self.limits.clobbers or "int32" in operand.dtypes
-        taken = set(self.limits.layouts or (variant.partition(":")[0] for variant in VARIANTS))
+        taken = set(self.limits.layouts or LAYOUTS)
         taken -= {"broadcast"} if distinct else set()
         rank = len(operand.shape.terms) if operand.shape.star is None and not operand.count else 4
-        useless = {1: ("transposed", "permuted", "sliced:outer", "unaligned:rows"), 2: ("permuted", "transposed:")}
+        useless = {
+            1: ("transposed", "permuted", "sliced:outer", "unaligned:rows", "row_strided"),
+            2: ("permuted", "transposed:", "row_strided:"),
+        }
         variants = (each for each in (*VARIANTS, *operand.layouts) if not each.startswith(useless.get(rank, ())))
         return tuple(variant for variant in variants if needs(variant) <= taken)
 

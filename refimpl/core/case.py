@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refimpl.core.arrays import map_slots, slots
+from refimpl.core.arrays import is_complex, map_slots, slots
 from refimpl.core.dtypes import Array
 from refimpl.core.layouts import ALIGNMENT, View, dense_strides
 from refimpl.core.operators import Operator, find_operator
@@ -35,6 +35,7 @@ class Case:
     tiling: Tiling | None = None
     invalid: str | None = None  # why the call should raise
     earlier: tuple["Case", ...] = ()  # calls to make first, in the same process
+    lazy: str | None = None  # the operand that torch conjugates as it is read or, if it is real, negates
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -78,7 +79,7 @@ class Case:
         parts = parts if len(parts) <= _MOST_DESCRIBED else [*parts[:_MOST_DESCRIBED], "…"]
         defaults = self.operator.defaults
         options = ((name, value) for name, value in self.values.items() if name in self.operator.spec.options)
-        parts += [f"{name}={value!r}" for name, value in options if value != defaults.get(name, ...)]
+        parts += [f"{name}={value!r}" for name, value in options if repr(value) != repr(defaults.get(name, ...))]
         parts += [" is ".join(self.same)] * bool(self.same) + ["under no_grad"] * self.no_grad
         parts += [f"repeated {self.tiling.times:,} times along the first dimension"] if self.tiling else []
         parts += [f"after {len(self.earlier)} earlier call{'s' * (len(self.earlier) > 1)}"] if self.earlier else []
@@ -89,6 +90,8 @@ class Case:
         words = [f"{slot} of shape {array.shape}"] + [str(array.dtype)] * (array.dtype != first.dtype)
         words += [f"strides {view.strides}"] * (view.strides != dense_strides(array.shape))
         words += [f"offset {view.offset}"] * bool(view.offset) + ["requires grad"] * (slot in self.requires_grad)
+        if slot == self.lazy:
+            words.append(f"lazily {'conjugated' if is_complex(array) else 'negated'}")
         return ", ".join(words)
 
     def __repr__(self) -> str:

@@ -36,6 +36,7 @@ class SavedKernel(TypedDict, total=False):
     allow: Sequence[str]
     clobbers: Sequence[str]
     forbid_torch: bool
+    batch_invariant: bool
     definition: str | None
     suite: str
     causes: Sequence[str] | None
@@ -69,6 +70,7 @@ def _encode_call(case: Case, prefix: str, tensors: dict[str, Array]) -> dict[str
         "storage_offset": case.offset,
         "tiling": case.tiling and case.tiling._asdict(),
         "invalid": case.invalid,
+        "lazy": case.lazy,
     }
 
 
@@ -121,6 +123,7 @@ def _decode_call(call: Mapping[str, Any], tensors: Mapping[str, Array]) -> Case:
         bool(call["storage_offset"]),
         tiling,
         call["invalid"],
+        lazy=call.get("lazy"),
     )
     _check(case)
     return case
@@ -130,7 +133,7 @@ def _check(case: Case) -> None:
     arrays = dict(slots(case.values))
     if case.tiling and case.tiling.times < 1:
         raise InvalidInput(f"its operands are repeated {case.tiling.times} times; it must be at least once.")
-    for name in {*case.views, *case.same, *case.requires_grad} - arrays.keys():
+    for name in {*case.views, *case.same, *case.requires_grad, *filter(None, [case.lazy])} - arrays.keys():
         raise InvalidInput(f"it speaks of a tensor {name!r} that it does not hold.")
     for slot, array in arrays.items():
         view = case.view(slot, array.shape)

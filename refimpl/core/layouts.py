@@ -8,13 +8,14 @@ LAYOUTS = {
     "contiguous": "row-major and dense; every kernel must take it",
     "permuted": "dense, with a unit last stride but the other axes in another order, as BSHD memory",
     "transposed": "dense, with some other axis innermost",
-    "sliced": "with gaps, as a slice of a larger tensor",
+    "row_strided": "with a unit last stride and gaps between rows, as a slice of a fused QKV",
+    "sliced": "with gaps anywhere, as any slice of a larger tensor; it includes row_strided",
     "broadcast": "with a stride of 0, or an axis of size 1 that is stretched without being asked",
     "unaligned": "with its start, or its rows, off a 16-byte boundary",
 }
 ALIGNMENT = 16  # bytes
 
-# Each is named after the layout that it belongs to.
+# Each is named after a layout that it belongs to.
 VARIANTS = (
     "contiguous",
     "transposed",
@@ -29,7 +30,16 @@ VARIANTS = (
     "broadcast:last",
     "broadcast:all",
     "unaligned:rows",
+    "row_strided",
+    "row_strided:permuted",
 )
+_NEEDS = {
+    "sliced": {"row_strided"},
+    "sliced:outer": {"row_strided"},
+    "unaligned:rows": {"unaligned", "row_strided"},
+    "row_strided:permuted": {"permuted", "row_strided"},
+}
+_FUSED = 3  # a query, a key and a value lie side by side
 
 
 class View(NamedTuple):
@@ -46,7 +56,7 @@ class View(NamedTuple):
 
 def needs(variant: str) -> set[str]:
     """The layouts that a kernel must take to be given this variant."""
-    return {"unaligned", "sliced"} if variant == "unaligned:rows" else {variant.partition(":")[0]}
+    return _NEEDS.get(variant, {variant.partition(":")[0]})
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -75,6 +85,12 @@ def make_view(variant: str, shape: Sequence[int], itemsize: int) -> View:
         wider = list(shape)
         wider[room[variant][0]] += room[variant][1]
         return View(dense_strides(wider))
+    if variant.startswith("row_strided") and len(shape) > 1:  # the middle third of each row, or of each token's heads
+        order = orders["permuted"] if variant != "row_strided" else axes
+        cut = order[-2] if order != axes else axes[-1]
+        strides = dense_strides([size * (_FUSED if i == cut else 1) for i, size in enumerate(shape)], order)
+        start = shape[cut] * strides[cut]
+        return View(strides, 0 if start % vector else start)
     if variant == "sliced:step":
         return View(tuple(2 * stride for stride in dense_strides(shape)))
     repeated = {"broadcast": [i for i in axes if shape[i] > 1][:1], "broadcast:last": axes[-1:], "broadcast:all": axes}
@@ -97,7 +113,7 @@ def classify(shape: Sequence[int], strides: Sequence[int], address: int, itemsiz
     real = [(stride, size) for stride, size in real if stride]
     ordered = sorted(real, reverse=True)
     if tuple(stride for stride, _ in ordered) != dense_strides([size for _, size in ordered]):
-        found.add("sliced")
+        found.add("row_strided" if strides[-1] == 1 or shape[-1] == 1 else "sliced")
         rows_could_align = strides[-1] == 1 and shape[-1] * itemsize % ALIGNMENT == 0
         if rows_could_align and any(stride * itemsize % ALIGNMENT for stride, _ in real[:-1]):
             found.add("unaligned")

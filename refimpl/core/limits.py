@@ -15,7 +15,7 @@ from refimpl.core.operators import Operator, all_operators
 from refimpl.core.predicates import Condition, condition, fact_names
 
 Sizes = Sequence[int]  # a tuple or a range
-WORDS = ("dtypes", "axes", "layouts", "options", "allow", "where", "grad", "clobbers")
+WORDS = ("dtypes", "axes", "layouts", "options", "allow", "where", "grad", "clobbers", "batch_invariant")
 _MOST_DIMENSIONS = 32  # numpy's limit for broadcasting
 _LARGEST_SIZE = 2**63 - 2
 
@@ -33,6 +33,8 @@ class Limits:
     grad: bool | None = None
     clobbers: tuple[str, ...] = ()
     absent: frozenset[str] = frozenset()  # the dtypes that the device lacks, which no operand may have
+    batch_invariant: bool = False  # a claim: a row's bits do not depend on the rest of its batch
+    takes_resolved: bool = False  # no lazily negated or conjugated tensor reaches it, as none gets past dispatch
 
     def narrowed(self, other: "Limits") -> "Limits":
         """What both take, with the allowances of either."""
@@ -47,6 +49,8 @@ class Limits:
             False if False in (self.grad, other.grad) else self.grad or other.grad,
             self.clobbers + other.clobbers,
             self.absent | other.absent,
+            self.batch_invariant or other.batch_invariant,
+            self.takes_resolved or other.takes_resolved,
         )
 
     def holding(self, operator: Operator, names: Iterable[str]) -> "Limits":
@@ -112,6 +116,7 @@ class LimitWords(TypedDict, total=False):
     where: Any
     grad: bool | None
     clobbers: Iterable[str] | None
+    batch_invariant: bool | None
 
 
 def parse_limits(operator: Operator, **given: Any) -> Limits:
@@ -119,12 +124,16 @@ def parse_limits(operator: Operator, **given: Any) -> Limits:
     for word in given.keys() - set(WORDS):
         raise unknown("limit", word, WORDS)
     given = {word: value for word, value in given.items() if value is not None}
-    if not isinstance(given.get("grad", True), bool):
-        raise InvalidInput(f"grad={given['grad']!r}; it must be True or False.")
+    for word in ("grad", "batch_invariant"):
+        if not isinstance(given.get(word, True), bool):
+            raise InvalidInput(f"{word}={given[word]!r}; it must be True or False.")
+    if given.get("batch_invariant") and not operator.has_batch:
+        raise InvalidInput(f"batch_invariant=True, but {operator.name} has no batch whose rows can be computed alone.")
     for word in ("axes", "options"):
         if not isinstance(given.get(word, {}), Mapping):
             raise InvalidInput(f"{word}={given[word]!r}; it must be a dict from names to lists of values.")
     layouts = _names("layout", given["layouts"], LAYOUTS) if "layouts" in given else None
+    layouts = (*layouts, "row_strided") if layouts and "sliced" in layouts else layouts
     return Limits(
         _dtypes(operator, given["dtypes"]) if "dtypes" in given else {},
         {name: _sizes(operator, name, sizes) for name, sizes in given.get("axes", {}).items()},
@@ -134,6 +143,7 @@ def parse_limits(operator: Operator, **given: Any) -> Limits:
         tuple(_conditions(operator, given.get("where", ()))),
         given.get("grad"),
         _names("operand in clobbers", given.get("clobbers", ()), operator.operands),
+        batch_invariant=given.get("batch_invariant", False),
     )
 
 

@@ -63,6 +63,11 @@ class Operator:
         return [self.forward, self.backward] if self.spec.differentiable else [self.forward]
 
     @property
+    def has_batch(self) -> bool:
+        """Whether some of a call's rows make a call of their own, with the same results."""
+        return not self.spec.in_place and ("along" in self.spec.huge or "alone" in self.spec.functions)
+
+    @property
     def formulas(self) -> tuple[Function, ...]:
         return self.backwards if self.is_backward else self.forwards
 

@@ -92,6 +92,7 @@ class Option:
     axis: str | None = None  # the axis whose size it states
     random: bool = False  # away from its default, the result depends on the kernel's random numbers
     extension: bool = False
+    may_be_zero: bool = False  # the extreme suite then tries 0.0 and −0.0
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,7 @@ class Spec:
     values: Mapping[str, Values] = field(default_factory=dict)
     aims: Mapping[str, Named] = field(default_factory=dict)
     regressions: Mapping[str, Named] = field(default_factory=dict)
+    workloads: Mapping[str, Named] = field(default_factory=dict)
     plain: Mapping[str, Any] = field(default_factory=dict)
     huge: Mapping[str, Any] = field(default_factory=dict)
     same_tensor: tuple[tuple[str, ...], ...] = ()

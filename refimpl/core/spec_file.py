@@ -12,7 +12,7 @@ from refimpl.core.toml_file import SHORTHANDS, frozen, load_table, naming, read,
 
 FORMAT = 1
 _OPTION_TYPES = ("bool", "int", "float", "string", "pair")
-_FUNCTIONS = ("measure", "check", "settle", "shape", "fill", "advance", "probe")
+_FUNCTIONS = ("measure", "check", "settle", "shape", "fill", "advance", "probe", "alone")
 _SIZES = "a size is a product of axes and whole numbers, like '3*D'. A shape may begin with a starred axis, like '*M'."
 _PACKAGE = Path(__file__).parent.parent
 FOLDER = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"  # a wheel, or a checkout

@@ -103,7 +103,10 @@ def _finished(table: Table, request: Request) -> Operator:
         rule.name: replace(stated[rule.name], broken_by=stated[rule.name].broken_by or breaking(calls.space, rule))
         for rule in constraints(operator)
     }
-    return replace(operator, spec=replace(operator.spec, constraints=found))
+    spec, zeros = operator.spec, small_calls.may_be_zero(calls)
+    options = {name: replace(each, may_be_zero=name in zeros) for name, each in spec.options.items()}
+    huge = spec.huge if "along" in spec.huge else {**small_calls.batch(calls), **spec.huge}
+    return replace(operator, spec=replace(spec, constraints=found, options=options, huge=huge))
 
 
 def _check_backwards(operator: Operator, request: Request) -> None:

@@ -1,5 +1,6 @@
 """The sizes, values and aimed cases of a spec that does not state its own."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ _SQUARED = {"tiles": 256, "long": [], "most": 2048}  # for an axis whose square 
 _PLAIN = {True: (37, 19, 8, 5), False: (12, 6, 3, 2)}  # unequal, so that two axes cannot be mistaken for each other
 _LONG_SUMS = [300, 2500]  # past the counts at which bfloat16 and float16 stop adding ones
 
+_MODEL_SIZES, _TWO_LARGE = [256, 768, 1024, 2048, 4096, 8192], [64, 128, 256]
 _ONE_SIGN = {"mean": 1, "std": 0.1}
 _ZEROS = {"name": "among", "points": [0.0, -0.0, 1, -1]}
 _WIDE = {"name": "magnitudes", "low": 0.01, "high": 1000}
@@ -51,7 +53,21 @@ def add_defaults(table: Table, optional: Collection[str], learned: Learned) -> N
     made = {tuple(sorted(axes)) for axes in (*map(_axes, shapes.values()), *learned.intermediates) if axes}
     if "work" not in table:
         table.setdefault("elements", ["*".join(axes) for axes in sorted(made) if list(axes) not in held])
+    _add_workloads(table)
     _check_independent(table, shapes)
+
+
+def _add_workloads(table: Table) -> None:
+    """Each axis that may be long at a model's sizes, alone and with each of the others."""
+    axes = {name: axis for name, axis in table["axes"].items() if "sizes" in axis and name != "ndim"}
+    small = {name: sorted({min(axis["plain"], 2), min(axis["plain"], 4)}) for name, axis in axes.items()}
+    small = {name: axes[name]["sizes"] if axes[name].get("only") else sizes for name, sizes in small.items()}
+    growing = [name for name, axis in axes.items() if axis.get("long") or axis.get("tiles", 0) >= _TWO_LARGE[-1]]
+    usual = {f"long_{name}": small | {name: _MODEL_SIZES} for name in growing if axes[name].get("long")}
+    usual |= {
+        f"large_{a}_and_{b}": small | {a: _TWO_LARGE, b: _TWO_LARGE} for a, b in itertools.combinations(growing, 2)
+    }
+    table["workloads"] = usual | typed(table.get("workloads", {}), dict, "workloads")
 
 
 def _add_aims(table: Table, optional: Collection[str]) -> None:

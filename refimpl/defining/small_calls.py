@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -171,6 +172,47 @@ def never_empty(calls: SmallCalls) -> list[str]:
             except InvalidInput:
                 found.append(axis)
     return found
+
+
+def may_be_zero(calls: SmallCalls) -> list[str]:
+    """The float options at whose zeros the formulas are finite, so that they divide by none of them."""
+    found = []
+    for name, option in calls.spec.options.items():
+        with contextlib.suppress(InvalidInput):
+            if option.type == "float" and (small := calls.at(calls.present | {name: -0.0})):
+                _run_every_formula(calls, small)
+                results = (x for each in calls.operator.directions for x in values_of(each, small.arguments).values())
+                found += [name] if all(np.isfinite(x).all() for x in results) else []
+    return found
+
+
+def batch(calls: SmallCalls) -> dict[str, Any]:
+    """A spec's `huge`, if under some options each row along the first operand's first axis is computed alone."""
+    shape = calls.spec.operands[calls.spec.first].shape
+    along = shape.star or "".join(map(str, shape.terms[:1]))
+    if along not in calls.axes or calls.spec.axes[along].only:
+        return {}
+    operator = replace(calls.operator, spec=replace(calls.spec, huge={"along": along}))
+    names = [name for name, x in calls.spec.operands.items() if along in (x.shape.star, *map(str, x.shape.terms[:1]))]
+    for pins in (each for each in calls.settings() if each.keys() <= calls.spec.options.keys()):
+        if (small := calls.at(pins)) and _rows_stand_alone(operator, small.arguments, names):
+            return {"along": along, **pins}
+    return {}
+
+
+def _rows_stand_alone(operator: Operator, arguments: Mapping[str, Any], names: Sequence[str]) -> bool:
+    whole, count = values_of(operator, arguments), len(arguments[operator.spec.first])
+    for rows in (slice(0, 1), slice(count - 1, count)):
+        try:
+            part = values_of(
+                operator, {**arguments, **{n: arguments[n][rows] for n in names if arguments[n] is not None}}
+            )
+        except InvalidInput:
+            return False
+        for slot, x in whole.items():
+            if x.shape[:1] != (count,) or x[rows].shape != part[slot].shape or not np.allclose(x[rows], part[slot]):
+                return False
+    return count > 1
 
 
 def intermediates(calls: SmallCalls) -> list[list[str]]:

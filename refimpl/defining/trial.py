@@ -37,7 +37,7 @@ def check_spec(operator: Operator) -> None:
     _check_among("axis", [spec.huge.get("along")], spec.axes, "in `huge.along`")
     if "shape" not in spec.functions:
         _check_among("layout", (layout for each in spec.operands.values() for layout in each.layouts), VARIANTS)
-    cases = {name: each.settings for name, each in {**spec.aims, **spec.regressions}.items()}
+    cases = {name: each.settings for name, each in {**spec.aims, **spec.regressions, **spec.workloads}.items()}
     for name, pins in {"plain": spec.plain, "huge": spec.huge}.items():
         cases[name] = {knob: [value] for knob, value in pins.items() if knob != "along"}  # type: ignore[misc]
     knobs = dict.fromkeys([*Space(operator, Limits(), spec.dtypes[0]).knobs, *spec.axes, *RESTING, "dtype"])

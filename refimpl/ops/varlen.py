@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refimpl.bounds.model import Model
 from refimpl.bounds.operands import Operand
+from refimpl.cases.derived import Part
 from refimpl.cases.distributions import Draft
 from refimpl.core.axes import Reading
+from refimpl.core.case import Case
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import UPSTREAM, find_operator
@@ -56,11 +58,16 @@ class Packing:
         }
 
     def sequences(self, key_shape: tuple[int, ...]) -> Iterator[tuple[slice, Any]]:
-        """Each sequence's rows of the query, and the index of its keys and values."""
+        """Each sequence's rows of the query, and the index of its keys and values.
+
+        Slots of pages that lie behind the window are left out: a server hands them to other sequences.
+        """
         for i in range(len(self.cu_seq_q) - 1):
             rows = slice(self.cu_seq_q[i], self.cu_seq_q[i + 1])
             if self.block_table is not None and self.seqused_k is not None:
-                page, slot = np.divmod(np.arange(self.seqused_k[i]), key_shape[1])
+                used, left = int(self.seqused_k[i]), self.window_size[0]
+                first = 0 if left < 0 else max(used - int(rows.stop - rows.start) - left, 0)
+                page, slot = np.divmod(np.arange(first, used), key_shape[1])
                 yield rows, (self.block_table[i, page], slot)
             elif self.cu_seq_k is not None:
                 start, stop = self.cu_seq_k[i : i + 2]
@@ -244,7 +251,9 @@ def _sequence_lengths(draft: Draft) -> tuple[Array, Array]:
 
 def _packing(draft: Draft) -> Packing:
     names = ("cu_seq_q", "cu_seq_k", "seqused_k", "block_table")
-    return Packing(max_q=0, max_k=0, **{name: draft.values.get(name) for name in names})  # type: ignore[arg-type]
+    window = draft.facts["window_size"] if draft.recipe["behind_window"] == "stale" else (-1, -1)
+    indices: dict[str, Any] = {name: draft.values.get(name) for name in names}
+    return Packing(max_q=0, max_k=0, window_size=window, **indices)
 
 
 def shift_scores(draft: Draft, keys: str, by: float) -> None:
@@ -268,6 +277,23 @@ def poison_unused(draft: Draft) -> None:
             draft.values[name][unused] = np.nan if draft.recipe["unused"] == "NaN" else _LARGE
 
 
+def one_sequence(case: Case, rng: np.random.Generator) -> Iterator[Part]:
+    """One of the sequences as a call of its own, with the same cache if that is in pages."""
+    given = case.values
+    starts, used, table = given["cu_seq_q"], given.get("seqused_k"), given.get("block_table")
+    if len(starts) < 3 or case.views or case.same:
+        return
+    i = int(rng.integers(len(starts) - 1))
+    rows, keys = slice(*starts[i : i + 2]), slice(*given["cu_seq_k"][i : i + 2])
+    values = {name: given[name][rows] for name in ("query", UPSTREAM) if name in given}
+    values |= {name: given[name][i : i + 2] - given[name][i] for name in ("cu_seq_q", "cu_seq_k")}
+    values |= {name: given[name][keys] for name in ("key", "value") if table is None}
+    values |= {name: x[i : i + 1] for name, x in (("seqused_k", used), ("block_table", table)) if x is not None}
+    values |= {"max_q": int(rows.stop - rows.start), "max_k": int(keys.stop - keys.start)}
+    places = {"out": rows, "dQ": rows, "lse": (slice(None), rows)}
+    yield Part(replace(case, values={**given, **values}), places, f"sequence {i}")
+
+
 # Wrong packed attentions.
 
 
@@ -286,7 +312,7 @@ def _aligned_at_top_left(query: Array, key: Array, value: Array, **options: Any)
     packing = Packing(**options)
     settings = packing.options | {"causal_align": "top_left", "return_lse": True}
     out, lse = np.zeros(query.shape), np.zeros(query.shape[1::-1])
-    for rows, keys in packing.sequences(key.shape):
+    for rows, keys in replace(packing, window_size=(-1, -1)).sequences(key.shape):
         heads = _heads(query=query[rows], key=key[keys], value=value[keys])
         out.swapaxes(0, 1)[:, rows], lse[:, rows] = scaled_dot_product_attention(**heads, **settings)
     return out, lse

@@ -18,8 +18,10 @@ from refimpl.core.operators import find_operator
 from refimpl.core.results import flatten, learned, refill
 from refimpl.core.results import result_dtype as usual_dtype
 from refimpl.defining.references import evaluate
-from refimpl.verdict.expected import Expectation
+from refimpl.verdict.expected import Expectation, Truth
 from refimpl.verdict.judge import Verdict, judge_all
+
+_ONE_ROUNDING, _MANY_ROUNDINGS = 2.0**-7, 2.0**-4  # one and eight units in the last place of bfloat16
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     if not all(hasattr(part, "dtype") for part in parts.values()):
         return Verdict(verdict.outputs, "Python numbers are judged as float64; pass an array of the kernel's dtype")
     cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
-    return Verdict(verdict.outputs, allowance_note(cure)) if cure else verdict
+    wrong = {each.slot: results[each.slot] for each in verdict.outputs if each.status == "fail"}
+    is_offered = cure and is_of_roundings_size(cure, expectation, wrong, expectation.truths(dtype, allowed))
+    return Verdict(verdict.outputs, allowance_note(cure)) if cure and is_offered else verdict
 
 
 def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
@@ -114,6 +118,26 @@ def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: f
             if all(each.status == "pass" for each in outputs if each.slot in failing):
                 return name
     return None
+
+
+def is_of_roundings_size(
+    allowance: str, expectation: Expectation, results: Mapping[str, Array], truths: Mapping[str, Truth]
+) -> bool:
+    """Whether these errors are small enough for the allowance to be worth offering. Some would excuse far more."""
+    if allowance == "flush_subnormals":  # it takes all of a tiny number, and nothing of any other
+        return True
+    operator, floor = expectation.operator, 0.0
+    if not (operator.spec.work or operator.function("measure")):  # in an activation's tail, the input sets the scale
+        sizes = (np.abs(x[np.isfinite(x)]) for _, x in slots(expectation.arguments) if x.dtype.kind in "fc")
+        floor = _ONE_ROUNDING * max((each.max(initial=0.0) for each in sizes), default=0.0)
+    for slot, result in results.items():
+        finite = np.isfinite(truths[slot].value)
+        value, seen = truths[slot].value[finite], widen(result)[finite]
+        with np.errstate(all="ignore"):
+            scale = np.maximum(np.abs(value), np.sqrt(np.mean(np.abs(value) ** 2)) if value.size else 0.0)
+            if not (np.abs(seen - value) <= np.maximum(_MANY_ROUNDINGS * scale, floor)).all():
+                return False
+    return True
 
 
 def allowance_note(name: str) -> str:

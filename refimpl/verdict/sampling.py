@@ -15,6 +15,8 @@ from refimpl.core.dtypes import Array
 from refimpl.core.spec import Shape
 
 _SAMPLED_FROM = 1 << 23  # the work above which the validator judges only some heads
+_STRIPS_FROM, _STRIP = 1 << 20, 1 << 15  # without heads: the elements above which it judges strips, and each one's
+_FEW = 8  # strips along a dimension with no more units than this would be most of the case
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,8 @@ class Sample:
         return replace(part, requires_grad=self.gradients(part.requires_grad)) if self.cuts else part
 
     def gradients(self, operands: Sequence[str]) -> tuple[str, ...]:
-        """Those whose gradient the part decides. That of one which broadcasts adds up over what was cut away."""
-        described = self.whole.operator.spec.operands
-        return tuple(name for name in operands if not (self.cuts and described[name].broadcasts))
+        """Those whose gradient the part decides."""
+        return tuple(name for name in operands if all(_is_cut(self.whole, name, cut) for cut in self.cuts))
 
     def of(self, results: Mapping[str, Any]) -> dict[str, Any]:
         """Its part of the whole call's results, which may be arrays or tensors."""
@@ -55,15 +56,46 @@ class Sample:
 
 
 def samples_to_judge(case: Case) -> list[Sample]:
-    """The case itself or, if it is large, its first, last and one other head."""
-    call, dimensions = inspect_call(case.operator, case.arguments), list(independent_dimensions(case))
-    if not (case.operator.spec.work and dimensions and call.work > _SAMPLED_FROM):
+    """The case itself or, if it is large, its first, last and one other head, or such strips along each dimension."""
+    spec, sizes = case.operator.spec, [array.size for _, array in slots(case.values)]
+    if not spec.independent or math.prod(sizes[:3]) <= _STRIPS_FROM:  # too small, even as an outer product
+        return [Sample(case)]
+    call = inspect_call(case.operator, case.arguments)
+    size = call.work if spec.work else _elements(case, call.facts)
+    if size <= (_SAMPLED_FROM if spec.work else _STRIPS_FROM) or not (dimensions := list(independent_dimensions(case))):
         return [Sample(case)]
     rng = np.random.default_rng(case.seed)
+    if not spec.work:
+        orders = [[each, *(other for other in dimensions if other != each)] for each in dimensions if each[1] > _FEW]
+        strips = (
+            sampled_cuts(order, size, _STRIP, place)
+            for order in orders or [dimensions]
+            for place in (0, 1, rng.random())
+        )
+        return [Sample(case, cuts) for cuts in dict.fromkeys(strips)]
     picks = [
         [Cut(dim, units, at, at + 1) for at in (0, units - 1, int(rng.integers(units)))] for dim, units in dimensions
     ]
     return [Sample(case, cuts) for cuts in dict.fromkeys(zip(*picks))]
+
+
+def _elements(case: Case, facts: Mapping[str, Any]) -> int:
+    """Of the largest operand, or of the result."""
+    shape, _ = _result_shape(case)
+    return max(math.prod(term.size(facts) for term in shape.terms), *(array.size for _, array in slots(case.values)))
+
+
+def suspect_sample(case: Case, calls: Sequence[Mapping[str, Array]]) -> Sample | None:
+    """Where a large result is not finite, or differs between two calls. The usual samples would miss a small patch."""
+    first, last = (each.get(next(iter(case.operator.outputs))) for each in (calls[0], calls[-1]))
+    if first is None or last is None or first.shape != last.shape or first.ndim != _result_shape(case)[1]:
+        return None
+    wide = first.astype(np.promote_types(first.dtype, np.float32))
+    if not (odd := ~np.isfinite(wide) | (wide != last.astype(wide.dtype))).any():
+        return None
+    index = np.unravel_index(odd.argmax(), odd.shape)
+    places = ((dim, units, int(index[dim]) * units // odd.shape[dim]) for dim, units in independent_dimensions(case))
+    return Sample(case, tuple(Cut(dim, units, at, at + 1) for dim, units, at in places))
 
 
 def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
@@ -77,9 +109,9 @@ def independent_dimensions(case: Case) -> Iterator[tuple[int, int]]:
     mixed = inspect_call(operator, case.arguments).readings[0].mixed if operator.function("measure") else ()
     for dimension, name in enumerate([shape.star or ""] * (ndim - len(names)) + names):
         if name in spec.independent and dimension not in mixed and all(array.size for array in full.values()):
-            places = ((array, _place(case, slot, array, dimension)) for slot, array in full.items())
-            units = math.gcd(*(array.shape[place] for array, place in places if place is not None))
-            if units > 1:
+            places = {slot: _place(case, slot, array, dimension) for slot, array in full.items()}
+            units = math.gcd(*(full[slot].shape[place] for slot, place in places.items() if place is not None))
+            if units > 1 and len({places[name] for name in case.same}) <= 1:
                 yield dimension, units
 
 
@@ -127,9 +159,15 @@ def cut_case(case: Case, cut: Cut) -> Case:
     return replace(case, values=map_slots(case.values, part), earlier=())
 
 
+def _is_cut(case: Case, name: str, cut: Cut) -> bool:
+    """Whether an operand has the cut's dimension. If not, its gradient adds up over what was cut away."""
+    operand, shape = case.operator.spec.operands[name], _result_shape(case)[0]
+    return not operand.broadcasts and bool(shape.star or shape.terms[cut.dimension] in operand.shape.terms)
+
+
 def _cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:
-    """The results' part. The gradient of an operand that broadcasts, such as a mask, is left out."""
-    shared = {operand.gradient for operand in case.operator.spec.operands.values() if operand.broadcasts}
+    """The results' part. The gradient of an operand that the cut leaves whole, such as a mask, is left out."""
+    shared = {x.gradient for name, x in case.operator.spec.operands.items() if not _is_cut(case, name, cut)}
     return {
         slot: cut.of(array) if array.ndim > cut.dimension else array
         for slot, array in results.items()

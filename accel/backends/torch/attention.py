@@ -107,9 +107,8 @@ def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
 
 def _aligned(x: Tensor) -> Tensor:
     """A copy, unless the layout is one that every fused kernel reads correctly."""
-    is_safe = (
-        classify(x.shape, x.stride(), address(x), x.element_size()) <= {"permuted", "sliced"} and x.stride(-1) == 1
-    )
+    layouts = classify(x.shape, x.stride(), address(x), x.element_size())
+    is_safe = layouts <= {"permuted", "row_strided"} and x.stride(-1) == 1
     return x if is_safe else x.clone(memory_format=torch.contiguous_format)
 
 

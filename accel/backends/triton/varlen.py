@@ -47,7 +47,10 @@ def varlen_attention(
     room = key.shape[0] if block_table is None else block_table.shape[1] * key.shape[1]
     longest = min(max_q, query.shape[0]), min(max_k, room)
     seen = pattern(*longest, query.shape[2], scale, False, "bottom_right", window_size)
-    general, indices = functools.partial(_attend, seen, return_lse), (cu_seq_q, cu_seq_k, seqused_k, block_table)
+    general, indices = (
+        functools.partial(_attend, seen, window_size[0], return_lse),
+        (cu_seq_q, cu_seq_k, seqused_k, block_table),
+    )
     if return_lse or needs_autograd(query, key, value) or not are_plain(query, key, value, *indices):
         return general
     if not all(x is None or (x.dtype == torch.int32 and x.is_contiguous()) for x in indices):
@@ -73,13 +76,18 @@ def varlen_attention(
 
 
 def _attend(
-    seen: Pattern, return_lse: bool, query: Tensor, key: Tensor, value: Tensor,
+    seen: Pattern, left: int, return_lse: bool, query: Tensor, key: Tensor, value: Tensor,
     cu_seq_q: Tensor, cu_seq_k: Tensor | None, *longest: int,
     seqused_k: Tensor | None = None, block_table: Tensor | None = None,
 ) -> Any:  # fmt: skip
     if block_table is not None and needs_autograd(query, key, value):
         cu_seq_k = torch.arange(block_table.shape[0] + 1, device=key.device) * (block_table.shape[1] * key.shape[1])
-        key, value, block_table = _unpaged(key, block_table), _unpaged(value, block_table), None
+        key, value = _unpaged(key, block_table), _unpaged(value, block_table)
+        if left >= 0 and seqused_k is not None:  # a slot behind the window may hold anything
+            slots = torch.arange(len(key) // max(len(block_table), 1), device=key.device)
+            stale = slots < (seqused_k - cu_seq_q.diff() - min(left, 2**31 - 1))[:, None]
+            key, value = (x.masked_fill(stale.reshape(-1, 1, 1), 0) for x in (key, value))
+        block_table = None
     indices = [None if x is None else x.int().contiguous() for x in (cu_seq_q, cu_seq_k, seqused_k, block_table)]
     out, sums = passes.attend(_as_heads(query), _as_heads(key), _as_heads(value), None, seen, Sequences(*indices))
     out = out.transpose(1, 2).squeeze(0)

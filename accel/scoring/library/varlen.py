@@ -67,7 +67,13 @@ class Varlen:
         slots = self.slots() or [torch.arange(0, device=self.key.device)]
         index, lengths = torch.cat(slots), [len(s) for s in slots]
         keys, values = (wide(t).flatten(0, -3)[index].split(lengths) for t in (self.key, self.value))
-        return list(zip(wide(self.query).split(self.cu_seq_q.diff().tolist() or [0]), keys, values))
+        queries = wide(self.query).split(self.cu_seq_q.diff().tolist() or [0])
+        return [(q, self.without_stale(k, q), self.without_stale(v, q)) for q, k, v in zip(queries, keys, values)]
+
+    def without_stale(self, cached: Tensor, query: Tensor) -> Tensor:
+        """With zeros for the slots behind the window."""
+        first = len(cached) - len(query) - self.window_size[0] if self.window_size[0] >= 0 else 0
+        return cached.masked_fill(torch.arange(len(cached), device=cached.device)[:, None, None] < first, 0)
 
     def problems(self, causal_align: str = "bottom_right") -> list[Problem]:
         heads_first = ((q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)) for q, k, v in self.sequences())
@@ -171,7 +177,9 @@ def varlen_multiplies_unused_slots(call: Varlen) -> Result:
     if call.block_table is None or not len(call.block_table):
         return _run(call)
     P, lengths = call.key.shape[1], call.key_lengths()
-    whole_pages = replace(call, seqused_k=call.cu_seq_q.new_tensor([math.ceil(n / P) * P for n in lengths]))
+    whole_pages = replace(
+        call, window_size=NO_WINDOW, seqused_k=call.cu_seq_q.new_tensor([math.ceil(n / P) * P for n in lengths])
+    )
     problems = [
         problem._replace(v=problem.v + (0 * loaded.v[:, length:]).sum(1, keepdim=True))
         for problem, loaded, length in zip(call.problems(), whole_pages.problems(), lengths)

@@ -50,9 +50,10 @@ def forward(
         if TABLE is None:
             k, v = load_tile(keys, k_layout, at, own.S, D), load_tile(values, v_layout, at, own.S, D)
         else:
-            page = tl.load(TABLE + b.to(tl.int64) * table_width + j // page_size, j < own.S, 0)
-            k = load_rows(place(K, k_layout, page, h_kv, j % page_size), k_layout, j < own.S, D)
-            v = load_rows(place(V, v_layout, page, h_kv, j % page_size), v_layout, j < own.S, D)
+            live = (j < own.S) & (j >= own.first)  # a slot behind the window may hold anything
+            page = tl.load(TABLE + b.to(tl.int64) * table_width + j // page_size, live, 0)
+            k = load_rows(place(K, k_layout, page, h_kv, j % page_size), k_layout, live, D)
+            v = load_rows(place(V, v_layout, page, h_kv, j % page_size), v_layout, live, D)
         mask = tiles.load_mask(MASK, mask_layout, b, h[:, None], rows[:, None], j[None, :], own)
         s, _ = tiles.scores(tiles.product(q, k), scale, cap, mask, NATURAL)
         s = tiles.hide(s, mask, seen, at, float("-inf"), NATURAL)
