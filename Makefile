@@ -5,7 +5,7 @@ TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 .PHONY: run test test-slow test-tritons lint docs
 
 run: .venv/.ready
-	$(BIN)/accel validate --dtype float32,bfloat16
+	$(BIN)/accel validate --dtype float32,bfloat16 --budget 100s
 
 test: .venv/.ready
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"

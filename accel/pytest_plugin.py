@@ -13,6 +13,9 @@ _OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "suites": ("--accel-suite", {"action": "append", "metavar": "S", "help": "core, extreme or huge."}),
     "strict": ("--accel-strict", {"action": "store_true", "help": "Findings of the extreme suite are errors."}),
     "examples": ("--accel-examples", {"type": int, "metavar": "N", "help": "Random cases for each item."}),
+    "budget": ("--accel-budget", {"metavar": "B", "help": "A time, such as 10m, or a number of cases, for each item."}),
+    "quick": ("--accel-quick", {"action": "store_true", "help": "Run only the constructed cases."}),
+    "fail_fast": ("--accel-fail-fast", {"action": "store_true", "help": "Stop an item at its first failure."}),
     "timeout": ("--accel-timeout", {"type": float, "metavar": "S", "help": "Seconds that one case may take."}),
     "isolate": ("--accel-no-isolate", {"action": "store_false", "help": "Run kernels in pytest's own process."}),
 }

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from accel.commands.shared import FINDINGS, PASSED, Examples, Seed, start_workers, usage_errors, words
+from accel.commands.shared import FINDINGS, PASSED, Budget, Examples, Quick, Seed, start_workers, usage_errors, words
 from accel.reports.terminal import progress_bar, say
 from accel.validation.settings import DEFAULT_EXAMPLES, parse_settings
 
@@ -16,12 +16,14 @@ def score(
     seed: Seed = None,
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="How many seeds, counting up from the first.")] = 1,
     examples: Examples = DEFAULT_EXAMPLES,
+    budget: Budget = None,
+    quick: Quick = False,
     jobs: Annotated[int, typer.Option(min=1, max=1024, help="Kernels to validate at once.")] = 1,
     verbose: Annotated[bool, typer.Option("--verbose", help="Print every kernel's findings.")] = False,
 ) -> None:
     """Score the validator and the usual tolerances on planted faults and honest kernels. Exits 1 if we err."""
     with usage_errors():
-        settings = parse_settings(seed=seed, examples=examples)
+        settings = parse_settings(seed=seed, examples=examples, budget=budget, quick=quick)
         start_workers()
     from accel.core.devices import usable_device
     from accel.scoring import score as scoring

@@ -30,6 +30,8 @@ Allow = Annotated[list[str] | None, typer.Option(help="A further rounding that t
 Timeout = Annotated[float, typer.Option(help="Seconds that one case may take, compiling included.")]
 Isolate = Annotated[bool, typer.Option(help="Run the kernel in a process of its own.")]
 Examples = Annotated[int, typer.Option(help="Random cases for each dtype, besides the constructed ones.")]
+Budget = Annotated[str | None, typer.Option(help="Search for a time, such as 10m, or a number of cases.")]
+Quick = Annotated[bool, typer.Option("--quick", help="Run only the constructed cases.")]
 Seed = Annotated[int | None, typer.Option(help="Repeat a run. By default each run has a new seed.")]
 Op = Annotated[list[str] | None, typer.Option(help="The operator; needed unless the kernel is registered.")]
 Dtype = Annotated[list[str] | None, typer.Option(help="A dtype that the kernel takes.")]

@@ -13,6 +13,7 @@ from accel.commands.shared import (
     STATUSES,
     Allow,
     Axis,
+    Budget,
     Clobber,
     Dtype,
     Examples,
@@ -22,6 +23,7 @@ from accel.commands.shared import (
     NoGrad,
     Op,
     Option,
+    Quick,
     Seed,
     Target,
     Timeout,
@@ -53,7 +55,13 @@ def validate(
     allow: Allow = None,
     clobber: Clobber = None,
     no_grad: NoGrad = False,
-    suite: Annotated[list[str] | None, typer.Option(help="core, extreme or huge. By default the first two.")] = None,
+    batch_invariant: Annotated[
+        bool, typer.Option("--batch-invariant", help="It claims that a row's bits do not depend on its batch.")
+    ] = False,
+    suite: Annotated[list[str] | None, typer.Option(help="core, extreme or huge. huge needs a large GPU.")] = None,
+    budget: Budget = None,
+    quick: Quick = False,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first failure, unshrunk.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Findings of the extreme suite are errors.")] = False,
     seed: Seed = None,
     examples: Examples = DEFAULT_EXAMPLES,
@@ -74,6 +82,7 @@ def validate(
         if known:  # the list may name operators that the target defines
             import_definitions([target])
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
+        flags |= {"quick": quick, "fail_fast": fail_fast}
         settings = parse_settings(
             seed=seed,
             suites=words(suite),
@@ -82,9 +91,11 @@ def validate(
             jobs=jobs,
             known=known,
             scheduler=scheduler,
+            budget=budget,
             **flags,
         )
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
+        limits["batch_invariant"] = batch_invariant
         _check_outputs([path for path in (json, junit, html) if path], known)
         if isolate and not scheduler:
             start_workers()

@@ -57,6 +57,8 @@ def _cell(cell: Cell) -> dict[str, Any]:
         "refusals": cell.refusals,
         "covered": cell.purposes,
         "tried": tried,
+        "ended_early": cell.ended_early,
+        "search": cell.searched and cell.searched._asdict() | {"coverage": cell.searched.coverage._asdict()},
     }
 
 
@@ -79,5 +81,6 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {name: getattr(finding, name) for name in names} | {
         "case": finding.case.describe(),
         "path": str(finding.path),
-        "entry": finding.entry and finding.entry.as_toml(),
+        "entry": finding.entries or None,
+        "parts": [_finding(each) for each in finding.parts],
     }

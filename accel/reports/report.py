@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accel.core.text import printable
 from accel.reports.heat_map import HeatMap
@@ -13,7 +13,8 @@ from refimpl.core.dtypes import FLOATING
 
 if TYPE_CHECKING:
     from accel.validation.known_file import Entry
-    from accel.validation.trial import Outcome
+    from accel.validation.outcome import Outcome
+    from refimpl.cases.coverage import Reached
     from refimpl.cases.plan import Planned
     from refimpl.cases.space import Space
 
@@ -42,6 +43,12 @@ class Finding:
     entry: "Entry | None" = None  # the known failure that would accept it
     heat_map: HeatMap | None = None
     unsaved: str | None = None  # why nothing is at `path`
+    parts: tuple["Finding", ...] = ()  # if it stands for several that one declaration would remove
+
+    @property
+    def entries(self) -> str:
+        """What a list of known failures needs to accept it, as TOML."""
+        return "\n\n".join(each.entry.as_toml() for each in self.parts or [self] if each.entry)
 
     @property
     def level(self) -> str:
@@ -59,6 +66,15 @@ class Finding:
         return f"<Finding {self}>"
 
 
+class Searched(NamedTuple):
+    """What the cases covered, of the operator's features and of the kernel's code."""
+
+    coverage: "Reached"
+    paths: int
+    path_changes: list[tuple[str, int]]  # an axis, and its first size on another path
+    unreached: dict[str, list[int]]  # lines, by file
+
+
 @dataclass
 class Cell:
     """One kernel in one dtype."""
@@ -74,11 +90,14 @@ class Cell:
     evidence: int = 0  # passing cases that had something to judge, and several elements along each axis
     with_gradients: int = 0  # those of them whose gradients were judged
     thin: int = 0  # those that had something to judge, but fewer elements
+    compared: int = 0  # passing cases of which some rows were also run alone
     errors: int = 0
     warnings: int = 0
     known: int = 0
     usage: float = 0.0  # over the cases that passed
     spread: float | None = None
+    searched: Searched | None = None
+    ended_early: str | None = None  # why it got fewer cases than usual
     findings: list[Finding] = field(default_factory=list, compare=False, repr=False)  # of every level
     held: list[str] = field(default_factory=list)  # the options that kept one value
     left_out: list[str] = field(default_factory=list)  # the rest of what was never asked of the kernel
@@ -126,6 +145,7 @@ class Cell:
         if outcome.status == "pass":
             verdict = outcome.verdict
             self.passed += 1
+            self.compared += outcome.is_compared
             self.usage = max(self.usage, verdict.usage)
             self.spread = self.spread if verdict.spread is None else max(self.spread or 0.0, verdict.spread)
 

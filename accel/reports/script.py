@@ -19,7 +19,7 @@ from refimpl.core.operators import UPSTREAM
 from refimpl.verdict.answer_key import saved_outputs
 
 if TYPE_CHECKING:
-    from accel.validation.trial import Outcome
+    from accel.validation.outcome import Outcome
 
 _MOST_INLINE = 600  # numbers; a larger case is read from its file
 # The script's own names, which an operator of a user's may have given to an operand.
@@ -28,10 +28,10 @@ _TAKEN |= {"inf", "CASE", "zip", "list", "tuple", "isinstance", "open", "int", "
 
 _PLACE = '''
 def place(values, strides, offset):
-    """The values in a buffer whose other elements are NaN."""
+    """The values in a buffer whose other elements are NaN, or have every bit set."""
     span = offset + sum((size - 1) * stride for size, stride in zip(values.shape, strides) if size) + 1
-    gap = complex(nan, nan) if values.is_complex() else nan if values.is_floating_point() else 0
-    buffer = values.new_full((span + 1024,), gap)
+    gap = complex(nan, nan) if values.is_complex() else nan if values.is_floating_point() else -1
+    buffer = torch.tensor(gap, device=device).to(values.dtype).repeat(span + 1024)
     once = tuple(slice(None if stride else 1) for stride in strides)
     buffer.as_strided(values.shape, strides, offset)[once] = values[once]
     return buffer.as_strided(values.shape, strides, offset).detach()
@@ -102,13 +102,16 @@ def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, see
             lines.append(f"{_variable(slot)} = {_variable(case.same[0])}")
             continue
         values = _literal(array) if prefix is None else f"load({prefix + slot!r}, torch.{name_of(array.dtype)})"
+        if slot == case.lazy:
+            values += ".conj().resolve_conj()" if is_complex(array) else ".neg()"
         if case.tiling and owner(slot) in case.tiling.operands:
             values += f".repeat({case.tiling.times}, *[1] * {array.ndim - 1})"
         view, name = case.view(slot, array.shape), _variable(slot)
         if (view != View(dense_strides(array.shape)) or case.offset or keep_copies) and not case.tiling:
             values = f"place({values}, {view.strides}, {view.offset + 256 * case.offset})"
-        form = (array.shape, array.dtype, view)
-        if seen.get(slot) == form and 0 not in view.strides:  # new values at the same address
+        values += f".{'conj' if is_complex(array) else '_neg_view'}().detach()" if slot == case.lazy else ""
+        form = (array.shape, array.dtype, view, slot == case.lazy)
+        if seen.get(slot) == form and 0 not in view.strides and slot != case.lazy:  # new values at the same address
             lines += [f"{name}.grad = None", f"{name}.detach().copy_({values})"]
         else:
             lines.append(f"{name} = {values}{'.requires_grad_()' * (slot in case.requires_grad)}")

@@ -28,5 +28,6 @@ def _limits(kernel: Kernel) -> Iterator[str]:
     yield from (rule.name for rule in limits.where)
     yield from [f"allows {', '.join(sorted(limits.allow))}"] if limits.allow else []
     yield from [f"overwrites {', '.join(limits.clobbers)}"] if limits.clobbers else []
+    yield from ["batch invariant"] if limits.batch_invariant else []
     yield from ["no gradients"] if limits.grad is False else []
     yield from ["only when named"] if kernel.priority is None else []

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from accel.core.text import printable
+from accel.reports.search import OVER_BUDGET, crossed, ended_early, followed
 from refimpl.core.errors import listing
 from refimpl.core.operators import find_operator
 
@@ -24,15 +25,12 @@ if TYPE_CHECKING:
 _COLOURS = {"pass": "green", "fail": "bold red", "interrupted": "yellow", "nothing judged": "yellow"}
 _COLOURS |= {"warn": "yellow", "known": "cyan"}
 _WIDEST = 150
-if TYPE_CHECKING:
-    from accel.reports.report import Cell, Report
-
 USAGE = "Each figure is the largest share of the bound that was used. A last rounding alone can use nearly all."
-_MOST_REFUSALS = 3
+_MOST_REFUSALS, _MOST_IN_FULL = 3, 8
 
 
 @contextlib.contextmanager
-def progress_bar(*, enabled: bool = True) -> Iterator[Callable[[str, int, int], None] | None]:
+def progress_bar(*, enabled: bool = True) -> Iterator[Callable[[str, int, int | None], None] | None]:
     """A bar on standard error, if someone is watching."""
     console = Console(stderr=True)
     if not (enabled and console.is_terminal):
@@ -41,7 +39,9 @@ def progress_bar(*, enabled: bool = True) -> Iterator[Callable[[str, int, int], 
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
         task = progress.add_task("planning", total=None)
-        yield lambda text, done, total: progress.update(task, description=printable(text), completed=done, total=total)
+        yield lambda text, done, total: progress.update(
+            task, description=printable(text), completed=done, total=total or done + 1
+        )
 
 
 def as_text(report: Report) -> str:
@@ -61,7 +61,7 @@ def show(report: Report, console: Console) -> None:
         say(console, title, _COLOURS[finding.level])
         say(console, f"{rest}\n")
         if report.has_list and finding.level == "fail" and finding.entry:
-            say(console, f"To accept it, add this to the list, with a reason:\n{finding.entry.as_toml()}\n")
+            say(console, f"To accept it, add this to the list, with a reason:\n{finding.entries}\n")
     if report.cells:
         show_table(console, _table(report))
     if any(cell.status == "pass" for cell in report.cells):
@@ -104,16 +104,25 @@ def remarks(report: Report) -> Iterator[str]:
     rows, cells = report.rows, report.cells
     if purposes := sum((cell.purposes for cell in cells), Counter[str]()):
         yield "covered: " + ", ".join(f"{purpose} {count:,}" for purpose, count in purposes.items())
+    yield from crossed(cells)
     shared = not_run(report)
     if shared:
         yield f"not run: {'; '.join(shared)}"
+    common = [OVER_BUDGET] if len(rows) > _MOST_IN_FULL else []
+    for what in common:
+        if count := sum(cell.untested[what] for cell in cells):
+            yield f"untested: {what} ({count:,} cases)"
     for (op, kernel, _), own in rows.items():
         if len(rows) == 1 and (sizes := _sizes(own)):
             yield f"sizes: {sizes}"
+        yield from followed(f"{op} · {kernel}", own, in_full=len(rows) <= _MOST_IN_FULL)
+        yield from ended_early(f"{op} · {kernel}", own)
         untested = [f"values other than {', '.join(own[0].held)}"] if own[0].held else []
         untested += [each for each in dict.fromkeys(x for cell in own for x in cell.left_out) if each not in shared]
         untested += [
-            f"{what} ({count:,} cases)" for what, count in sum((c.untested for c in own), Counter[str]()).items()
+            f"{what} ({count:,} cases)"
+            for what, count in sum((c.untested for c in own), Counter[str]()).items()
+            if what not in common
         ]
         if untested:
             yield f"untested in {op} · {kernel}: {'; '.join(untested)}"

@@ -57,6 +57,9 @@ class Cluster:
             if theirs != ours and not isinstance(theirs, OSError):
                 raise InvalidInput(f"the Dask worker {worker} needs {ours}; it answered: {theirs}.")
 
+    def size(self) -> int:
+        return max(len(self._workers()), 1)
+
     def devices(self) -> list[str]:
         """The types of device that a worker has."""
         return [name for _, name in self.run([Payload(pickle.dumps(dask_worker.Survey()), {})])]

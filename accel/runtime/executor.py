@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.core import private_torch
 from accel.core.devices import make_current, synchronize
 from accel.core.placement import from_numpy, to_numpy
 from accel.runtime.interpreter import watching_interpreter
 from accel.runtime.memory import FreshMemory, Guarded
 from accel.runtime.messages import Poison, Problem, Request, Response, Setup
+from accel.runtime.tracing import Tracer
 from refimpl.core.arrays import map_slots, owner, slots
 from refimpl.core.case import Case
 from refimpl.core.dtypes import NAMES, Array, name_of
@@ -46,7 +49,7 @@ class Executor:
     def __init__(self, function: Callable[..., Any], setup: Setup) -> None:
         self.function, self.setup, self.device = function, setup, torch.device(setup.device)
         self._operands: dict[tuple[Any, ...], Guarded] = {}
-        self._fresh = FreshMemory()
+        self._fresh, self._tracer = FreshMemory(), Tracer()
         make_current(self.device)
 
     def run(self, request: Request, on_interpreting: Callable[[], None] = lambda: None) -> Response:
@@ -58,7 +61,9 @@ class Executor:
                         for poison in request.poisons:
                             self._call(earlier, poison, request.saved, Response())
                 for poison in request.poisons:
-                    self._call(case, poison, request.saved, response)
+                    self._call(
+                        case, poison, request.saved, response, is_traced=request.is_traced and not response.results
+                    )
         except _Found as found:
             response.problem = found.args[0]
         except (Exception, SystemExit) as error:
@@ -76,11 +81,13 @@ class Executor:
             return False
         return True
 
-    def _call(self, case: Case, poison: Poison, saved: Mapping[str, Array], response: Response) -> None:
+    def _call(
+        self, case: Case, poison: Poison, saved: Mapping[str, Array], response: Response, *, is_traced: bool = False
+    ) -> None:
         operator, fresh = case.operator, self._fresh
         fresh.poison, fresh.guards = poison.fresh, []
         operands = self._load(case, poison.guards)
-        values = map_slots(case.values, lambda slot, _: operands[slot].tensor)
+        values = map_slots(case.values, lambda slot, _: operands[slot].given)
         for name in case.requires_grad:
             values[name].requires_grad_()
         arguments = operator.bind(*case.split(values)) | {
@@ -88,10 +95,12 @@ class Executor:
         }
         if any(name in case.values for name in operator.random_options):
             torch.manual_seed(case.seed)
-        with torch.set_grad_enabled(not case.no_grad), self._watching_torch():
+        with torch.set_grad_enabled(not case.no_grad), self._watching_torch(), self._noting(response, is_traced):
             arguments |= {
                 name: _Entering.apply(values[name]) for name in self.setup.clobbers if name in case.requires_grad
             }
+            overwritable = (name for name in self.setup.clobbers if name in case.requires_grad and not case.no_grad)
+            versions = {name: private_torch.version_of(arguments[name]) for name in overwritable}
             synchronize(self.device)
             with _poisoning(fresh, case):
                 result = self.setup.convention.call(self.function, operator, arguments)
@@ -111,11 +120,27 @@ class Executor:
                         raise
                 else:
                     results = [a | b for a, b in zip(results, self._read(case, gradients))]
+        for name, version in versions.items():
+            if (
+                version is not None
+                and version == private_torch.version_of(arguments[name])
+                and operands[name].is_changed
+            ):
+                response.unrecorded_write = name
         may_change = {*operator.spec.in_place, *self.setup.clobbers}
         damage = (each.damage(slot, may_change=owner(slot) in may_change) for slot, each in operands.items())
         if problem := next(filter(None, damage), None) or fresh.damage():
             raise _Found(problem)
         response.results += results
+
+    @contextlib.contextmanager
+    def _noting(self, response: Response, is_traced: bool) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            with self._tracer.tracing(response.activity) if is_traced else contextlib.nullcontext():
+                yield
+        finally:
+            response.activity.seconds.append(time.monotonic() - started)
 
     def _load(self, case: Case, poison: float) -> dict[str, Guarded]:
         """Within a request, an operand keeps its address for as long as it keeps its shape and strides."""
@@ -129,7 +154,7 @@ class Executor:
                 times = tiling.times if tiling and owner(slot) in tiling.operands else 1
                 self._operands[key] = Guarded(array, view, self.device, offset=case.offset, times=times)
             operands[slot] = self._operands[key]
-            operands[slot].load(array, poison)
+            operands[slot].load(array, poison, is_lazy=slot == case.lazy)
         return case.aliased(operands)
 
     def _outputs(self, case: Case, result: Any, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.core.placement import fill, from_numpy, torch_dtype, view_of, write
+from accel.core.placement import fill, from_numpy, made_lazy, torch_dtype, view_of, write
 from accel.runtime.messages import Problem
 from refimpl.core.arrays import owner
 from refimpl.core.dtypes import Array
@@ -26,11 +26,6 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def _back_guard(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     row = max(strides[-2:], default=1) if math.prod(shape) else 0
     return min(max(_TILE * row, _LEAST_BACK), _MOST_BACK)
-
-
-def _fill(buffer: Tensor, poison: float) -> Tensor:
-    """Indices get 0 or 1, which are wrong without being wild: a stray read of one may be harmless."""
-    return fill(buffer, poison, math.isnan(poison))
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -55,22 +50,26 @@ class Guarded:
         self.view, self.times, self.start = view, times, _FRONT * offset
         size = self.start + view.span(self.shape) + _back_guard(self.shape, view.strides)
         self.buffer = torch.empty(_whole_words(size), dtype=torch_dtype(array), device=device)
-        self.tensor = view_of(self.buffer, self.shape, view, self.start)
+        self.tensor = self.given = view_of(self.buffer, self.shape, view, self.start)
         self.before: Tensor | None = None
 
-    def load(self, array: Array, poison: float) -> Tensor:
+    def load(self, array: Array, poison: float, *, is_lazy: bool) -> None:
         """Put new values at the same address."""
         self.tensor.requires_grad_(False).grad = None
         is_watched = self.buffer.numel() <= _LARGEST_WATCHED
         if is_watched:
-            _fill(self.buffer, poison)
+            fill(self.buffer, poison)
         values = from_numpy(array)
         if self.times > 1:
             self.tensor.view(self.times, *array.shape).copy_(values.to(self.buffer.device))
         else:
             write(self.tensor, values)
+        self.given = made_lazy(self.tensor) if is_lazy else self.tensor
         self.before = self.buffer.clone() if is_watched else None
-        return self.tensor
+
+    @property
+    def is_changed(self) -> bool:
+        return self.before is not None and not _is_same(self.before, self.buffer)
 
     def damage(self, slot: str, *, may_change: bool) -> Problem | None:
         """What the kernel did to this operand that it should not have."""

@@ -35,6 +35,7 @@ class Request:
     case: Case
     poisons: tuple[Poison, ...] = BOTH_POISONS  # one call with each
     saved: dict[str, Array] = field(default_factory=dict)  # the forward's outputs, for a backward that takes them
+    is_traced: bool = False  # whether to note the path that the first call takes
 
 
 class Problem(NamedTuple):
@@ -45,13 +46,42 @@ class Problem(NamedTuple):
     signature: str = ""  # an exception's type and message, without the sizes and dtypes that vary from case to case
 
 
+Step = tuple[str, int]  # an instruction's file and line, or a launched kernel's specialisation and 0
+
+
+@dataclass
+class Activity:
+    """What the kernel was seen to do during one request."""
+
+    seconds: list[float] = field(default_factory=list)  # of each call
+    path: frozenset[int] = frozenset()  # the steps that it took, each as a number
+    new_steps: dict[int, Step] = field(default_factory=dict)  # those that this worker had not yet reported
+    new_code: list["Code"] = field(default_factory=list)
+
+    def followed_by(self, later: "Activity") -> "Activity":
+        seconds = [a + b for a, b in zip(self.seconds, later.seconds)]
+        return Activity(
+            seconds, self.path | later.path, self.new_steps | later.new_steps, self.new_code + later.new_code
+        )
+
+
+class Code(NamedTuple):
+    """A function of the kernel's that has been entered."""
+
+    file: str
+    lines: frozenset[int]  # those that hold its statements, but for the ones that only raise
+    numbers: frozenset[int]  # the whole numbers that it names, of which some are tiles and thresholds
+
+
 @dataclass
 class Response:
     results: list[dict[str, Array]] = field(default_factory=list)  # one for each call, by slot
     problem: Problem | None = None
     backward_problem: Problem | None = None  # what the backward raised. The results then hold the forward's alone
     interpretation: Interpretation = field(default_factory=Interpretation)
+    activity: Activity = field(default_factory=Activity)
     needs_restart: bool = False
+    unrecorded_write: str = ""  # an input that it overwrote without raising the version counter
 
 
 class Surveyed(NamedTuple):

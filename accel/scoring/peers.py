@@ -15,7 +15,7 @@ from accel.dispatch.conventions import Convention
 from accel.runtime.executor import Executor
 from accel.runtime.messages import Poison, Request, Setup
 from accel.scoring.entries import EAGER
-from accel.validation.trial import Outcome
+from accel.validation.outcome import Outcome
 from refimpl.cases.constraints import settle, tie
 from refimpl.cases.space import Recipe, Space
 from refimpl.core.arrays import widen

@@ -17,11 +17,12 @@ from accel.runtime.pool import in_processes
 from accel.runtime.serialization import wrap
 from accel.scoring.entries import ENTRIES, Entry
 from accel.scoring.peers import NO_POISON, OURS, RULES, randn_recipes, rejecting
+from accel.validation.outcome import Outcome
 from accel.validation.run import run_campaign
 from accel.validation.runners import make_runner
 from accel.validation.selection import select
 from accel.validation.settings import Settings
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.trial import Examiner
 from refimpl.cases.plan import Planned
 from refimpl.cases.space import Space
 from refimpl.core.errors import unknown

@@ -27,6 +27,8 @@ from refimpl.core.limits import WORDS
 def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, start: Path) -> list[Any]:
     """`given` is the command line's, and overrides the declaration. Files lie under `start`, wherever fixtures go."""
     keywords = {**declaration.keywords, **given} | ({"suites": words(given["suites"])} if "suites" in given else {})
+    for word, other in (("quick", "budget"), ("budget", "quick")):
+        keywords |= {other: None} if word in given and other not in given else {}
     device = keywords.get("device")
     try:
         if keywords.get("known") is not None:  # the list may name operators that the target defines

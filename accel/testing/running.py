@@ -15,10 +15,11 @@ from accel.reports.report import Finding, Report
 from accel.runtime.interpreter import MISCOMPUTED, TRUNCATED
 from accel.validation.known import Ledger
 from accel.validation.known_file import Entry
+from accel.validation.outcome import Outcome
 from accel.validation.run import run_campaign
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.trial import Examiner
 from refimpl.core.arrays import slots
 from refimpl.core.calls import inspect_call
 from refimpl.core.case import Case

@@ -31,6 +31,7 @@ def validate(
     where: Callable[..., bool] | None = None,
     grad: bool | None = None,
     clobbers: Iterable[str] = (),
+    batch_invariant: bool = False,
     suites: Iterable[str] | None = None,
     strict: bool = False,
     seed: int | None = None,
@@ -41,6 +42,9 @@ def validate(
     jobs: int | None = None,
     known: str | os.PathLike[str] | None = None,
     scheduler: str | None = None,
+    budget: str | int | None = None,
+    quick: bool = False,
+    fail_fast: bool = False,
 ) -> Report:
     """Find out whether a kernel computes `op`, and if it does not, why.
 
@@ -62,8 +66,11 @@ def validate(
         jobs=jobs,
         known=known,
         scheduler=scheduler,
+        budget=budget,
+        quick=quick,
+        fail_fast=fail_fast,
     )
-    limits |= {"grad": grad, "clobbers": clobbers}
+    limits |= {"grad": grad, "clobbers": clobbers, "batch_invariant": batch_invariant}
     with connect(settings.scheduler) as cluster:
         return run_request(kernel, [] if op is None else [op], device, limits, settings, cluster)
 

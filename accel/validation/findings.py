@@ -2,7 +2,8 @@
 
 import hashlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -11,13 +12,15 @@ from accel.reports.report import Cell, Finding
 from accel.reports.script import standalone_script
 from accel.runtime.targets import origin
 from accel.validation.case_store import CaseStore
+from accel.validation.declaration import Declaration
 from accel.validation.diagnosis.grouping import Fault
 from accel.validation.known import entry_for
+from accel.validation.outcome import Outcome
 from accel.validation.settings import Settings
-from accel.validation.trial import Outcome
 from refimpl.core.case_file import SavedKernel, encode_case
 from refimpl.core.errors import listing
 from refimpl.core.files import write_atomically
+from refimpl.verdict.answer_key import NO_BACKWARD, NO_GRADIENT
 
 _MOST_LISTED = 6
 _EXCLUDABLE = ("exception", "refusal", "crash", "timeout", "out of memory")  # what a missing limit looks like
@@ -36,6 +39,7 @@ class Archive:
             "allow": sorted(kernel.limits.allow),
             "clobbers": kernel.limits.clobbers,
             "forbid_torch": settings.forbid_torch,
+            "batch_invariant": kernel.limits.batch_invariant,
             **origin(kernel.operator),
         }
 
@@ -60,12 +64,14 @@ class Archive:
             path.unlink(missing_ok=True)
 
 
-def write_up(fault: Fault, archive: Archive, cells: list[Cell], carried: Sequence[str]) -> Finding:
-    """`carried` names the caller's state and settings that the worker took over."""
+def write_up(
+    fault: Fault, faults: Sequence[Fault], archive: Archive, cells: list[Cell], carried: Sequence[str]
+) -> Finding:
+    """`faults` are all of the kernel's. `carried` names the caller's state and settings that the worker took over."""
     kernel, shown = archive.kernel, fault.shown
     failures = [each for each in fault.failures if each.counted] or fault.failures
     dtypes = tuple(dict.fromkeys([fault.first.space.dtype, *(each.space.dtype for each in failures)]))
-    causes = [cause.text for cause in fault.causes if cause.text]
+    causes = list(_true_causes(fault, faults))
     notes = [fault.note] if fault.note else []
     if shown.symptom == "accepted":
         others = list(dict.fromkeys(each.outcome.case.invalid for each in failures if each.space is fault.first.space))[
@@ -106,3 +112,41 @@ def write_up(fault: Fault, archive: Archive, cells: list[Cell], carried: Sequenc
         entry=entry,
         unsaved=trouble,
     )
+
+
+def _true_causes(fault: Fault, faults: Sequence[Fault]) -> Iterator[str]:
+    """A cause was tested on the case that is shown. Its word "only" must also stand up to the run's other failures."""
+    alike = [failure for each in faults for failure in each.failures if failure.outcome.kind == fault.shown.kind]
+    for cause in (each for each in fault.causes if each.text):
+        has_it, failures = cause.holds or cause.observed, fault.failures if cause.identity else alike
+        others = (each for each in failures if each.suite == fault.first.suite)
+        if not (cause.text.startswith("fails only") and has_it) or all(has_it(x.space, x.recipe) for x in others):
+            yield cause.text
+        elif cause.holds:
+            yield f"this case {cause.text}"
+
+
+def gathered(faults: Sequence[Fault], findings: Sequence[Finding], declaration: Declaration) -> list[Finding]:
+    """The findings, with one in the place of all those that the declaration would remove."""
+    parts = [
+        finding
+        for fault, finding in zip(faults, findings)
+        if finding.symptom in ("exception", NO_GRADIENT)
+        and finding.suite == "core"
+        and all(declaration.excludes(x.space, x.recipe) for x in fault.failures if x.counted and x.suite == "core")
+    ]
+    if len(parts) < 2:
+        return list(findings)
+    notes = [f"if it is not meant for these, declare {declaration.as_python()}"]
+    notes += [f"on the command line: {flags}"] if (flags := declaration.as_flags()) else []
+    whole = replace(
+        parts[0],
+        dtypes=tuple(dict.fromkeys(dtype for each in parts for dtype in each.dtypes)),
+        summary=f"it does not take {len(parts)} kinds of call that its limits admit",
+        causes=tuple("; ".join([*each.causes[:1], each.summary.partition(f". {NO_BACKWARD}")[0]]) for each in parts),
+        notes=tuple(notes),
+        count=sum(each.count for each in parts),
+        tags=tuple(dict.fromkeys(tag for each in parts for tag in each.tags)),
+        parts=tuple(parts),
+    )
+    return [whole, *(each for each in findings if not any(each is part for part in parts))]

@@ -14,7 +14,7 @@ from refimpl.core.operators import find_operator
 from refimpl.verdict.answer_key import NO_GRADIENT
 
 _WORDY = ("exception", "refusal", "crash", "bad result", "fallback")  # symptoms that only their text tells apart
-_NEVER_STUDIED = ("accepted", "unsteady")
+_NEVER_STUDIED = ("accepted", "unsteady", "unrecorded write")
 _TAIL = re.compile(r"; its last words: .*| \([^()]*:\d+\)$|[^ -~].*", re.DOTALL)
 _VARYING = re.compile(
     r"(?:[(\[][\d, -]*[)\]]|0x[\da-f]+|-?\d[\d.]*(?:e[+-]?\d+)?|\b(?:b?float|half|double)(?:\d+|\b))+", re.I

@@ -15,6 +15,7 @@ from refimpl.core.toml_file import load_table, naming, read
 FORMAT = 1
 _SYMPTOMS = (
     *("wrong", "no gradient", "bad result", "memory", "fallback", "unsteady", "accepted"),
+    *("batch variance", "unrecorded write"),
     *("exception", "refusal", "crash", "timeout", "out of memory"),
 )
 _CAUSES = (*IDENTITIES, "gradients", "form", "unexplained")

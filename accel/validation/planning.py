@@ -4,11 +4,14 @@ import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from accel.core.devices import memory_of
 from accel.dispatch.registry import Kernel
 from accel.validation.kernel_run import KernelRun
+from accel.validation.search import Aims
 from accel.validation.settings import Settings
 from accel.validation.units import Unit
 from refimpl.cases.build import largest_output
@@ -24,18 +27,24 @@ from refimpl.core.operators import Operator, all_operators
 from refimpl.core.spec import Shape
 
 LARGEST_COST = 1 << 32
+_FULL_SEARCHES = 4  # without a budget, a run of more kernels and dtypes shares out the effort of this many
+_MEMORY_FOR_HUGE = 30 << 30  # 2³¹ float32 numbers take 8 GiB, and a call has several such tensors
 # Bytes for each number of the operands and outputs: copies of it, and in float64 its truth, bound and error. Of a large
 # case with a matrix of scores, only some heads have those.
 BYTES, _BYTES_IF_SAMPLED = 48, 12
 
 
-def plan_runs(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list[KernelRun]:
+def plan_runs(kernels: Sequence[tuple[Kernel, str]], asked: Settings) -> list[KernelRun]:
     spaces = [[Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes] for kernel, _ in kernels]
-    examples = settings.examples * ("core" in settings.suites)
-    drawn = iter(draw_recipes([space for own in spaces for space in own], examples, settings.seed))
+    has_core, every = "core" in asked.suites, [space for own in spaces for space in own]
+    drawn = iter(draw_recipes(every, asked.examples * has_core, asked.seed))
+    share = min(_FULL_SEARCHES / max(len(every), 1), 1.0)
+    aims = Aims(asked.seed, has_core and not asked.quick, share, "extreme" in asked.suites, asked.known is not None)
     runs = []
     for (kernel, device), own in zip(kernels, spaces):
-        units = [_unit(kernel, space, device, settings, next(drawn)) for space in own]
+        has_room = asked.may_add_huge and memory_of(device) >= _MEMORY_FOR_HUGE
+        settings = replace(asked, suites=(*asked.suites, "huge")) if has_room else asked
+        units = [_unit(kernel, space, device, settings, aims, next(drawn)) for space in own]
         if "core" in settings.suites and not any(unit.cases for unit in units):
             named = ", ".join([*(f"axes[{a!r}]" for a in kernel.limits.axes), *(c.name for c in kernel.limits.where)])
             raise InvalidInput(
@@ -45,7 +54,7 @@ def plan_runs(kernels: Sequence[tuple[Kernel, str]], settings: Settings) -> list
     return runs
 
 
-def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, drawn: Sequence[Recipe]) -> Unit:
+def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, aims: Aims, drawn: Sequence[Recipe]) -> Unit:
     cases = plan(space, settings.suites, settings.seed, on_accelerator=not device.startswith("cpu"))
     if cases:
         _check_size(space, max((each.recipe for each in cases), key=lambda each: cost(space, each)), settings)
@@ -55,7 +64,7 @@ def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, drawn: 
     ):
         _check_outputs(space, [each.recipe for each in cases if not each.recipe["invalid"]])
     cases += [Planned(recipe, "core", "random") for recipe in drawn]
-    return Unit.of(space, cases, may_refuse=kernel.backend is None)
+    return Unit(space, cases, aims, may_refuse=kernel.backend is None)
 
 
 def _check_size(space: Space, largest: Recipe, settings: Settings) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 from accel.core.devices import usable_device
 from accel.dispatch.registry import Kernel, make_kernel
 from accel.runtime.targets import define_for_case
+from accel.validation.outcome import Outcome
 from accel.validation.planning import check_case
 from accel.validation.runners import make_runner
 from accel.validation.selection import find
 from accel.validation.settings import Settings
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.trial import Examiner
 from refimpl.core.calls import inspect_call
 from refimpl.core.case import Case
 from refimpl.core.case_file import load_case
@@ -37,7 +38,8 @@ def replay(
         if not isinstance(target := about.get("target"), str):
             raise InvalidInput(f"{path} does not say where its kernel is. Give it as TARGET, for example file.py:name.")
         announce(f"loading and running {target}, which the case names")
-    limits = parse_limits(case.operator, allow=[*about.get("allow", ()), *allow], clobbers=about.get("clobbers", ()))
+    claims = {word: about.get(word) for word in ("clobbers", "batch_invariant")}
+    limits = parse_limits(case.operator, allow=[*about.get("allow", ()), *allow], **claims)
     kernel = _kernel(target, case, limits)
     runner = make_runner(kernel, place, replace(settings, forbid_torch=bool(about.get("forbid_torch"))))
     try:

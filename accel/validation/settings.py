@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from accel.validation.budget import Budget, parse_budget
 from accel.validation.known_file import KnownList, load_known
 from refimpl.cases.plan import SUITES
 from refimpl.core.errors import InvalidInput, unknown
@@ -32,6 +33,10 @@ class Settings:
     scheduler: str | None = None
     devices: tuple[str, ...] = ()  # all that were named; those of one type share its work
     is_fresh_import: bool = False  # the kernel's modules are as a worker's import leaves them, as on the command line
+    budget: Budget | None = None
+    quick: bool = False
+    fail_fast: bool = False
+    may_add_huge: bool = False  # no suites were named, so a device with the memory gets that one too
     heat_maps: bool = False  # they take further runs of the kernel
 
 
@@ -47,6 +52,9 @@ def parse_settings(
     jobs: int | None = None,
     known: Any = None,
     scheduler: str | None = None,
+    budget: Any = None,
+    quick: bool = False,
+    fail_fast: bool = False,
 ) -> Settings:
     """A seed that is not given is drawn afresh, so that no kernel can be fitted to the cases."""
     names = _DEFAULT_SUITES if suites is None else (suites,) if isinstance(suites, str) else tuple(suites)
@@ -72,16 +80,26 @@ def parse_settings(
         raise InvalidInput(f"scheduler={scheduler!r}; it must be an address, such as tcp://127.0.0.1:8786.")
     if scheduler and (jobs or not isolate):
         raise InvalidInput("a scheduler's workers are the jobs, so it goes with neither jobs= nor isolate=False.")
+    if quick and budget is not None:
+        raise InvalidInput("quick runs only the constructed cases, and a budget is for searching on. Give one of them.")
+    if fail_fast and known is not None:
+        raise InvalidInput(
+            "known failures are told by their causes, which fail_fast does not look for. Give one of them."
+        )
     switches = bool(isolate), bool(forbid_torch)
     listed = None if known is None else load_known(known)
     return Settings(
         int(seed),
         names,
         bool(strict),
-        int(examples),
+        0 if quick else int(examples),
         min(timeout, 1e6),
         *switches,
         jobs,
         known=listed,
         scheduler=scheduler,
+        budget=parse_budget(budget),
+        quick=bool(quick),
+        fail_fast=bool(fail_fast),
+        may_add_huge=suites is None and not (quick or scheduler),
     )

@@ -1,4 +1,4 @@
-"""Moving the cases that a kernel refuses to nearby ones that it takes.
+"""Moving the cases that a kernel refuses, or raises at, to nearby ones that it takes.
 
 A kernel that takes only whole tiles, and has not said so, refuses nearly every planned case. So a plain call that it
 accepts is found, and each refused case is tried again with what that call needed.
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from accel.validation.trial import Outcome
+from accel.validation.outcome import DECLINING, Outcome
 from refimpl.cases.constraints import USUAL_COST, cost, settle, tie
 from refimpl.cases.plan import Planned
 from refimpl.cases.space import RESTING, Recipe, Space
@@ -32,9 +32,9 @@ class Steering:
         self._verdicts: dict[str, bool] = {}  # whether the kernel took each recipe so far, whatever its seed
 
     def note(self, planned: Planned, outcome: Outcome | None) -> None:
-        if outcome is None or outcome.status == "untested" or planned.recipe["invalid"]:
+        if outcome is None or outcome.status == "untested" or planned.recipe["invalid"] or planned.recipe["huge"]:
             return
-        is_accepted = self._verdicts[_key(planned.recipe)] = outcome.symptom != "refusal"
+        is_accepted = self._verdicts[_key(planned.recipe)] = outcome.symptom not in DECLINING
         if is_accepted:
             self._accepted.append(planned.recipe)
         elif planned.purpose != PURPOSE:

@@ -9,7 +9,8 @@ from accel.runtime.serialization import wrap
 from accel.validation.diagnosis.experiments import Failure
 from accel.validation.diagnosis.grouping import Fault, Grouper
 from accel.validation.diagnosis.heat_maps import illustrate
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.outcome import Outcome
+from accel.validation.trial import Examiner
 from refimpl.cases.plan import plan
 from refimpl.cases.space import Space
 from refimpl.core.limits import Limits

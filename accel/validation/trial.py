@@ -1,60 +1,36 @@
 """One case against one kernel: call it, judge what came back, and sum that up."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from accel.runtime.interpreter import MISCOMPUTED, TOO_SLOW, TRUNCATED, TRUNCATION, Interpretation
 from accel.runtime.messages import BOTH_POISONS, Poison, Problem, Request, Response
 from accel.runtime.runner import Runner
+from accel.validation.invariance import held_to_its_rows
+from accel.validation.outcome import DECLINING, UNRECORDED_WRITE, UNSTEADY, Outcome
 from refimpl.cases.build import build, next_step
 from refimpl.cases.constraints import cost
 from refimpl.cases.probing import Probe, Untestable, Wrong
 from refimpl.cases.space import Recipe, Space
-from refimpl.core.arrays import owner, slots, widen
+from refimpl.core.arrays import slots, widen
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, format_of, name_of
 from refimpl.core.limits import Limits
 from refimpl.verdict.answer_key import NO_GRADIENT, AnswerKey, saved_outputs
-from refimpl.verdict.judge import Judgement, Verdict
-from refimpl.verdict.sampling import Sample, samples_to_judge
+from refimpl.verdict.judge import Verdict
+from refimpl.verdict.sampling import Sample, samples_to_judge, suspect_sample
 
+_UNRECORDED = (
+    "the kernel overwrote `{}` without raising its version counter, so a backward that has saved that tensor goes "
+    "wrong in silence. Call torch.autograd.graph.increment_version on it"
+)
 _SHORTEST_TIMEOUT = 1.0
 _SLOWDOWN = 10  # once a kernel has hung, a call this much slower than any that finished is taken to hang too
 _LARGEST_REPEATED = 1 << 27  # elements spanned; a larger case is called once
-
-
-@dataclass
-class Outcome:
-    status: Literal["pass", "inconclusive", "fail", "untested"]
-    case: Case
-    symptom: str = ""
-    text: str = ""
-    tag: str = ""  # the cause, where the symptom alone tells it
-    operand: str = ""  # the one that the tag is about
-    signature: str = ""  # of an exception
-    verdict: Verdict = field(default_factory=lambda: Verdict(()))
-    key: AnswerKey | None = None
-    results: Mapping[str, Array] = field(default_factory=dict)
-    unsteady: str = ""  # how two identical calls differed, though both were inside the bound
-    unreturned: tuple[str, ...] = ()
-    is_too_slow: bool = False  # for Triton's interpreter, in which it timed out
-
-    @property
-    def wrong(self) -> list[Judgement]:
-        return [each for each in self.verdict.outputs if each.status == "fail"]
-
-    @property
-    def wrong_names(self) -> frozenset[str]:
-        return frozenset(owner(each.slot) for each in self.wrong)
-
-    @property
-    def kind(self) -> tuple[str, str]:
-        """What two failures must share to be the same failure, seen at different inputs."""
-        return self.symptom, self.signature or self.tag
 
 
 class Pace(NamedTuple):
@@ -76,31 +52,49 @@ class Limited(Protocol):
 
 class Examiner:
     def __init__(self, kernel: Limited, runner: Runner, timeout: float) -> None:
-        self.runner, self.allow, self.timeout = runner, kernel.limits.allow, timeout
+        self.runner, self.limits, self.allow, self.timeout = runner, kernel.limits, kernel.limits.allow, timeout
+        self.is_tracing = False
+        self._prepared: tuple[Recipe | None, Case | None] = None, None
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
         self.pace = Pace()
+        self._response = Response()  # the last case's
         self._was_refused = False  # the last case. The next may well be, so its truth is not computed ahead
 
     def restart(self) -> None:
         if not self.runner.is_fresh:
             self.runner.stop()
 
-    def run(self, space: Space, recipe: Recipe, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome | None:
-        """A recipe's outcome; of several steps, the first that fails. None if the recipe makes no case."""
-        case = build(space, recipe)
+    def prepare(self, space: Space, recipe: Recipe) -> None:
+        """Build the case that is likely to be run next."""
+        self._prepared = recipe, build(space, recipe)
+
+    def run(
+        self,
+        space: Space,
+        recipe: Recipe,
+        poisons: tuple[Poison, ...] = BOTH_POISONS,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Outcome | None:
+        """A recipe's outcome; of several steps, the first that fails. None if the recipe makes no case.
+
+        `meanwhile` is called once the truth is known, before the kernel's answer is waited for.
+        """
+        case = self._prepared[1] if self._prepared[0] is recipe else build(space, recipe)
         if case is None:
             return None
         if self.runner.is_fresh:
             self.history = []
         self.history.append((space, recipe))
-        outcome = self.examine(case, poisons)
+        outcome = self.examine(case, poisons, meanwhile)
+        activity = outcome.activity
         for _ in range(recipe["steps"] - 1):
             if outcome.status not in ("pass", "inconclusive") or not outcome.results:
                 break
             later = next_step(outcome.case, dict(outcome.results))
             # The earlier steps were just made in this worker, so they are not made again.
             step = replace(self.examine(replace(later, earlier=()), poisons), case=later)
+            step.activity = activity = activity.followed_by(step.activity)
             outcome = (
                 step
                 if step.status == "fail"
@@ -112,7 +106,31 @@ class Examiner:
             self.passing.setdefault(space, recipe)
         return outcome
 
-    def examine(self, case: Case, poisons: tuple[Poison, ...] = BOTH_POISONS) -> Outcome:
+    def examine(
+        self, case: Case, poisons: tuple[Poison, ...] = BOTH_POISONS, meanwhile: Callable[[], None] | None = None
+    ) -> Outcome:
+        self._response = Response()
+        outcome, response = self._outcome(case, poisons, meanwhile), self._response
+        outcome.activity = response.activity
+        if outcome.status != "pass" or case.invalid:
+            return outcome
+        if name := response.unrecorded_write:
+            outcome.cautions[UNRECORDED_WRITE] = _UNRECORDED.format(name)
+        if self.limits.batch_invariant:
+            outcome = held_to_its_rows(outcome, response.results[0], self.limits, self._alone)
+        return outcome
+
+    def _alone(self, case: Case) -> Outcome:
+        return self._outcome(case, BOTH_POISONS[:1], is_traced=False)
+
+    def _outcome(
+        self,
+        case: Case,
+        poisons: tuple[Poison, ...],
+        meanwhile: Callable[[], None] | None = None,
+        *,
+        is_traced: bool = True,
+    ) -> Outcome:
         try:
             learned = {} if case.invalid else self._probe(case)
         except Untestable as error:
@@ -122,23 +140,30 @@ class Examiner:
         except _ProbeFailed as failed:
             return self._failed(case, failed.args[0], failed.args[1])
         saved = {} if case.invalid else saved_outputs(case, self.runner.setup.convention.saved)
-        self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved))
+        is_traced &= self.is_tracing
+        self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved, is_traced))
         samples = [] if case.invalid else [Sample(case)] if learned else samples_to_judge(case)
         keys = [(AnswerKey(sample.case, learned), sample.of) for sample in samples]
         for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
             key.truths(self.allow)
-        response = self._receive()
-        self._was_refused = response.problem is not None and response.problem.symptom == "refusal"
+        if meanwhile:
+            meanwhile()
+        self._response = response = self._receive()
+        self._was_refused = response.problem is not None and response.problem.symptom in DECLINING
+        if response.problem and case.lazy and response.problem.symptom in ("exception", "refusal"):
+            return Outcome("untested", case, text="lazily negated or conjugated tensors, at which it raises")
         if response.problem:
             return self._failed(case, response.problem, response.interpretation)
         if case.invalid:
             return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case.invalid}", "invalid")
+        if samples[0].cuts and (suspect := suspect_sample(case, response.results)):
+            keys.append((AnswerKey(suspect.case), suspect.of))
         if response.backward_problem:
             keys = [(key.forward_only(), select) for key, select in keys]
         outcomes = [self._judged(case, key, [select(each) for each in response.results]) for key, select in keys]
         worst = max(outcomes, key=lambda each: (each.status == "fail", each.verdict.usage))
         outcome = _without_interpreters_faults(worst, response.interpretation)
-        if response.backward_problem and outcome.status != "fail":
+        if response.backward_problem and outcome.status != "fail" and not case.lazy:
             return self._failed(case, response.backward_problem, response.interpretation)
         return outcome
 
@@ -179,8 +204,8 @@ class Examiner:
         if outcome.status == "fail":
             outcome.text = outcome.wrong[0].text
             outcome.symptom = NO_GRADIENT if outcome.wrong[0].is_missing_gradient else "wrong"
-        elif len(distinct) > 1 and not case.tiling:
-            outcome.unsteady = self._unsteadiness(key, *distinct[:2])
+        elif len(distinct) > 1 and not case.tiling and (text := self._unsteadiness(key, *distinct[:2])):
+            outcome.cautions[UNSTEADY] = text
         return outcome
 
     def _unsteadiness(self, key: AnswerKey, first: Mapping[str, Array], second: Mapping[str, Array]) -> str:

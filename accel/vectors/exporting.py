@@ -59,7 +59,7 @@ def export(
 
 def _spaces(operator: Operator, words: Mapping[str, Any]) -> list[Space]:
     """Options that PyTorch lacks stay at their defaults unless they are listed."""
-    limits = parse_limits(operator, **words)
+    limits = replace(parse_limits(operator, **words), takes_resolved=True)
     for name in operator.random_options:
         if any(value != operator.defaults[name] for value in limits.options.get(name, ())):
             raise InvalidInput(f"{name} cannot be exported: its truth depends on the kernel's own random numbers.")

@@ -11,6 +11,7 @@ IDENTITIES = (
     *("layout", "alignment", "alias", "shape", "members", "option", "nonfinite", "history", "unrepeatable"),
     *("empty", "one", "residue", "beyond", "size", "unequal", "ndim", "huge", "grad", "requires_grad", "no_grad"),
     *("variant", "multiple", "allow", "unwritten", "overread", "overrun", "clobber", "fallback"),
+    *("lazy", "tie", "batch"),
 )
 
 
@@ -26,6 +27,10 @@ class Cause:
     limit: str | None = None  # the limit that it is about: "layouts", "axes:E", "options:scale"
     advice: str | None = None  # that limit, written so as to exclude it
     extra_tags: tuple[str, ...] = field(default=())
+    observed: Callable[[Space, Recipe], bool] | None = (
+        None  # as `holds`, for a feature that is no condition of the fault
+    )
+    passing: tuple[Mapping[str, Any], ...] = ()  # the changes with which the text says that it passes, beside the cure
 
 
 def at_rest(*knobs: str) -> Callable[[Space, Recipe], Mapping[str, Any]]:

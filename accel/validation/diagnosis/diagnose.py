@@ -7,18 +7,20 @@ from accel.validation.diagnosis.causes import Cause
 from accel.validation.diagnosis.experiments import Experiments
 from accel.validation.diagnosis.knob_causes import all_gradients, knob_causes
 from accel.validation.diagnosis.size_causes import size_causes
-from accel.validation.diagnosis.value_causes import allowance_cause, memory_cause, variant_cause
-from accel.validation.trial import Outcome
+from accel.validation.diagnosis.value_causes import allowance_cause, fits_its_values, memory_cause, variant_cause
+from accel.validation.outcome import Outcome
 from refimpl.cases.constraints import settle
 from refimpl.cases.space import NO_GRAD, Recipe, Space
 from refimpl.core.errors import listing
 
 # With one of these causes, small sizes are not worth naming.
 _SUFFICIENT = ("layout", "alignment", "history", "allowance")
+# These say what the kernel does wrong, where sizes and options say only when. An allowance comes after all of them.
+_TELLING = ("history", "layout", "alignment", "lazy", "alias", "variant", "multiple", "unwritten", "overread")
 
 
 def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
-    """`shown` is the failure that the finding prints. It has other values, and no cause may contradict it."""
+    """`shown` is the failure that the finding prints. It is smaller, and has other values."""
     outcome = lab.run(recipe)
     if outcome is None:
         return []
@@ -36,15 +38,40 @@ def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
     if lab.is_steady and not recipe["special"]:
         causes += size_causes(lab, recipe, only_striking=explained)
     causes += _only(lab.space, [outcome, *roomy, shown])
-    causes = [_true_of(shown, each, recipe) for each in causes]
-    return sorted(causes, key=lambda cause: cause.identity is None)
+    return sorted(causes, key=_rank)
 
 
-def _true_of(shown: Outcome, cause: Cause, recipe: Recipe) -> Cause:
-    """A size at which some values happened to pass goes unsaid if the case that is shown fails at a smaller one."""
-    kind, _, axis = cause.tag.partition(":")
-    is_outdone = kind == "size" and shown.key and shown.key.expectations[0].call.facts[axis] < recipe[axis]
-    return replace(cause, text="") if is_outdone and not cause.identity else cause
+def _rank(cause: Cause) -> tuple[bool, int]:
+    kind = (cause.identity or "").partition(":")[0]
+    return cause.identity is None, _TELLING.index(kind) if kind in _TELLING else len(_TELLING) + (kind == "allowance")
+
+
+def retested(
+    lab: Experiments, causes: list[Cause], diagnosed: Recipe, smallest: Recipe, shown: Outcome
+) -> tuple[list[Cause], Outcome]:
+    """The causes, and a failure of which all that they say is true. `shown` is the `smallest` recipe's, or part of it.
+
+    A circumstance that it refutes goes unsaid. If it refutes more than that, the diagnosed failure takes its place.
+    """
+    facts = shown.key.expectations[0].call.facts if shown.key and shown.key.case is shown.case else {}
+    whole = lab.run(smallest)
+    is_cropped = whole is not None and whole.case is not shown.case
+    seen = smallest | {axis: facts[axis] for axis in lab.space.free_axes if is_cropped and axis in facts}
+    refuted = [each for each in causes if each.text and seen != diagnosed and not _is_true(lab, each, smallest, seen)]
+    if any(each.identity for each in refuted) and (outcome := lab.run(diagnosed)):
+        shown, refuted = outcome, []
+    return [
+        replace(each, text="") if each in refuted or not fits_its_values(lab, each, shown) else each for each in causes
+    ], shown
+
+
+def _is_true(lab: Experiments, cause: Cause, recipe: Recipe, seen: Recipe) -> bool:
+    has_it = cause.holds or cause.observed
+    if has_it and not has_it(lab.space, seen):
+        return False
+    changes = [*([cause.cure(lab.space, recipe)] if cause.cure else []), *cause.passing]
+    outcomes = (lab.run(lab.vary(recipe, each)) for each in changes)
+    return all(each is not None and each.status != "fail" for each in outcomes)
 
 
 def _roomy(lab: Experiments, recipe: Recipe) -> list[Outcome]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.runtime.messages import BOTH_POISONS, Poison
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.outcome import BATCH_VARIANCE, Outcome
+from accel.validation.trial import Examiner
 from refimpl.cases.constraints import USUAL_COST, cost, settle
 from refimpl.cases.space import Recipe, Space
 
@@ -31,7 +32,7 @@ class Experiments:
     def __init__(self, examiner: Examiner, failure: Failure, *, afresh: bool = False) -> None:
         self.examiner, self.space, self.failure = examiner, failure.space, failure
         self.afresh = afresh  # whether every run needs a new worker, because the kernel keeps state
-        self.depends_on_values = failure.outcome.symptom == "wrong" and not afresh
+        self.depends_on_values = failure.outcome.symptom in ("wrong", BATCH_VARIANCE) and not afresh
         self.seeds = _SEEDS if self.depends_on_values else 1
         self.is_steady = True  # whether it fails whatever the seed
         self._dearest = max(2 * cost(self.space, failure.recipe), 10 * USUAL_COST)

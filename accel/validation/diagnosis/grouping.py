@@ -1,18 +1,20 @@
 """From many failing cases to few faults. Each is shrunk and explained once, and claims the failures it explains."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from accel.reports.heat_map import HeatMap
 from accel.validation.diagnosis.causes import HUGE, Cause
-from accel.validation.diagnosis.diagnose import diagnose
+from accel.validation.diagnosis.diagnose import diagnose, retested
 from accel.validation.diagnosis.experiments import CLEAR, Experiments, Failure
 from accel.validation.diagnosis.shrinking import shrink, smallest_case, towards, with_history
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.outcome import DECLINING, Outcome
+from accel.validation.trial import Examiner
 from refimpl.cases.constraints import cost
 from refimpl.cases.space import Recipe, Space
 
-_MOST_STUDIED = 12  # failures shrunk and explained, for one kernel
+_MOST_STUDIED = 12  # failures shrunk and explained, for one kernel. Exceptions have as many again
 _MOST_RECHECKS = 30  # failures that one fault claims only after its cure has been seen to pass them
 # Kinds of identity: those that settle it whatever the symptom, those that unrelated faults often share, and those that
 # do more than enlarge an error.
@@ -60,7 +62,7 @@ class Grouper:
         self.examiner, self.save = examiner, save
         self.faults: list[Fault] = []
         self.pending: list[Failure] = []
-        self._studied = 0
+        self._studied = Counter[bool]()
 
     def group(self) -> None:
         """Work through `pending`, clear and plain failures first, so that general faults are found first."""
@@ -106,12 +108,13 @@ class Grouper:
             self.pending.append(Failure(failure.space, cured, failure.suite, outcome, counted=False))
 
     def _study(self, failure: Failure) -> None:
-        if self._studied >= _MOST_STUDIED or failure.outcome.symptom == "accepted":
+        is_declined = failure.outcome.symptom in DECLINING
+        if self._studied[is_declined] >= _MOST_STUDIED or failure.outcome.symptom == "accepted":
             return self._unstudied(
                 failure,
                 "" if failure.outcome.symptom == "accepted" else "not shrunk: the run's budget for that was spent",
             )
-        self._studied += 1
+        self._studied[is_declined] += 1
         self.save(failure.outcome)
         fault = self._explain(failure, afresh=False) or self._explain(failure, afresh=True)
         if fault is None:
@@ -156,7 +159,7 @@ class Grouper:
 
         original, recipe = recipe, shrink(lab, recipe, avoid)
         lab.allot(*_SHOW)
-        shown = smallest_case(lab, recipe, avoid) or failure.outcome
+        smallest, shown = smallest_case(lab, recipe, avoid) or (failure.recipe, failure.outcome)
         self.examiner.restart()
         if not lab.is_same_failure(self.examiner.examine(shown.case)):
             return (
@@ -169,7 +172,10 @@ class Grouper:
             nearest = towards(lab, original, passing)
             outcome, others = lab.run(nearest), diagnose(lab, nearest, shown)
             if outcome and any(cause.identity for cause in others):
-                causes, shown = others, shown if shown.symptom == "wrong" else outcome
+                causes, recipe = others, nearest
+                smallest, shown = (smallest, shown) if shown.symptom == "wrong" else (nearest, outcome)
+        lab.allot(*_SHOW)
+        causes, shown = retested(lab, causes, recipe, smallest, shown)
         return Fault(replace(failure, history=()), shown, causes)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from accel.reports.heat_map import HeatMap
 from accel.validation.diagnosis.experiments import Experiments
 from accel.validation.diagnosis.grouping import Fault
-from accel.validation.trial import Examiner, Outcome
+from accel.validation.outcome import Outcome
+from accel.validation.trial import Examiner
 from refimpl.core.arrays import widen
 from refimpl.core.dtypes import format_of, name_of
 from refimpl.verdict.judge import Judgement, error_ratio

@@ -1,12 +1,13 @@
 """How a failure depends on layouts, options, values and gradients: each is put at rest in turn."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from accel.validation.diagnosis.causes import Cause, at_rest, turned
 from accel.validation.diagnosis.experiments import Experiments
-from refimpl.cases.space import NO_GRAD, Recipe, Space
+from refimpl.cases.space import LAZY, NO_GRAD, TIED, Recipe, Space
 from refimpl.core.arrays import owner
 from refimpl.core.errors import listing
 from refimpl.core.layouts import LAYOUTS, needs
@@ -14,7 +15,7 @@ from refimpl.core.layouts import LAYOUTS, needs
 
 def knob_causes(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
     space = lab.space
-    for knob in (*space.knobs, "special", "offset"):
+    for knob in (*space.knobs, "special", "offset", LAZY, TIED):
         if knob in space.free_axes or recipe[knob] == space.simplest[knob] or not space.is_active(knob, recipe):
             continue
         rested = lab.vary(recipe, {knob: space.simplest[knob]})
@@ -28,7 +29,12 @@ def knob_causes(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
             and lab.is_steady
             and _acts_alone(lab, recipe, knob, others)
         ):
-            yield Cause(f"fails only with {knob}={recipe[knob]!r}", f"option:{knob}")
+            text, passing = f"fails only with {knob}={recipe[knob]!r}", tuple({knob: each} for each in others)
+            yield Cause(text, f"option:{knob}", observed=functools.partial(_is_at_rest, knob), passing=passing)
+
+
+def _is_at_rest(knob: str, space: Space, recipe: Recipe) -> bool:
+    return not turned(knob)(space, recipe)
 
 
 def _owes_it_to_sizes(lab: Experiments, recipe: Recipe, passing: Recipe) -> bool:
@@ -76,6 +82,12 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
         yield Cause(f"fails with {space.spec.values[value].about}, and passes with ordinary values", "values", **plain)
     elif knob == "special":
         yield Cause(f"fails only with {value[1]} in `{value[0]}`", "nonfinite", "nonfinite", **plain)
+    elif knob == LAZY:
+        yield Cause(
+            f"passes once `{value}` is resolved, so the kernel ignores torch's lazy bit", "lazy", "lazy", **plain
+        )
+    elif knob == TIED:
+        yield Cause(f"fails only where `{value[0]}` and `{value[1]}` are exactly equal", "values", "tie", **plain)
     elif knob == "same":
         yield Cause(
             f"passes once {listing(f'`{name}`' for name in value)} are separate tensors", "alias", "alias", **plain
@@ -165,7 +177,8 @@ def _option(lab: Experiments, recipe: Recipe, knob: str) -> Cause:
     # Settings that merely make a fault large enough to see do not tell one fault from another.
     identity = None if knob in space.spec.plain else f"option:{knob}"
     advice = f"options={{{knob!r}: {good}}}" if knob in space.operator.defaults else f"dtypes={{{knob!r}: {good}}}"
-    return Cause(text, f"option:{knob}", identity, is_bad, at_rest(knob), f"options:{knob}", advice)
+    passing = tuple({knob: each} for each in good)
+    return Cause(text, f"option:{knob}", identity, is_bad, at_rest(knob), f"options:{knob}", advice, passing=passing)
 
 
 def _gradients(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:

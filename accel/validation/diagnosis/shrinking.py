@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from accel.validation.diagnosis.experiments import Experiments, Failure
-from accel.validation.trial import Outcome
+from accel.validation.outcome import Outcome
 from refimpl.cases.constraints import cost
-from refimpl.cases.space import NO_GRAD, Recipe, Space
+from refimpl.cases.space import LAZY, NO_GRAD, TIED, Recipe, Space
 from refimpl.verdict.sampling import Cut, cut_case, independent_dimensions
 
 _SMALL_SIZES = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129)
@@ -39,15 +39,15 @@ def towards(lab: Experiments, recipe: Recipe, passing: Recipe) -> Recipe:
     return recipe
 
 
-def smallest_case(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bool]) -> Outcome | None:
-    """The smallest failure to show, for which lucky values will do."""
+def smallest_case(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bool]) -> tuple[Recipe, Outcome] | None:
+    """The smallest failure to show, for which lucky values will do, and the recipe that it is made from."""
 
     def lucky(each: Recipe) -> Recipe | None:
         seeds = [] if avoid(each) else lab.reseeded(each, _LUCKY_SEEDS if lab.depends_on_values else 1)
         return next((one for one in seeds if lab.is_as_clear(lab.run(one))), None)
 
-    outcome = lab.run(_descend(lab, recipe, lucky))
-    return _cropped(lab, outcome) if outcome and lab.is_same_failure(outcome) else None
+    outcome = lab.run(recipe := _descend(lab, recipe, lucky))
+    return (recipe, _cropped(lab, outcome)) if outcome and lab.is_same_failure(outcome) else None
 
 
 def _descend(lab: Experiments, recipe: Recipe, test: Test) -> Recipe:
@@ -76,7 +76,7 @@ def _groups(space: Space) -> list[list[str]]:
     """Every knob but the sizes, in groups that are first tried all at once."""
     memory = [knob for knob in space.knobs if knob.startswith("layout:")]
     others = [knob for knob in space.knobs if knob not in (*memory, *space.free_axes, "grad")]
-    return [["earlier"], ["huge"], ["grad"], memory, others, ["special"], ["offset"]]
+    return [["earlier"], ["huge"], ["grad"], memory, others, ["special"], [LAZY], [TIED], ["offset"]]
 
 
 def _simpler(space: Space, knob: str, value: Any) -> Iterator[Any]:

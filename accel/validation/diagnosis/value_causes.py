@@ -10,13 +10,13 @@ import numpy as np
 from accel.runtime.messages import BOTH_POISONS, Poison
 from accel.validation.diagnosis.causes import Cause
 from accel.validation.diagnosis.experiments import Experiments
-from accel.validation.trial import Outcome
+from accel.validation.outcome import Outcome
 from refimpl.cases.space import Recipe
 from refimpl.core.arrays import owner, widen
 from refimpl.core.errors import listing
 from refimpl.core.results import flatten
 from refimpl.verdict.answer_key import AnswerKey
-from refimpl.verdict.check import allowance_note, curing_allowance
+from refimpl.verdict.check import allowance_note, curing_allowance, is_of_roundings_size
 from refimpl.verdict.expected import Expectation, Truth
 
 _FEWEST_TO_FIT = 8
@@ -152,6 +152,22 @@ def allowance_cause(lab: Experiments, outcomes: list[Outcome]) -> Cause | None:
     if name is None or any(key.judge(results, allowed | {name}).status == "fail" for key, results in judged):
         return None
     return Cause(allowance_note(name), f"allow:{name}", "allowance")
+
+
+def fits_its_values(lab: Experiments, cause: Cause, shown: Outcome) -> bool:
+    """Whether what a cause says about wrong values is true of these. An allowance is offered for small errors only."""
+    kind, _, name = (cause.identity or "").partition(":")
+    if shown.key is None or kind not in ("allowance", "variant"):
+        return True
+    if kind == "variant":  # a result that is nearly right is matched to nothing, and refutes nothing
+        wrong, truths = {each.slot for each in shown.wrong}, shown.key.truths(frozenset())
+        return name in dict(_matching(shown)) or _is_within_slack(
+            shown.key, shown, truths, wrong & shown.results.keys()
+        )
+    name, allowed = cause.tag.partition(":")[2], lab.examiner.allow
+    wrong_results = {each.slot: shown.results[each.slot] for each in shown.wrong if each.slot in shown.results}
+    is_small = is_of_roundings_size(name, shown.key.expectations[0], wrong_results, shown.key.truths(allowed))
+    return is_small and shown.key.judge(shown.results, allowed | {name}).status != "fail"
 
 
 def memory_cause(lab: Experiments, recipe: Recipe, is_misplaced: bool) -> Cause | None:
