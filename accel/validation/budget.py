@@ -22,6 +22,7 @@ _COMPILING_SIZES = 15.0  # of compiling, past which a kernel that does so for ea
 _IN_ALL = 45.0  # past which the search ends, as with a formula that is slow
 _FEWEST_CASES = 30  # that are run however slow they are
 _SLOW = 0.02  # for a typical case
+_SOME = 3
 _RECENT, _MOSTLY = 20, 0.9  # a kernel compiles for each size if it did so for this share of the last new ones
 
 
@@ -81,6 +82,10 @@ class Meter:
             self.sizes[sizes] = None
         is_for_each_size = sum(self._compiled_anew) >= _MOSTLY * _RECENT
         self.keeps_sizes |= not self.budget and is_for_each_size and self.compiling > _COMPILING_SIZES
+
+    @property
+    def does_compile(self) -> bool:
+        return sum(self._compiled_anew) >= _SOME
 
     def is_too_dear(self, cost: int) -> bool:
         """Whether a slow kernel would spend a good part of its time on such a case, even at its best speed so far."""

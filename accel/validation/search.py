@@ -27,11 +27,11 @@ CROSSED, WORKLOADS, RARE_PATHS, PATH_CHANGES = SEARCHED = ("crossed", "workloads
 AWAITED = (STEERED, PATH_CHANGES)  # the case after one of these depends on its outcome
 
 # Effort is about a millisecond of the oracle's. It is reckoned, not measured, so a seed gives the same cases anywhere.
-_EFFORT_PER_LEVEL, _MOST_EFFORT = 60.0, 9000.0  # for the crossed cases of a default run
+_EFFORT_PER_LEVEL, _MOST_EFFORT = 70.0, 7000.0  # for the crossed cases of a default run
 _WORKLOADS, _PATHS = 0.7, 0.25  # beside that
 _ONCE_WRONG = 0.25  # of it all, for a kernel that has already given a wrong result
 _CONSTRUCTED_IN_A_ROW = 3
-_AFTER_ANOTHER_CALL, _NOT_FINITE = 0.06, 0.04  # shares of the crossed cases
+_AFTER_ANOTHER_CALL, _EMPTY, _NOT_FINITE = 0.06, 0.03, 0.04  # shares of the crossed cases
 _MOST_IDLE = 200  # tries in a row that make no case
 
 
@@ -73,7 +73,7 @@ class Search:
                 _Source(WORKLOADS, workload.recipes(), _WORKLOADS / len(space.spec.workloads), workload.coverage)
             )
         self._effort = aims.share * min(_EFFORT_PER_LEVEL * len(self.coverage.cases), _MOST_EFFORT)
-        self._origins: dict[int, _Source] = {}  # of the recipes that have not been noted yet, by their seeds
+        self._origins: dict[int, _Source] = {}  # of the recipes that have not been noted yet, by their ids
         self._is_wrong = False
 
     def _planner(self, name: str) -> Planner:
@@ -126,12 +126,15 @@ class Search:
             source.spent, source.idle = source.spent + 1, source.idle + 1
             return
         recipe = self._varied(recipe) if source is self._crossed else recipe
-        source.spent, source.idle = source.spent + _effort(self.space, recipe), 0
-        self._origins[recipe["seed"]] = source
-        yield Planned(recipe, "extreme" if recipe["special"] else "core", source.purpose)
+        source.idle = 0
+        has_forms = not recipe["special"] and (self.crossing.has_all_pairs or source is not self._crossed)
+        for each in (recipe, *(self.crossing.other_forms(recipe) if has_forms else ())):
+            source.spent += _effort(self.space, each, has_truth=each is not recipe)
+            self._origins[id(each)] = source
+            yield Planned(each, "extreme" if each["special"] else "core", source.purpose)
 
     def _varied(self, recipe: Recipe) -> Recipe:
-        """Now and then a crossed case follows a call that differs in one way, or holds a NaN or an infinity."""
+        """Now and then a crossed case follows a call that differs in one way, is empty, or holds a NaN."""
         crossing, rng, space = self.crossing, self.crossing.rng, self.space
         chance = rng.random() if crossing.has_all_pairs and crossing.factors else 1.0
         if chance < _AFTER_ANOTHER_CALL:
@@ -143,7 +146,10 @@ class Search:
                 if earlier and cost(space, earlier) <= 8 * cost(space, recipe)
                 else recipe
             )
-        if chance < _AFTER_ANOTHER_CALL + _NOT_FINITE and self.aims.has_extremes:
+        if chance < _AFTER_ANOTHER_CALL + _EMPTY:
+            axes = [axis for axis in space.free_axes if 0 in space.knobs[axis]]
+            return (axes and settle(space, recipe, {rng.choice(axes): 0}, fit=False)) or recipe
+        if chance < _AFTER_ANOTHER_CALL + _EMPTY + _NOT_FINITE and self.aims.has_extremes:
             names = [name for name in space.spoilable_operands if space.is_present(name, recipe)]
             special = names and (rng.choice(names), rng.choice(("nan", "inf", "-inf")), rng.choice(("body", "tail")))
             return recipe | {"special": special or None}
@@ -152,7 +158,7 @@ class Search:
     def note(self, planned: Planned, outcome: Outcome | None) -> None:
         if self.steering and planned.purpose not in SEARCHED:
             self.steering.note(planned, outcome)
-        source = self._origins.pop(planned.recipe["seed"], None) if planned.purpose in SEARCHED else None
+        source = self._origins.pop(id(planned.recipe), None) if planned.purpose in SEARCHED else None
         if outcome is None:
             return
         has_passed = outcome.status in ("pass", "inconclusive")
@@ -174,7 +180,8 @@ def _mixed(cases: Iterable[Planned], rng: random.Random) -> list[Planned]:
     return [*plain, *(turns[n][i] for _, n, i in spaced)]
 
 
-def _effort(space: Space, recipe: Recipe) -> float:
+def _effort(space: Space, recipe: Recipe, *, has_truth: bool) -> float:
     facts, size = space.facts(recipe), cost(space, recipe)
     calls = recipe["steps"] * (3 if facts["grad"] or space.operator.is_backward else 1)
-    return float(1 + calls * (0.5 + size / 16_000))
+    calls *= 2 if space.spec.work else 1  # a matrix of scores takes many more steps
+    return float(1 + calls * (0.3 + size / 80_000 if has_truth else 0.7 + size / 16_000))

@@ -22,6 +22,7 @@ from refimpl.core.dtypes import Array, format_of, name_of
 from refimpl.core.limits import Limits
 from refimpl.verdict.answer_key import NO_GRADIENT, AnswerKey, saved_outputs
 from refimpl.verdict.judge import Verdict
+from refimpl.verdict.recall import Recall
 from refimpl.verdict.sampling import Sample, samples_to_judge, suspect_sample
 
 _UNRECORDED = (
@@ -54,6 +55,7 @@ class Examiner:
     def __init__(self, kernel: Limited, runner: Runner, timeout: float) -> None:
         self.runner, self.limits, self.allow, self.timeout = runner, kernel.limits, kernel.limits.allow, timeout
         self.is_tracing = False
+        self.recall: Recall | None = None  # for a unit's many cases
         self._prepared: tuple[Recipe | None, Case | None] = None, None
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
@@ -143,7 +145,7 @@ class Examiner:
         is_traced &= self.is_tracing
         self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved, is_traced))
         samples = [] if case.invalid else [Sample(case)] if learned else samples_to_judge(case)
-        keys = [(AnswerKey(sample.case, learned), sample.of) for sample in samples]
+        keys = [(AnswerKey(sample.case, learned, self.recall), sample.of) for sample in samples]
         for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
             key.truths(self.allow)
         if meanwhile:

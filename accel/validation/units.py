@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from accel.runtime.interpreter import TOO_SLOW
-from accel.runtime.messages import Activity
+from accel.runtime.messages import BOTH_POISONS, Activity, Poison
 from accel.runtime.runner import IsolatedRunner
 from accel.validation.budget import Budget, Meter
 from accel.validation.outcome import Outcome
@@ -26,6 +26,7 @@ from refimpl.cases.coverage import Reached
 from refimpl.cases.plan import Planned
 from refimpl.cases.space import Space
 from refimpl.core.case import Case
+from refimpl.verdict.recall import Recall
 
 _MOST_LOST = 45.0  # seconds that may go to hangs and restarts, beyond one time-out, before the rest are dropped
 _DROPPED = "cases dropped after repeated crashes or hangs"
@@ -79,11 +80,11 @@ class Unit:
         self, examiner: Examiner, budget: Budget | None = None, *, isolate: bool = True
     ) -> Iterator[Record | Summary]:
         examiner.restart()
-        examiner.is_tracing = self.aims.searches
+        examiner.is_tracing, examiner.recall = self.aims.searches, Recall()
         try:
             yield from _Running(self, examiner, budget, isolate).records()
         finally:
-            examiner.is_tracing = False
+            examiner.is_tracing, examiner.recall = False, None
 
 
 class _Running:
@@ -130,7 +131,8 @@ class _Running:
     def _record(self, planned: Planned) -> Record:
         examiner, recipe = self.examiner, planned.recipe
         started, was_fresh = time.monotonic(), examiner.runner.is_fresh
-        outcome = examiner.run(self.space, recipe, meanwhile=None if planned.purpose in AWAITED else self._look_ahead)
+        meanwhile = None if planned.purpose in AWAITED else self._look_ahead
+        outcome = examiner.run(self.space, recipe, self._poisons(planned), meanwhile)
         if outcome and self.isolate and (was_fresh or examiner.runner.is_fresh):
             self.lost += time.monotonic() - started
         if outcome and outcome.is_too_slow:
@@ -143,6 +145,13 @@ class _Running:
         if outcome and outcome.symptom == "accepted":  # it may have spoilt its own memory
             examiner.restart()
         return Record(planned, outcome, earlier, is_first_pass, examiner.pace)
+
+    def _poisons(self, planned: Planned) -> tuple[Poison, ...]:
+        """On a CPU, where the kernel and the oracle share the cores, the search's calls take the poisons in turns."""
+        is_on_cpu = self.examiner.runner.setup.device.startswith("cpu")
+        if planned.purpose not in SEARCHED or not is_on_cpu or self.meter.does_compile:
+            return BOTH_POISONS
+        return (BOTH_POISONS[self.meter.cases % 3 // 2],)
 
     def _look_ahead(self) -> None:
         """Choose and build the next case while the kernel works on this one."""

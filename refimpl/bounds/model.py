@@ -39,6 +39,7 @@ class Model:
     spread: bool = True  # whether variances are wanted. The bounds are the same without them, and cheaper
     independent: bool = False  # whether the errors that meet are known to be, so that variances add and not deviations
     is_formula: bool = False  # not a bound by hand: it may assign through views, and its kernels may cast its scalars
+    is_one_of_many: bool = False  # of the calls to be bounded, so that loading numba pays even for a small one
 
     @classmethod
     def of(cls, inputs: str | None, result: str, allow: frozenset[str]) -> "Model":

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from refimpl.core.arrays import is_complex
 from refimpl.core.dtypes import Array
 
 FEWEST_TERMS = 16  # with fewer, the worst case is less than four times the typical one, and the bound is test enough
@@ -18,14 +17,14 @@ _MOST_OFFSET = 2.0  # ‖mean‖ ÷ ‖standard deviation‖. Past it, torch's o
 
 def operands_vary(operands: Iterable[Array]) -> bool:
     """Numbers that are nearly alike, from row to row or within one, are rounded alike, and their errors add up."""
-    return all(_varies(x, axis) for x in operands for axis in range(-min(x.ndim, 2), 0) if x.shape[axis] > 1)
+    return all(map(_varies, operands))
 
 
-def _varies(x: Array, axis: int) -> bool:
+def _varies(x: Array) -> bool:
     """‖mean‖ ≤ offset · ‖standard deviation‖, where the two squared add up to the mean square."""
-    axes = list(range(x.ndim))
-    mean_square = np.einsum(x, axes, x.conj() if is_complex(x) else x, axes, []).real / x.shape[axis]
-    return bool((1 + _MOST_OFFSET**2) * np.square(np.abs(x.mean(axis))).sum() <= _MOST_OFFSET**2 * mean_square)
+    squares = np.vdot(x, x).real
+    sums = ((np.add.reduce(x, axis), x.shape[axis]) for axis in range(-min(x.ndim, 2), 0) if x.shape[axis] > 1)
+    return all((1 + _MOST_OFFSET**2) * np.vdot(each, each).real <= _MOST_OFFSET**2 * squares * n for each, n in sums)
 
 
 def signs_are_mixed(sums: Array, squares: Array) -> bool:

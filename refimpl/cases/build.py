@@ -160,6 +160,7 @@ def _fill(space: Space, draft: Draft) -> None:
             function = DISTRIBUTIONS.get(draw.name) or space.operator.functions[draw.name]
             drawn = [_drawn(function, draw, draft, each, draft.dtypes[name]) for each in _listed(shape)]
             draft.values[name] = drawn if isinstance(shape, list) else drawn[0]
+    draft.rng = np.random.default_rng([recipe["seed"], 0])  # whichever operands there are
     if scenario.adjust:
         space.operator.functions[scenario.adjust.name](draft, **scenario.adjust.parameters)
     if recipe[TIED]:

@@ -41,16 +41,17 @@ def layouts(p: Planner) -> Iterator[Recipe | None]:
     """Each operand alone in each layout; all together, also with an axis of 1; broadcast shapes; shared tensors."""
     knobs = {knob: values for knob, values in p.space.knobs.items() if knob.startswith(("layout:", "shape:"))}
     roomy = {"ndim": p.space.nearest("ndim", 4)} if "ndim" in p.space.knobs else {}
+    seed = p.one_seed()
     for knob, values in knobs.items():
         for value in values[1:]:
-            yield p.quiet({knob: value, **roomy}) or p.quiet({knob: value})
+            yield p.quiet({knob: value} | roomy | seed) or p.quiet({knob: value} | seed)
     always = [knob for knob in knobs if p.space.is_active(knob, p.space.plain) and knob.startswith("layout:")]
     for variant in knobs.get(f"layout:{p.spec.first}", ())[1:]:
-        yield p.quiet({knob: variant for knob in always if variant in knobs[knob]})
+        yield p.quiet({knob: variant for knob in always if variant in knobs[knob]} | seed)
     for axis in (axis for axis in p.space.free_axes if axis != "ndim" and p.space.allows(axis, 1)):
         for variant in ("sliced:step", "transposed"):  # a single row or query often has a path of its own
             if strided := {knob: variant for knob in always if variant in knobs[knob]}:
-                yield p.quiet(strided | {axis: 1}, tied=False)
+                yield p.quiet(strided | {axis: 1} | seed, tied=False)
     for group in p.space.knobs["same"][1:]:
         yield from (
             p.quiet({"same": group, "grad": grad})
@@ -61,10 +62,11 @@ def layouts(p: Planner) -> Iterator[Recipe | None]:
 
 
 def gradients(p: Planner) -> Iterator[Recipe | None]:
+    seed = p.one_seed()
     for subset in dict.fromkeys(p.space.knobs["grad"]):
         optional = [name for name in subset if name in p.optional_operands]
         floats = {name: next(d for d in p.space.knobs[name] if d not in (None, "bool")) for name in optional}
-        yield p.quiet({"grad": subset, **floats})
+        yield p.quiet({"grad": subset} | floats | seed)
 
 
 def values(p: Planner) -> Iterator[Recipe | None]:
@@ -115,7 +117,7 @@ def regressions(p: Planner) -> Iterator[Recipe | None]:
 
 def sequences(p: Planner) -> Iterator[Recipe | None]:
     """A call after one that differs in a single way, as a cache with an incomplete key would miss."""
-    base = p.quiet({})
+    base = p.quiet(seed := p.one_seed())
     if base is None:
         return
     changes: list[Recipe] = [{}]
@@ -123,10 +125,10 @@ def sequences(p: Planner) -> Iterator[Recipe | None]:
         others = [value for value in p.space.knobs.get(knob, ()) if value not in (base[knob], 0)]
         changes += [{knob: others[-1 if knob in p.space.free_axes and others[-1] < 8 else 0]}] if others else []
     for change in changes:
-        yield p.quiet({"earlier": ({**change, "seed": p.rng.getrandbits(31)},)})
+        yield p.quiet({"earlier": ({**change, "seed": p.rng.getrandbits(31)},)} | seed)
     for knob in (knob for knob in p.space.knobs if knob.startswith("layout:") and p.space.is_active(knob, base)):
         for variant in p.space.knobs[knob][1:3]:
-            yield p.quiet({knob: variant, "earlier": ({knob: "contiguous"},)})
+            yield p.quiet({knob: variant, "earlier": ({knob: "contiguous"},)} | seed)
     yield from _reshapes(p)
     yield from _after_larger(p)
 

@@ -25,7 +25,7 @@ class Coverage:
     def __init__(self, space: Space, factors: Sequence[Factor]) -> None:
         self.space, self.factors = space, factors
         self.cases = {level: 0 for factor in factors for level in factor.members}  # a bit for each case that had it
-        self.impossible: set[frozenset[Level]] = set()  # pairs that no valid call of bearable size was found for
+        self._clashes = {level: set[Level]() for level in self.cases}  # no valid call of bearable size has both
         self.tried, self.passed = Counter[Level](), Counter[Level]()
         self._bit = 1
 
@@ -34,6 +34,8 @@ class Coverage:
         return [level for level in found if level in self.cases]
 
     def add(self, recipe: Recipe, *, is_judged: bool, has_passed: bool) -> None:
+        if not all(recipe[axis] for axis in self.space.free_axes if axis != "ndim"):
+            return
         levels = self.levels_of(recipe)
         self.tried.update(levels)
         self.passed.update(levels if has_passed else ())
@@ -46,7 +48,16 @@ class Coverage:
         return bool(functools.reduce(operator.and_, map(self.cases.__getitem__, levels)))
 
     def is_possible(self, levels: Iterable[Level]) -> bool:
-        return self.impossible.isdisjoint(map(frozenset, itertools.combinations(levels, 2)))
+        return not any(b in self._clashes[a] for a, b in itertools.combinations(levels, 2))
+
+    def rule_out(self, first: Level, second: Level) -> None:
+        self._clashes[first].add(second)
+        self._clashes[second].add(first)
+
+    def new_pairs(self, level: Level, others: Sequence[Level]) -> int:
+        """With how many of the others it has not met. 0 if it cannot be in one call with them."""
+        cases, own = self.cases, self.cases[level]
+        return [own & cases[each] for each in others].count(0) if self._clashes[level].isdisjoint(others) else 0
 
     def pairs(self) -> Iterator[tuple[Level, Level]]:
         for first, second in itertools.combinations(self.factors, 2):

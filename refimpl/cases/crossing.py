@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from refimpl.cases.constraints import cost, settle, tie
+from refimpl.cases.constraints import cost, is_valid, settle, tie
 from refimpl.cases.coverage import Coverage
 from refimpl.cases.factors import Factor, Level
 from refimpl.cases.planner import Planner
@@ -25,7 +25,8 @@ _STIRS = (
 )  # each case multiplies the chance of every factor's leaving its plain value by one of these
 _ALL_IN_ONE_LAYOUT, _TWO_AXES_EQUAL = 0.15, 0.06
 _TIED_LENGTHS, _TIED_OTHERS = 0.3, 0.75  # how often an axis equals the one that it `usually` does
-_NEW_PAIR, _NEW_TRIPLE = 3.0, 2.0  # what each adds to a level's weight, as a multiple of it
+_NEW_TRIPLE = 2.0  # what each adds to a level's weight, as a multiple of it
+_OTHER_LAYOUTS, _SMALL = 2, 32
 _TRIES, _DRAWS, _RECKON_EVERY = 4, 12, 32
 _SHUNNED = 0.02  # a level with less promise than this is not aimed at
 
@@ -39,7 +40,8 @@ class Crossing:
         self._lengths = {axis for term in self.space.spec.work for axis in term.axes}
         self._promise: dict[Level, float] = {}
         self._below: dict[tuple[str, int, int], dict[Level, list[int]]] = {}
-        self._drafts = 0
+        self._smallest = {axis: self.space.simplest[axis] for axis in self.space.free_axes}
+        self._drafts, self._newly_paired = 0, set[str]()  # the knobs that the last draft set for their new pairs
         self._reckon()
 
     def _reckon(self) -> None:
@@ -60,14 +62,24 @@ class Crossing:
         pairs = sorted(
             self.coverage.pairs(), key=lambda pair: self.rng.random() / math.prod(map(self._weights.__getitem__, pair))
         )
+        for pair in (pair for pair in pairs if self._is_wanted(pair) and self._may_clash(pair)):
+            if not any(self.aimed(pair, is_alone=True) for _ in range(_TRIES)):
+                self.coverage.rule_out(*pair)
         for pair in pairs * 2:  # a case may be refused, or lose a level as it is built
             if self._is_wanted(pair):
-                recipe = next(filter(None, (self.aimed(pair) for _ in range(_TRIES))), None)
-                self.coverage.impossible |= set() if recipe else {frozenset(pair)}
+                tries = (self.aimed(pair, is_alone=i > 0) for i in range(1 + _TRIES))
+                if (recipe := next(filter(None, tries), None)) is None:
+                    self.coverage.rule_out(*pair)
                 yield recipe
         self.has_all_pairs = True
         while True:
             yield self.aimed(self.unmet(3) or self.unmet(4))
+
+    def _may_clash(self, pair: Sequence[Level]) -> bool:
+        """A quick look, which passes most pairs."""
+        pins = {level[0]: self.factors[level[0]].members[level][0] for level in pair}
+        recipe = self.space.plain | self.planner.with_needs(pins)
+        return not (is_valid(self.space, recipe) and all(self.space.is_active(knob, recipe) for knob in pins))
 
     def _is_wanted(self, levels: Sequence[Level]) -> bool:
         if self.coverage.has(levels) or min(map(self._promise.__getitem__, levels)) < _SHUNNED:
@@ -87,17 +99,22 @@ class Crossing:
         return self.rng.choices(levels, [self._weights[each] for each in levels])[0]
 
     def value_of(self, level: Level) -> Any:
-        return self.rng.choice(self.factors[level[0]].members[level])
+        """Of a class of sizes, the smaller are likelier."""
+        members = self.factors[level[0]].members[level]
+        is_size, power = level[0] in self.space.free_axes and members[-1] >= _SMALL, 0.7 if self.has_all_pairs else 2
+        return self.rng.choices(members, [size**-power for size in members] if is_size else None)[0]
 
     def any_value(self, knob: str) -> Any:
         return self.value_of(self._drawn(self.factors[knob], list(self.factors[knob].members)))
 
-    def aimed(self, levels: Sequence[Level]) -> Recipe | None:
+    def aimed(self, levels: Sequence[Level], *, is_alone: bool = False) -> Recipe | None:
         pins = self.planner.with_needs({level[0]: self.value_of(level) for level in levels})
-        draft = self.draft(levels, pins, self.rng.choice(_STIRS))
-        recipe = self.finished(draft, pins, self.rng.choices(_CAPS, _CAP_WEIGHTS)[0])
-        is_active = recipe and all(self.space.is_active(knob, recipe) for knob, _ in levels)
-        return recipe if recipe and is_active and cost(self.space, recipe) <= DEAREST else None
+        self._newly_paired = set()
+        draft = self.space.plain | pins if is_alone else self.draft(levels, pins, self.rng.choice(_STIRS))
+        cap = self.rng.choices(_CAPS, _CAP_WEIGHTS)[0] if self.has_all_pairs else _CAPS[0]
+        recipe = self.finished(draft, pins, cap, self._newly_paired)
+        has_them = recipe and set(levels) <= set(self.coverage.levels_of(recipe))
+        return recipe if recipe and has_them and cost(self.space, recipe) <= DEAREST else None
 
     def draft(
         self, levels: Sequence[Level], pins: Mapping[str, Any], stir: float, always: Collection[str] = ()
@@ -106,14 +123,21 @@ class Crossing:
         self._drafts += 1
         if self._drafts % _RECKON_EVERY == 0:
             self._reckon()
-        rng, draft, chosen = self.rng, dict(self.space.plain), [self.coverage.cases[each] for each in levels]
+        rng, draft, taken = self.rng, self.space.plain | dict(pins), list(levels)
         for factor in rng.sample(list(self.factors.values()), len(self.factors)):
             leaving = (1 - factor.resting) * (stir if factor.knob not in self.space.free_axes else min(2 * stir, 1))
             staying = (1 - min(leaving, 1)) * self._promise.get(self._plain[factor.knob], 1.0)
-            if factor.knob not in pins and (factor.knob in always or rng.random() >= staying):
-                level = self._newest(factor, chosen, may_rest=factor.knob in (*always, *self.space.free_axes))
+            if factor.knob in pins:
+                continue
+            level = None if self.has_all_pairs else self._with_most_new_pairs(factor, taken, draft)
+            self._newly_paired |= {factor.knob} if level else set()
+            if level is None and (factor.knob in always or rng.random() >= staying):
+                level = self._newest(factor, taken, may_rest=factor.knob in (*always, *self.space.free_axes))
+            if level:
                 draft[factor.knob] = self.value_of(level)
-                chosen.append(self.coverage.cases[level])
+                taken.append(level)
+        if not self.has_all_pairs:
+            return draft
         if rng.random() < _ALL_IN_ONE_LAYOUT * stir:
             draft |= self._one_layout()
         axes = [axis for axis in self.space.free_axes if axis != "ndim"]
@@ -123,15 +147,26 @@ class Crossing:
         tied = [axis for axis in axes if rng.random() < (_TIED_LENGTHS if axis in self._lengths else _TIED_OTHERS)]
         return tie(self.space, draft, pins, () if always else tied)
 
-    def _newest(self, factor: Factor, chosen: Sequence[int], *, may_rest: bool) -> Level:
-        """`chosen` has the cases of each level that the draft has so far."""
+    def _with_most_new_pairs(self, factor: Factor, taken: Sequence[Level], draft: Recipe) -> Level | None:
+        """None if no level is new beside those taken. A size must leave the case small, if the other axes are."""
+        if not self.space.is_active(factor.knob, draft):
+            return None
+        hopeful = (level for level in factor.members if self._promise[level] >= _SHUNNED)
+        gains = {level: self.coverage.new_pairs(level, taken) for level in hopeful}
+        if factor.knob in self.space.free_axes:
+            least = self._smallest | {knob: draft[knob] for knob, _ in taken}
+            most = max(cost(self.space, least), _CAPS[1])
+            sizes = ((level, least | {factor.knob: factor.members[level][0]}) for level in gains if gains[level])
+            gains = {level: gains[level] for level, each in sizes if cost(self.space, each) <= most}
+        best = max(gains.values(), default=0)
+        return self._drawn(factor, [level for level in gains if gains[level] == best]) if best else None
+
+    def _newest(self, factor: Factor, taken: Sequence[Level], *, may_rest: bool) -> Level:
+        """One that is likely to make new triples with the levels that the draft has so far."""
         cases = self.coverage.cases
         levels = [level for level in factor.members if may_rest or level != self._plain[factor.knob]]
-        if self.has_all_pairs:
-            both = [a & b for a, b in zip(chosen[-3:], chosen)]
-            gains = [_NEW_TRIPLE * sum(not each & cases[level] for each in both) for level in levels]
-        else:
-            gains = [_NEW_PAIR * sum(not each & cases[level] for each in chosen) for level in levels]
+        both = [cases[a] & cases[b] for a, b in zip(taken[-3:], taken)]
+        gains = [_NEW_TRIPLE * sum(not each & cases[level] for each in both) for level in levels]
         weights = [self._weights[level] * (1 + gain) for level, gain in zip(levels, gains)]
         # Where the kernel passes at none of them, the plain level stays likelier than any.
         if self._plain[factor.knob] in factor.members and not may_rest:
@@ -145,9 +180,36 @@ class Crossing:
         variant = self.any_value(knobs[0]) if knobs else None
         return {knob: variant for knob in knobs if variant in self.space.knobs[knob]}
 
-    def finished(self, draft: Recipe, pins: Mapping[str, Any], cap: int) -> Recipe | None:
+    def other_forms(self, recipe: Recipe) -> Iterator[Recipe]:
+        """The same numbers as a fast path wants them, and then in other layouts. They cost the oracle nothing more."""
+        space, rng = self.space, self.rng
+        if any(recipe[name] != space.simplest[name] for name in space.operator.random_options):
+            return
+        # A stride of 0 repeats the values, so it stays where it is.
+        layouts = [knob for knob in self.factors if knob.startswith("layout:") and "broadcast" not in recipe[knob]]
+        layouts = [knob for knob in layouts if space.is_active(knob, recipe)]
+        contiguous, has_gradients = dict.fromkeys(layouts, "contiguous"), space.facts(recipe)["grad"]
+        forms = [contiguous | {"grad": () if has_gradients and rng.random() < 0.5 else recipe["grad"]}]
+        for _ in range((_OTHER_LAYOUTS if cost(space, recipe) <= _CAPS[2] else 1) if layouts else 0):
+            some = {knob: self._strided(knob) for knob in rng.sample(layouts, rng.choice((1, 1, len(layouts))))}
+            alike = {knob: x for x in list(some.values())[:1] for knob in layouts if x in space.knobs[knob]}
+            forms.append(contiguous | (alike if rng.random() < 0.3 else some))
+            forms[-1] |= {"grad": self.any_value("grad")} if has_gradients and "grad" in self.factors else {}
+        seen = [recipe]
+        for form in forms:
+            if (other := recipe | form | {"earlier": ()}) not in seen and is_valid(space, other):
+                seen.append(other)
+                yield other
+
+    def _strided(self, knob: str) -> str:
+        drawn = (self.any_value(knob) for _ in range(_DRAWS))
+        return next((each for each in drawn if each != "contiguous" and "broadcast" not in each), "contiguous")
+
+    def finished(self, draft: Recipe, pins: Mapping[str, Any], cap: int, spared: Collection[str] = ()) -> Recipe | None:
         """A valid recipe with a seed of its own, whose free axes are cut until it costs about `cap`."""
-        recipe = settle(self.space, self._cut(draft, pins, cap) | {"seed": self.rng.getrandbits(31)}, pins, fit=False)
+        recipe = settle(
+            self.space, self._cut(draft, [*pins, *spared], cap) | {"seed": self.rng.getrandbits(31)}, pins, fit=False
+        )
         if recipe and cost(self.space, recipe) > 2 * cap:  # a constraint has grown it
             recipe = settle(self.space, self._cut(recipe, pins, cap), pins, fit=False)
         return recipe
@@ -155,7 +217,7 @@ class Crossing:
     def _cut(self, draft: Recipe, pinned: Collection[str], cap: int) -> Recipe:
         """Any axis may be the one that is cut, so that a long one can stay beside short ones."""
         draft, axes = dict(draft), [a for a in self.space.free_axes if a in self.factors and a not in (*pinned, "ndim")]
-        for least, most in ((2, cap), (1, _CAPS[-1])):
+        for least, most in ((2, cap), (1, 4 * cap)):
             while cost(self.space, draft) > max(most, cap) and (
                 open_ := [a for a in axes if self._smaller(a, draft, least)]
             ):

@@ -11,11 +11,10 @@ from refimpl.core.layouts import needs
 
 Level = tuple[str, Hashable]  # a knob, and the name of a class of its values
 
-_LARGEST_OWN, _MOST_OWN = 8, 12  # small sizes of an axis without tiles, and short lists, have a level for each size
+_OWN, _MOST_OWN = (2, 3, 4, 8), 12  # these sizes of an axis without tiles, and all of a short list, have a level each
 _LARGE, _LONG = 100, 1600
 # How often a level is drawn beside the others of its factor. These follow what callers do, and where faults have been.
 _WEIGHTS: dict[Hashable, float] = {
-    "empty": 0.1,
     "one": 1.3,
     "a few": 1.3,
     "long": 0.4,
@@ -55,13 +54,14 @@ def grouped(knob: str, values: Iterable[Any], name_of: Callable[[Any], Hashable]
 
 
 def factors_of(planner: Planner) -> list[Factor]:
-    """Those that the limits leave more than one level. A value that no valid call has is left out."""
+    """Those that the limits leave more than one level. An empty axis is none, since it leaves nothing to cross."""
     space, found = planner.space, []
     knobs = space.knobs | {TIED: (None, *space.tie_pairs)}
     knobs |= {LAZY: (None, *space.lazy_operands)} if space.dtype in COMPLEX else {}
     for knob, listed in knobs.items():
         is_axis = knob in space.free_axes
         values: Sequence[Any] = _sizes(space, knob) if is_axis else tuple(dict.fromkeys(listed))
+        values = [size for size in values if size or knob == "ndim"] if is_axis else values
         usable = [each for each in values if planner.quiet({knob: each}, tied=False, fit=False)]
         name_of = _size_names(space, knob) if is_axis else _value_names(space, knob)
         found.append(grouped(knob, usable, name_of, _resting(space, knob)))
@@ -92,14 +92,17 @@ def size_class(size: int) -> str:
 def _count_class(size: int) -> Hashable:
     if size < 2 or size > _LONG:
         return size_class(size)
-    return size if size <= _LARGEST_OWN else "several" if size < _LARGE else "many"
+    return size if size in _OWN else "several" if size < _LARGE else "many"
 
 
 def _size_names(space: Space, name: str) -> Callable[[int], Hashable]:
     listed = space.listed.get(name)
     if name == "ndim" or (isinstance(listed, tuple) and len(listed) <= _MOST_OWN):
-        return lambda size: size or "empty"
-    return size_class if space.spec.axes[name].tiles else _count_class
+        return lambda size: size
+    axis, lengths = space.spec.axes[name], {each for term in space.spec.work for each in term.axes}
+    if axis.usually and lengths and name not in lengths:  # its classes are crossed where it equals the other
+        return lambda size: "many" if size >= _LARGE else "several" if size > 6 else size_class(size)
+    return size_class if axis.tiles else _count_class
 
 
 def _value_names(space: Space, knob: str) -> Callable[[Any], Hashable]:
@@ -114,6 +117,8 @@ def _value_names(space: Space, knob: str) -> Callable[[Any], Hashable]:
 def _resting(space: Space, knob: str) -> float:
     if knob in space.free_axes:
         return _RANK if knob == "ndim" else _AXIS
+    if knob in space.operator.random_options:  # each such case takes several calls, and few fast paths take any
+        return _RARE
     if knob in space.spec.options or knob in space.spec.operands:
         return _SWITCH if len(space.knobs[knob]) == 2 or knob in space.spec.operands else _OPTION
     if knob.startswith("layout:"):

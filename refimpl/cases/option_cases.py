@@ -19,7 +19,8 @@ def options(p: Planner) -> Iterator[Recipe | None]:
     ]
     for name, value in changes:
         wanted = gradients if name in p.spec.operands else gradients[-1:] if name in p.spec.choices else gradients[:2]
-        yield from (p.quiet({name: value, "grad": each}) for each in wanted)
+        seed = p.one_seed()
+        yield from (p.quiet({name: value, "grad": each} | seed) for each in wanted)
     own = [change for change in changes if change[0] in p.space.operator.torch_options]
     yield from (p.quiet(dict(pair)) for pair in itertools.combinations(own, 2) if pair[0][0] != pair[1][0])
 

@@ -22,6 +22,10 @@ class Planner:
         draft = self.space.plain | {"seed": self.rng.getrandbits(31)}
         return settle(self.space, tie(self.space, draft, pins) if tied else draft, pins, fit=fit)
 
+    def one_seed(self) -> Recipe:
+        """A pin for cases that differ only in what leaves the truth alone, so that it is computed once."""
+        return {"seed": self.rng.getrandbits(31)}
+
     def busy(self, pins: Mapping[str, Any]) -> Recipe | None:
         """The pins on a random background."""
         draft = busy_draft(self.space, self.rng) | {"same": ()}

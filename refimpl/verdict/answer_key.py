@@ -12,10 +12,11 @@ from refimpl.bounds.model import LONGEST_SUM
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, Format, format_of, name_of, round_to
 from refimpl.core.host_calls import read_call
-from refimpl.core.operators import UPSTREAM
+from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.results import flatten, learned, result_dtype
 from refimpl.verdict.expected import Expectation, Truth
 from refimpl.verdict.judge import Judgement, Verdict, failure, judge
+from refimpl.verdict.recall import Recall
 
 NO_GRADIENT = "no gradient"
 NO_BACKWARD = "If the kernel has no backward, declare grad=False"
@@ -23,22 +24,27 @@ _Results = Mapping[str, Array]
 
 
 class AnswerKey:
-    def __init__(self, case: Case, known: Mapping[str, Any] | None = None) -> None:
-        self.case, self.operator = case, case.operator
+    def __init__(self, case: Case, known: Mapping[str, Any] | None = None, recall: Recall | None = None) -> None:
+        self.case, self.operator, self._recall = case, case.operator, recall
         self._learned = dict(known or {})
         arguments = case.arguments | self._learned
-        self.expectations = [Expectation(read_call(self.operator, (), arguments))]
+        self.expectations = [self._expectation(self.operator, arguments)]
         if case.requires_grad and not case.no_grad:
             upstream = {UPSTREAM: case.values[UPSTREAM]}
-            self.expectations.append(Expectation(read_call(self.operator.backward, (), arguments | upstream)))
+            self.expectations.append(self._expectation(self.operator.backward, arguments | upstream))
         self.dtype = self.expectations[0].call.facts["dtype"] or "float64"
+
+    def _expectation(self, operator: Operator, arguments: Mapping[str, Any]) -> Expectation:
+        if self._recall:
+            return self._recall.expectation(operator, arguments)
+        return Expectation(read_call(operator, (), arguments))
 
     def knowing(self, results: _Results) -> "AnswerKey":
         """Where several answers are right, the key to the one that these results chose."""
         found = learned(self.operator, self.expectations[0].call.arguments, results)
         if all(self._learned.get(name) is array for name, array in found.items()):
             return self
-        return AnswerKey(self.case, self._learned | found)
+        return AnswerKey(self.case, self._learned | found, self._recall)
 
     @functools.cached_property
     def dtypes(self) -> dict[str, str]:
@@ -63,7 +69,7 @@ class AnswerKey:
         return merged
 
     def forward_only(self) -> "AnswerKey":
-        return AnswerKey(replace(self.case, requires_grad=()), self._learned)
+        return AnswerKey(replace(self.case, requires_grad=()), self._learned, self._recall)
 
     def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
         truths = truths or self.knowing(results).truths(allow)
@@ -82,7 +88,10 @@ class AnswerKey:
         output = self.operator.outputs.get(slot)
         if seen != wanted and not (output and output.wide and seen == "float64"):
             return failure(slot, f"{slot} has dtype {seen}; it must be {wanted}")
-        found = judge(slot, result, truth)
+        if (bits := (result.shape, seen, result.tobytes())) not in truth.judged:
+            truth.judged.clear()
+            truth.judged[bits] = judge(slot, result, truth)
+        found: Judgement = truth.judged[bits]
         if found.status == "fail" and (shared := self._shared_dimensions(slot)) and result.shape == truth.value.shape:
             averaged = judge(slot, result, _averaged(truth, shared, format_of(wanted)))
             return averaged if averaged.status == "pass" else found

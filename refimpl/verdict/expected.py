@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Truth:
     may_be_nan: Any = False  # elements for which any value that is not finite will do
     before: Array | None = None  # what an in-place output held
     is_exact: bool = False  # whether it must be the truth itself, as nearly as the result's dtype holds that
+    judged: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last result, and its judgement
 
     def bound(self, storage: Format) -> Array:
         """The whole allowance. It is infinite where nothing can be said, and 0 where the truth is not finite."""
@@ -84,11 +85,17 @@ def _as_written(model: Model, error: Inexact, value: Array) -> Inexact:
     return replace(replace(error, value=value).flushed(), undefined=error.undefined)
 
 
+@functools.cache
+def _model(inputs: str, result: str, allow: frozenset[str], spread: bool, is_one_of_many: bool) -> Model:
+    return replace(Model.of(inputs, result, allow), spread=spread, is_one_of_many=is_one_of_many)
+
+
 class Expectation:
     """The truth is computed once; the bounds, once for each model that is asked about."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, *, is_one_of_many: bool = False) -> None:
         self.call, self.operator, self.arguments = call, call.operator, widened(call)
+        self._is_one_of_many = is_one_of_many
         # Where nothing is computed, infinity is a value like any other, and the bounds say what NaN leaves open.
         computed = {} if all(each.exact for each in self.operator.outputs.values()) else self.arguments
         self._odd = {slot: odd for slot, x in slots(computed) if (odd := self._not_finite(slot, x)).any()}
@@ -106,7 +113,7 @@ class Expectation:
     def truths(self, result_dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
         """Without `spread`, the variances may be left out."""
         inputs = real_dtype(self.call.facts["dtype"] or result_dtype)
-        model = replace(Model.of(inputs, real_dtype(result_dtype), allow), spread=spread)
+        model = _model(inputs, real_dtype(result_dtype), allow, spread, self._is_one_of_many)
         if model not in self._truths:
             with np.errstate(all="ignore"):
                 self._truths[model] = self._derive(model)

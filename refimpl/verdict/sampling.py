@@ -58,7 +58,8 @@ class Sample:
 def samples_to_judge(case: Case) -> list[Sample]:
     """The case itself or, if it is large, its first, last and one other head, or such strips along each dimension."""
     spec, sizes = case.operator.spec, [array.size for _, array in slots(case.values)]
-    if not spec.independent or math.prod(sizes[:3]) <= _STRIPS_FROM:  # too small, even as an outer product
+    # No result, and no matrix of scores, is larger than the outer product of two operands.
+    if not spec.independent or math.prod(sorted(sizes)[-2:]) <= (_SAMPLED_FROM if spec.work else _STRIPS_FROM):
         return [Sample(case)]
     call = inspect_call(case.operator, case.arguments)
     size = call.work if spec.work else _elements(case, call.facts)

@@ -14,8 +14,9 @@ from refimpl.bounds.model import Model
 from refimpl.bounds.operands import Operand, given, refuse_computed
 from refimpl.bounds.rules.products import fed
 from refimpl.bounds.spread import FEWEST_TERMS
+from refimpl.core.dtypes import Array
 from refimpl.ops.attention.blocks import Blocks, Strip
-from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads, spread_heads
+from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads
 from refimpl.ops.attention.row_bounds import Rows, Unfit, prescalings
 
 _COMPILED_FROM = 1 << 20  # scores; fewer take numpy less time than numba needs to load
@@ -129,15 +130,23 @@ class _Heads:
 
     def __init__(self, q: Inexact, k: Inexact, v: Inexact, rules: Rules, *others: Inexact) -> None:
         self.rules, self.model = rules, q.model
-        leading = spread_heads(q.value, k.value, v.value, rules)[0].shape[:-2]
+        own = 2 + rules.enable_gqa  # the dimensions that do not broadcast
+        leading = np.broadcast_shapes(*(x.shape[:-own] for x in (q, k, v))) + q.shape[-own:-2]
         self.blocks = blocks = Blocks(leading, q.shape[-2], k.shape[-2], rules)
-        self.q = self.flattened(q.moved(lambda x: np.broadcast_to(x, leading + x.shape[-2:])))
-        no_query = np.empty((*leading, 0, 0))
-        self.k, self.v = (self.flattened(x.moved(lambda a: spread_heads(no_query, a, a, rules)[1])) for x in (k, v))
+        self.q = q.moved(self._for_each_head)
+        self.k, self.v = (x.moved(self._for_each_head) for x in (k, v))
         self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
         is_plain = not (rules.dropout_p or rules.softcap or prescalings(self.model) or self.model.flushes_subnormals)
-        self._numba_serves = self.is_large and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
+        is_worth_it = self.is_large or self.model.is_one_of_many
+        self._numba_serves = is_worth_it and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
         self._only_numba, self._scratch = self._numba_serves, Scratch()
+
+    def _for_each_head(self, x: Array) -> Array:
+        leading = self.blocks.leading
+        if x.shape[:-2] != leading:
+            x = np.repeat(x, leading[-1] // max(x.shape[-3], 1), axis=-3) if self.rules.enable_gqa else x
+            x = np.broadcast_to(x, leading + x.shape[-2:])
+        return x.reshape(self.blocks.count, *x.shape[-2:])
 
     def result(self, x: Inexact) -> Inexact:
         return replace(x, is_truth=self._only_numba)
