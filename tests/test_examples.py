@@ -24,7 +24,7 @@ def test_a_function_from_elsewhere_passes(name, is_present, need, monkeypatch):
     registry.load_all()
     monkeypatch.setattr(registry, "_KERNELS", registry.registered())
     axes = {"ndim": [2], "M": [3], "N": [37]}
-    report = accel.validate(str(EXAMPLES / name), device="cpu", axes=axes, suites=["core"], examples=0, seed=0)
+    report = accel.validate(str(EXAMPLES / name), device="cpu", axes=axes, suites=["core"], quick=True, seed=0)
     assert report.ok, report
 
 

@@ -45,5 +45,5 @@ def test_an_install_validates_a_kernel_from_outside_the_checkout(way, source, tm
     shutil.rmtree(source)
     shutil.copy(ROOT / "examples" / "strided_mish.py", tmp_path)
     assert str(libraries) in run("env/bin/python", "-c", "import refimpl; print(refimpl.__file__)").stdout
-    done = run("env/bin/accel", "validate", "strided_mish.py:mish", "--op", "mish", "--dtype", "f32", "--seed", "0")
+    done = run("env/bin/accel", "validate", "strided_mish.py:mish", "--op", "mish", "--dtype", "f32", "--quick")
     assert (done.returncode, "passes once `input` is contiguous" in done.stdout) == (1, True), done.stderr

@@ -75,7 +75,7 @@ def test_a_report_still_has_every_key():
         "import torch\ndef mish(x): return torch.nn.functional.mish(x.double()).to(x.dtype) * (5 - len(x))"
     )
     flags = "--op mish --dtype fp32 --axis ndim=1 --axis N=3,4 --no-grad --layout contiguous --suite core --device cpu"
-    CliRunner().invoke(app, f"validate one.py:mish {flags} --examples 0 --seed 0 --no-isolate --json report.json")
+    CliRunner().invoke(app, f"validate one.py:mish {flags} --quick --seed 0 --no-isolate --json report.json")
     assert keys(sample("report.json")) - keys(json.loads(Path("report.json").read_text())) == set()
 
 
@@ -124,7 +124,7 @@ def test_an_oversized_file_is_refused_unread(load, limit):
     [
         ("replay long torch", "more than the 4,294,967,296 numbers"),
         ("replay tiled torch", "the limit is this machine's 2.0 GiB"),
-        ("validate torch --op mish --axis ndim=1 --axis N=1000000000 --examples 0", "this machine's 2.0 GiB"),
+        ("validate torch --op mish --axis ndim=1 --axis N=1000000000 --quick", "this machine's 2.0 GiB"),
     ],
 )
 def test_a_case_too_large_to_judge_is_refused(command, message, monkeypatch):

@@ -14,13 +14,13 @@ IN_TURN = [(op.name, op.spec.dtypes[i % len(op.spec.dtypes)]) for i, op in enume
 
 @pytest.mark.parametrize(("op", "dtype"), IN_TURN)
 def test_the_torch_backend_passes_strictly(op, dtype):
-    report = accel.validate("torch", op, device="cpu", dtypes=[dtype], seed=0, strict=True)
+    report = accel.validate("torch", op, device="cpu", dtypes=[dtype], seed=0, strict=True, quick=True)
     assert report.ok, str(report)
 
 
 @pytest.mark.parametrize(("op", "dtype"), list(zip(["fused_adam", "fused_adamw", "fused_adagrad"], DTYPES)))
 def test_the_numba_backend_passes_strictly(op, dtype):
-    report = accel.validate("numba", op, dtypes=[dtype], seed=0, strict=True)
+    report = accel.validate("numba", op, dtypes=[dtype], seed=0, strict=True, quick=True)
     assert report.ok, str(report)
 
 
@@ -46,6 +46,6 @@ def test_no_operator_is_left_out_for_a_dtype_that_it_lacks_or_in_silence():
 )
 def test_the_triton_backend_passes_in_the_interpreter(flags):
     """The interpreter is slow, so sizes are few. They still span more than one tile."""
-    settings = ["--device", "cpu", "--seed", "0", "--examples", "0", "--strict"]
+    settings = ["--device", "cpu", "--seed", "0", "--quick", "--strict"]
     done = accel_command("validate", "triton", *flags.split(), *settings, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from accel.cli import app
 
 MISH = ROOT / "examples" / "strided_mish.py"
-QUICK = ("--dtype", "float32", "--seed", "0", "--examples", "0")
+QUICK = ("--dtype", "float32", "--seed", "0", "--quick")
 
 
 def invoke(*arguments):
@@ -150,7 +150,7 @@ def leaky(x):
 
 print("started")
 limits = dict(device="cpu", dtypes=["fp32"], grad=False, axes={"N": [9], "M": [8]})
-print(accel.validate(leaky, "leaky_relu", seed=0, **limits).ok)
+print(accel.validate(leaky, "leaky_relu", seed=0, quick=True, **limits).ok)
 """
 AS_A_NOTEBOOK = (
     "import linecache; source = open('script.py').read();"
@@ -171,7 +171,7 @@ def test_a_finding_of_an_unguarded_script_replays_without_validating_again():
     Path("mine.py").write_text(
         "import accel\n"
         "def kernel(x): return x * 1\n"
-        "report = accel.validate(kernel, 'mish', dtypes=['f32'], suites=['core'], axes={'N': [5], 'M': [2]}, seed=0)\n"
+        "report = accel.validate(kernel, 'mish', dtypes=['f32'], suites=['core'], axes={'N': [5], 'M': [2]}, quick=True)\n"
         "open('runs', 'a').write('.')\n"
     )
     python("mine.py")

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import accel
 from accel.cli import app
 
-FAULTY = f"validate {ROOT}/examples/strided_mish.py:mish --op mish --dtype float32 --seed 0 --examples 0 --suite core"
+FAULTY = f"validate {ROOT}/examples/strided_mish.py:mish --op mish --dtype float32 --seed 0 --quick --suite core"
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_absurd_input_gets_one_short_line_quickly(flags, tmp_path):
     for name, text in FILES.items():
         (tmp_path / f"{name.replace(' ', '_')}.toml").write_text(text)
     started = time.process_time()
-    result = CliRunner().invoke(app, f"validate --dtype float32 --examples 0 --no-isolate --op {flags}".split())
+    result = CliRunner().invoke(app, f"validate --dtype float32 --quick --no-isolate --op {flags}".split())
     assert (result.exit_code, result.output.count("\n"), result.output[:7]) == (2, 1, "error: "), result.exception
     assert len(result.output) < 1500 and time.process_time() - started < 10
 

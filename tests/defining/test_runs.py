@@ -42,7 +42,7 @@ def wrong(x):
 """
 FILE = "energy_kernels.py"
 FLAGS = "--op energy --dtype fp32 --axis M=2 --axis N=9 --layout contiguous --seed 0"
-LIMITS = {"axes": {"M": [2], "N": [9]}, "layouts": ["contiguous"], "suites": ["core"], "examples": 0, "seed": 0}
+LIMITS = {"axes": {"M": [2], "N": [9]}, "layouts": ["contiguous"], "suites": ["core"], "quick": True, "seed": 0}
 
 
 def run(line):
@@ -60,7 +60,7 @@ def source(scratch_folder, monkeypatch):
 
 
 def test_a_failure_is_shrunk_saved_and_replayed():
-    done = run(f"validate {FILE}:wrong {FLAGS} --axis N=8,9,40 --suite core --examples 0")
+    done = run(f"validate {FILE}:wrong {FLAGS} --axis N=8,9,40 --suite core --quick")
     assert done.exit_code == 1, done.output
     assert "x of shape (2, 9)" in done.output
     (case,) = Path(".accel/failures").glob("*.safetensors")

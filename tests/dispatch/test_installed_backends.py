@@ -82,7 +82,7 @@ def test_a_package_may_dispatch_while_its_user_imports_it():
 
 
 def test_a_package_is_a_target_and_runs_in_the_worker():
-    limits = {"axes": {"ndim": [2], "M": [2], "N": [3]}, "suites": ["core"], "examples": 0}
+    limits = {"axes": {"ndim": [2], "M": [2], "N": [3]}, "suites": ["core"], "quick": True}
     assert accel.validate("example", "mish", device="cpu", seed=0, **limits).ok
     done = CliRunner().invoke(app, ["validate", "exits"])
     assert (done.exit_code, "SystemExit: 3" in done.output) == (2, True)

@@ -38,7 +38,7 @@ def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     (folder / NAME).write_text(KERNELS)
     limits = "--dtype fp32,fp16 --axis ndim=2 --axis M=1:101 --axis N=1:71 --layout contiguous --no-grad --device cpu"
-    rest = "--op mish --suite core --examples 0 --seed 0 --no-isolate --json r.json --junit r.xml --html r.html"
+    rest = "--op mish --suite core --quick --seed 0 --no-isolate --json r.json --junit r.xml --html r.html"
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         done = CliRunner().invoke(app, ["validate", f"{NAME}:mish", *limits.split(), *rest.split()])

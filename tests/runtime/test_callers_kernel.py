@@ -14,7 +14,7 @@ import accel
 import refimpl
 from accel.runtime.torch_settings import _SETTINGS, read_settings
 
-TINY = {"dtypes": ["float32"], "suites": ["core"], "examples": 0, "seed": 0, "axes": {"ndim": [1], "N": [8]}}
+TINY = {"dtypes": ["float32"], "suites": ["core"], "quick": True, "seed": 0, "axes": {"ndim": [1], "N": [8]}}
 _NUMBERS = itertools.count()
 
 
@@ -219,7 +219,7 @@ def test_every_setting_can_be_read():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="TF32 needs a GPU")
 def test_tf32_is_found_when_the_caller_has_it_on(monkeypatch):
-    limits = {"dtypes": ["float32"], "suites": ["core"], "examples": 0, "seed": 0, "device": "cuda", "grad": False}
+    limits = {"dtypes": ["float32"], "suites": ["core"], "quick": True, "seed": 0, "device": "cuda", "grad": False}
     limits |= {"axes": {"M": [64], "N": [64], "K": [64]}, "layouts": []}
     assert accel.validate(torch.addmm, "addmm", **limits).ok
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)

@@ -33,7 +33,7 @@ LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 def validate(kernel, *flags):
-    settings = "--suite core --examples 0 --seed 0 --json report.json --html report.html"
+    settings = "--suite core --quick --seed 0 --json report.json --html report.html"
     return CliRunner().invoke(app, ["validate", f"{kernel}:mish", *LIMITS.split(), *settings.split(), *flags])
 
 

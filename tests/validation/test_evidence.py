@@ -11,7 +11,7 @@ from support import accel_command
 import accel
 import refimpl
 
-SMALL = {"dtypes": ["float32"], "suites": ["core"], "examples": 0, "seed": 0, "isolate": False}
+SMALL = {"dtypes": ["float32"], "suites": ["core"], "quick": True, "seed": 0, "isolate": False}
 
 
 def first_block_only(backward):
@@ -217,7 +217,7 @@ def test_a_tie_that_rounding_decides_keeps_its_doubt():
 
 
 def test_a_pass_lists_what_it_did_not_run():
-    flags = "--dtype float32 --suite core --examples 0 --layout sliced --axis N=4,8 --no-grad --json report.json"
+    flags = "--dtype float32 --suite core --quick --layout sliced --axis N=4,8 --no-grad --json report.json"
     done = accel_command("validate", "torch", "--op", "mish", *flags.split())
     with open("report.json") as file:
         (cell,) = json.load(file)["results"]

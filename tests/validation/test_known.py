@@ -28,7 +28,7 @@ def run(*faults, known=None, seed=0, **limits):
         return F.mish(x.double()).to(x.dtype) * (2 if "double" in faults else 1)
 
     limits = {"dtypes": ["fp32"], "layouts": ["transposed"], "axes": {"ndim": [2], "M": [2, 5], "N": [3, 4]}} | limits
-    settings = {"suites": ["core"], "examples": 0, "isolate": False, "grad": False, "device": "cpu"}
+    settings = {"suites": ["core"], "quick": True, "isolate": False, "grad": False, "device": "cpu"}
     return accel.validate(mish, "mish", seed=seed, known=known, **limits, **settings)
 
 

@@ -42,7 +42,9 @@ def test_a_specs_axes_are_the_only_sizes_even_while_shrinking(axis, limits, expe
         seen.add(x.shape[1])
         return 2 * x + (len(x) > 40)
 
-    assert accel.validate(kernel, "doubled", dtypes=["float32"], axes=limits, seed=0, isolate=False).findings
+    assert accel.validate(
+        kernel, "doubled", dtypes=["float32"], axes=limits, seed=0, isolate=False, quick=True
+    ).findings
     assert seen == expected if expected else max(seen) == 8
 
 
@@ -51,7 +53,9 @@ def test_a_fault_of_one_dtype_leaves_another_its_pass_and_its_warning():
         """Its square overflows float16 at ordinary values, and float32 only at enormous ones."""
         return torch.where((x * x).isinf() & x.isfinite(), torch.nan, F.mish(x))
 
-    report = accel.validate(kernel, "mish", dtypes=["float16", "float32"], grad=False, seed=0, isolate=False)
+    report = accel.validate(
+        kernel, "mish", dtypes=["float16", "float32"], grad=False, seed=0, isolate=False, quick=True
+    )
     assert {dtype for each in report.findings for dtype in each.dtypes} == {"float16"}, report
     assert {cell.dtype: cell.word for cell in report.cells} == {"float16": "fail", "float32": "warn"}
 
@@ -140,7 +144,7 @@ def test_flush_subnormals_covers_attentions_gradients():
         scores = FlushingProduct.apply(q.float(), k.float().mT) / q.shape[-1] ** 0.5
         return FlushingProduct.apply(scores.softmax(-1), v.float()).half()
 
-    run = {"dtypes": ["float16"], "suites": ["core"], "examples": 0, "seed": 0, "isolate": False, "layouts": []}
+    run = {"dtypes": ["float16"], "suites": ["core"], "quick": True, "seed": 0, "isolate": False, "layouts": []}
     assert (report := accel.validate(kernel, "sdpa", allow=["flush_subnormals"], **run)).ok, report
 
 
@@ -222,7 +226,7 @@ def test_the_interpreters_shortcomings_are_not_blamed_on_the_kernel(tmp_path):
     )
     lines = [INTERPRETED, "import accel", *(register.format(limits[name], name) for name in names)]
     (tmp_path / "kernels.py").write_text("\n".join(lines))
-    flags = ["--suite", "core", "--examples", "0", "--seed", "0", "--timeout", "3", "--json", "report.json"]
+    flags = ["--suite", "core", "--quick", "--seed", "0", "--timeout", "3", "--json", "report.json"]
     done = accel_command("validate", "kernels.py", *flags, TRITON_INTERPRET="1")
     report = json.loads((tmp_path / "report.json").read_text())
     found = {(each["kernel"], each["symptom"]) for each in report["findings"]}

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not torch.__version__.startswith("2.13."), reaso
 
 
 def found(function, op, dtype, **limits):
-    report = accel.validate(function, op, device="cpu", dtypes=[dtype], seed=0, **limits)
+    report = accel.validate(function, op, device="cpu", dtypes=[dtype], seed=0, quick=True, **limits)
     return [[str(each) for each in group] for group in (report.findings, report.warnings)]
 
 

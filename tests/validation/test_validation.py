@@ -13,7 +13,7 @@ import refimpl
 
 
 def validate(kernel, op="mish", **settings):
-    return accel.validate(kernel, op, **{"device": "cpu", "dtypes": ["float32"], "seed": 0, "examples": 5} | settings)
+    return accel.validate(kernel, op, **{"device": "cpu", "dtypes": ["float32"], "seed": 0, "quick": True} | settings)
 
 
 def only_finding(report):
@@ -80,7 +80,7 @@ def segfault(x):
     ],
 )
 def test_a_mishap_is_a_finding_and_the_run_goes_on(mishap, words):
-    report = validate(lambda x: mishap(x) if x.shape == (0,) else F.mish(x), timeout=5, suites=["core"], examples=0)
+    report = validate(lambda x: mishap(x) if x.shape == (0,) else F.mish(x), timeout=5, suites=["core"], quick=True)
     finding = only_finding(report)
     assert words in finding.summary
     assert finding.case.args[0].shape == (0,)
@@ -255,7 +255,7 @@ def test_a_stride_that_overflows_32_bits_needs_the_huge_suite():
 
 
 def test_tile_edges_of_the_flattened_input_are_constructed():
-    report = validate(lambda x: F.mish(x) * (x.numel() != 257), examples=0, suites=["core"], grad=False)
+    report = validate(lambda x: F.mish(x) * (x.numel() != 257), quick=True, suites=["core"], grad=False)
     assert only_finding(report).case.args[0].size == 257
 
 

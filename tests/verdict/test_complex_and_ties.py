@@ -22,7 +22,7 @@ from refimpl.core.layouts import View
 from refimpl.verdict.answer_key import AnswerKey
 
 TINY = {"ndim": [2], "M": [2], "N": [5]}
-QUICK = {"device": "cpu", "suites": ["core"], "examples": 0, "seed": 0, "isolate": False}
+QUICK = {"device": "cpu", "suites": ["core"], "quick": True, "seed": 0, "isolate": False}
 CONJUGATED = "import torch\ndef fft(input):\n    return torch.fft.fft(input).conj()\n"
 
 
@@ -44,7 +44,7 @@ def test_a_finding_is_reported_and_its_case_and_script_fail_until_it_is_mended(t
     (tmp_path / "mine.py").write_text(CONJUGATED)
     limits = ["--dtype", "complex64", "--axis", "ndim=2", "--axis", "M=2", "--axis", "N=5", "--no-grad"]
     files = ["--json", "r.json", "--html", "r.html", "--junit", "r.xml"]
-    code, output = command("validate", "mine.py:fft", "--op", "fft", *limits, "--examples", 0, "--seed", 0, *files)
+    code, output = command("validate", "mine.py:fft", "--op", "fft", *limits, "--quick", "--seed", 0, *files)
     assert code == 1
     assert len(json.loads((tmp_path / "r.json").read_text())["findings"]) == 1
     for text in (output, *((tmp_path / name).read_text() for name in files[1::2])):
