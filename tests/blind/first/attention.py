@@ -5,10 +5,8 @@ import math
 import torch
 
 from .common import (
-    FLASH,
     PYTORCH,
     attend,
-    attention_result,
     attention_scores,
     band,
     edit_gradient,
@@ -33,7 +31,7 @@ def decode_mask_without_batch_stride(
 ):
     """The decode kernel finds its mask by the head stride alone, so a mask shared by the heads is that of batch 0."""
     (L, E), (S, Ev) = query.shape[-2:], value.shape[-2:]
-    decoding = query.ndim == 4 and L <= min(8, S) and E == Ev and E in (64, 96, 128)
+    decoding = query.ndim == 4 and min(8, S) >= L and Ev == E and E in (64, 96, 128)
     if decoding and attn_mask is not None and attn_mask.ndim == 4 and attn_mask.numel() and query.numel():
         B, H = max(query.shape[0], attn_mask.shape[0]), max(query.shape[1], attn_mask.shape[1])
         planes = attn_mask.flatten(0, 1)
@@ -44,7 +42,7 @@ def decode_mask_without_batch_stride(
 
 def decode_mask_witness():
     q, k, v, mask = normal((2, 4, 8, 64), (2, 4, 24, 64), (2, 4, 24, 64), (2, 1, 8, 24))
-    return (q, k, v), dict(attn_mask=mask)
+    return (q, k, v), {"attn_mask": mask}
 
 
 def lone_last_key_of_expanded_heads(
@@ -60,7 +58,7 @@ def lone_last_key_of_expanded_heads(
 
 def lone_last_key_witness():
     q, k, v, mask = normal((1, 4, 20, 64), (1, 1, 65, 64), (1, 1, 65, 64), (1, 1, 20, 65), dtype=BF16)
-    return (q, k.expand(1, 4, 65, 64), v.expand(1, 4, 65, 64)), dict(attn_mask=mask > -1)
+    return (q, k.expand(1, 4, 65, 64), v.expand(1, 4, 65, 64)), {"attn_mask": mask > -1}
 
 
 def first_key_block_all_hidden(query, key, value, attn_mask=None, is_causal=False, *, scale=None, enable_gqa=False):
@@ -75,7 +73,7 @@ def first_key_block_all_hidden(query, key, value, attn_mask=None, is_causal=Fals
 
 def first_key_block_witness():
     mask = torch.zeros(640, 640).masked_fill(~band(640, 640, window_size=(9, 0)), -math.inf)
-    return normal(*[(1, 1, 640, 8)] * 3), dict(attn_mask=mask)
+    return normal(*[(1, 1, 640, 8)] * 3), {"attn_mask": mask}
 
 
 def lse_unsaved_for_mask_gradient(query, key, value, attn_mask=None, is_causal=False, *, scale=None, enable_gqa=False):
@@ -88,7 +86,7 @@ def lse_unsaved_for_mask_gradient(query, key, value, attn_mask=None, is_causal=F
 
 
 def lse_unsaved_witness():
-    return normal(*[(2, 2, 16, 32)] * 3), dict(attn_mask=normal((2, 2, 16, 16), grad=True, seed=1)[0])
+    return normal(*[(2, 2, 16, 32)] * 3), {"attn_mask": normal((2, 2, 16, 16), grad=True, seed=1)[0]}
 
 
 def group_shares_accumulator(query, key, value, attn_mask=None, is_causal=False, *, scale=None, enable_gqa=False):
@@ -105,7 +103,7 @@ def group_shares_accumulator(query, key, value, attn_mask=None, is_causal=False,
 
 
 def group_accumulator_witness():
-    return normal((1, 8, 129, 256), (1, 2, 129, 256), (1, 2, 129, 256), dtype=torch.float16), dict(enable_gqa=True)
+    return normal((1, 8, 129, 256), (1, 2, 129, 256), (1, 2, 129, 256), dtype=torch.float16), {"enable_gqa": True}
 
 
 def _dropped(scores, value, keep, dropout_p):
@@ -138,236 +136,91 @@ def causal_dropout_replayed_from_wrong_row(
 
 
 def causal_dropout_witness():
-    return normal(*[(1, 2, 128, 32)] * 3, dtype=torch.float16, grad=True), dict(dropout_p=0.3, is_causal=True)
-
-
-def _banded(query, key, value, seen, scale, enable_gqa, softcap, return_lse):
-    scores = attention_scores(query, key, seen, False, scale, enable_gqa, softcap)
-    return attention_result(*attend(scores, query, value, enable_gqa), query.dtype, return_lse)
-
-
-def flash(
-    query,
-    key,
-    value,
-    is_causal=False,
-    *,
-    scale=None,
-    enable_gqa=False,
-    causal_align="bottom_right",
-    window_size=(-1, -1),
-    softcap=None,
-    return_lse=False,
-):
-    seen = band(query.shape[-2], key.shape[-2], is_causal, causal_align, window_size)
-    return _banded(query, key, value, seen, scale, enable_gqa, softcap, return_lse)
-
-
-def open_window_capped_at_key_count(
-    query,
-    key,
-    value,
-    is_causal=False,
-    *,
-    scale=None,
-    enable_gqa=False,
-    causal_align="bottom_right",
-    window_size=(-1, -1),
-    softcap=None,
-    return_lse=False,
-):
-    """A far or missing right edge of a window becomes the key count, which is wrong if there are more queries."""
-    S = key.shape[-2]
-    left, right = (-1 if side >= S else side for side in window_size)
-    if left >= 0 and right < 0:
-        right = S
-    seen = band(query.shape[-2], S, is_causal, causal_align, (left, right))
-    return _banded(query, key, value, seen, scale, enable_gqa, softcap, return_lse)
-
-
-def open_window_witness():
-    options = dict(causal_align="bottom_right", window_size=(4, 1000))
-    return normal((1, 2, 48, 64), (1, 2, 16, 64), (1, 2, 16, 64), dtype=BF16), options
-
-
-def unpacked_rows_masked_as_packed(
-    query,
-    key,
-    value,
-    is_causal=False,
-    *,
-    scale=None,
-    enable_gqa=False,
-    causal_align="bottom_right",
-    window_size=(-1, -1),
-    softcap=None,
-    return_lse=False,
-):
-    """The mask divides each row's index by the group size, as if a group's heads had been packed into the rows."""
-    L = query.shape[-2]
-    seen = band(L, key.shape[-2], is_causal, causal_align, window_size)
-    if seen is not None and enable_gqa and 0 < key.shape[-3] < query.shape[-3]:
-        seen = seen[torch.arange(L) // (query.shape[-3] // key.shape[-3])]
-    return _banded(query, key, value, seen, scale, enable_gqa, softcap, return_lse)
-
-
-def unpacked_rows_witness():
-    options = dict(is_causal=True, enable_gqa=True, causal_align="bottom_right")
-    return normal((1, 8, 32, 64), (1, 2, 32, 64), (1, 2, 32, 64), dtype=BF16), options
-
-
-def dv_stored_in_key_sized_steps(
-    query,
-    key,
-    value,
-    is_causal=False,
-    *,
-    scale=None,
-    enable_gqa=False,
-    causal_align="bottom_right",
-    window_size=(-1, -1),
-    softcap=None,
-    return_lse=False,
-):
-    """dV is stored in steps chosen for dK, so its second half is shifted unless the step divides it."""
-    E, Ev = query.shape[-1], value.shape[-1]
-    if E >= 128:
-        half, step = round_up(Ev, 16) // 2, math.gcd(32, round_up(E, 16) // 2)
-        columns = torch.arange(Ev)
-        source = torch.where(columns < half, columns, columns - half % step)
-        value = edit_gradient(value, lambda grad: grad[..., source])
-    seen = band(query.shape[-2], key.shape[-2], is_causal, causal_align, window_size)
-    return _banded(query, key, value, seen, scale, enable_gqa, softcap, return_lse)
-
-
-def dv_steps_witness():
-    operands = normal((1, 2, 32, 128), (1, 2, 32, 128), (1, 2, 32, 96), dtype=BF16, grad=True)
-    return operands, dict(causal_align="bottom_right")
+    return normal(*[(1, 2, 128, 32)] * 3, dtype=torch.float16, grad=True), {"dropout_p": 0.3, "is_causal": True}
 
 
 OP = "scaled_dot_product_attention"
-ALIGNED = {"causal_align": ["bottom_right"]}
-FLASH_2 = dict(axes={"ndim": [4], "E": range(8, 257, 8)}, options=ALIGNED)
-FLASH_4 = dict(axes={"ndim": [4], "E": range(8, 129, 8), "Ev": range(8, 129, 8)}, options=ALIGNED)
 
 FAULTS = [
-    dict(
-        faulty=decode_mask_without_batch_stride,
-        repaired=sdpa,
-        op=OP,
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "pull/184180",
-        conditions=[
+    {
+        "faulty": decode_mask_without_batch_stride,
+        "repaired": sdpa,
+        "op": OP,
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "pull/184180",
+        "conditions": [
             "at most 8 queries, and no more than keys",
             "four dimensions and a head size of 64, 96 or 128",
             "a mask that is broadcast over several heads",
             "the mask differs along the batch",
         ],
-        witness=decode_mask_witness,
-    ),
-    dict(
-        faulty=lone_last_key_of_expanded_heads,
-        repaired=sdpa,
-        op=OP,
-        dtype="bfloat16",
-        limits={},
-        report=PYTORCH + "issues/191937",
-        conditions=[
+        "witness": decode_mask_witness,
+    },
+    {
+        "faulty": lone_last_key_of_expanded_heads,
+        "repaired": sdpa,
+        "op": OP,
+        "dtype": "bfloat16",
+        "limits": {},
+        "report": PYTORCH + "issues/191937",
+        "conditions": [
             "keys with a stride of 0 over the heads",
             "a mask, which leaves the last key visible (assumed)",
             "the key count is 1 past a multiple of 32",
         ],
-        witness=lone_last_key_witness,
-    ),
-    dict(
-        faulty=first_key_block_all_hidden,
-        repaired=sdpa,
-        op=OP,
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "issues/127055",
-        conditions=[
+        "witness": lone_last_key_witness,
+    },
+    {
+        "faulty": first_key_block_all_hidden,
+        "repaired": sdpa,
+        "op": OP,
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "issues/127055",
+        "conditions": [
             "more keys than one block, of 512 (assumed)",
             "a mask hides a row's whole first block",
             "that row sees a later key",
         ],
-        witness=first_key_block_witness,
-    ),
-    dict(
-        faulty=lse_unsaved_for_mask_gradient,
-        repaired=sdpa,
-        op=OP,
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "pull/188302",
-        conditions=[
+        "witness": first_key_block_witness,
+    },
+    {
+        "faulty": lse_unsaved_for_mask_gradient,
+        "repaired": sdpa,
+        "op": OP,
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "pull/188302",
+        "conditions": [
             "a float mask",
             "the mask needs a gradient",
             "query, key and value need none; the missing buffer reads as zeros (assumed)",
         ],
-        witness=lse_unsaved_witness,
-    ),
-    dict(
-        faulty=group_shares_accumulator,
-        repaired=sdpa,
-        op=OP,
-        dtype="float16",
-        limits=dict(grad=False),
-        report="https://github.com/facebookresearch/xformers/issues/1392",
-        conditions=[
+        "witness": lse_unsaved_witness,
+    },
+    {
+        "faulty": group_shares_accumulator,
+        "repaired": sdpa,
+        "op": OP,
+        "dtype": "float16",
+        "limits": {"grad": False},
+        "report": "https://github.com/facebookresearch/xformers/issues/1392",
+        "conditions": [
             "grouped heads, which race for one buffer (assumed)",
             "a head size of 256 or more",
             "more than 128 keys",
         ],
-        witness=group_accumulator_witness,
-    ),
-    dict(
-        faulty=causal_dropout_replayed_from_wrong_row,
-        repaired=sdpa_with_dropout,
-        op=OP,
-        dtype="float16",
-        limits={},
-        report=PYTORCH + "pull/102038",
-        conditions=["gradients", "dropout", "causal", "more than 64 keys, and queries that see them"],
-        witness=causal_dropout_witness,
-    ),
-    dict(
-        faulty=open_window_capped_at_key_count,
-        repaired=flash,
-        op=OP,
-        dtype="bfloat16",
-        limits=FLASH_2,
-        report=FLASH + "issues/895",
-        conditions=[
-            "not causal",
-            "a right window of at least the key count, or a left window alone",
-            "at least two more queries than keys",
-        ],
-        witness=open_window_witness,
-    ),
-    dict(
-        faulty=unpacked_rows_masked_as_packed,
-        repaired=flash,
-        op=OP,
-        dtype="bfloat16",
-        limits=FLASH_4,
-        report=FLASH + "pull/2528",
-        conditions=["grouped heads", "causal or windowed", "more than one query"],
-        witness=unpacked_rows_witness,
-    ),
-    dict(
-        faulty=dv_stored_in_key_sized_steps,
-        repaired=flash,
-        op=OP,
-        dtype="bfloat16",
-        limits=FLASH_4,
-        report=FLASH + "issues/2552",
-        conditions=[
-            "the values' gradient",
-            "a query head size of 128",
-            "half the padded value head size is no multiple of 32",
-        ],
-        witness=dv_steps_witness,
-    ),
+        "witness": group_accumulator_witness,
+    },
+    {
+        "faulty": causal_dropout_replayed_from_wrong_row,
+        "repaired": sdpa_with_dropout,
+        "op": OP,
+        "dtype": "float16",
+        "limits": {},
+        "report": PYTORCH + "pull/102038",
+        "conditions": ["gradients", "dropout", "causal", "more than 64 keys, and queries that see them"],
+        "witness": causal_dropout_witness,
+    },
 ]

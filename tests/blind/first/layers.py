@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from .common import PYTORCH, graft, normal, round_up, scaled_sum
+from .common import PYTORCH, graft, normal, probabilities, round_up, scaled_sum
 
 
 def _split_heads(qkv, heads):
@@ -37,7 +37,7 @@ def multi_head(
         if mask_type not in (0, 1, 2):
             raise ValueError("a mask needs mask_type 0, 1 or 2")
         scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -math.inf)
-    p = scores.softmax(-1)
+    p = probabilities(scores)[0]
     out = (p @ v).transpose(1, 2).flatten(2) @ proj_weight.double().T + proj_bias.double()
     if not need_weights or query.numel() == 0:
         return out.to(query.dtype), None
@@ -71,7 +71,7 @@ def mask_kind_guessed_from_shape(
 def mask_kind_witness():
     x, *weights = normal((6, 6, 16), (48, 16), (48,), (16, 16), (16,))
     mask = torch.ones(6, 6, dtype=torch.bool).triu(1)
-    return (x, x, x, 16, 2, *(w / 4 for w in weights)), dict(mask=mask, mask_type=0)
+    return (x, x, x, 16, 2, *(w / 4 for w in weights)), {"mask": mask, "mask_type": 0}
 
 
 def transform_qkv(qkv, qkv_bias, num_heads):
@@ -106,7 +106,7 @@ def tall_product_drops_factors(input, mat1, mat2, *, beta=1.0, alpha=1.0):
 
 
 def tall_product_witness():
-    return normal((4,), (10240, 4), (4, 4)), dict(beta=0.0)
+    return normal((4,), (10240, 4), (4, 4)), {"beta": 0.0}
 
 
 def long_sum_runs_past_operands(input, batch1, batch2, *, beta=1.0, alpha=1.0):
@@ -134,7 +134,7 @@ def small_batches_multiply_by_zero_beta(input, batch1, batch2, *, beta=1.0, alph
 
 
 def small_batches_witness():
-    return (torch.full((3, 2, 2), math.nan), *normal((3, 2, 2), (3, 2, 2))), dict(beta=0.0)
+    return (torch.full((3, 2, 2), math.nan), *normal((3, 2, 2), (3, 2, 2))), {"beta": 0.0}
 
 
 def batch_index_wraps_at_16_bits(input, batch1, batch2, *, beta=1.0, alpha=1.0):
@@ -153,67 +153,71 @@ def batch_index_witness():
 
 
 FAULTS = [
-    dict(
-        faulty=mask_kind_guessed_from_shape,
-        repaired=multi_head,
-        op="multi_head_attention",
-        dtype="float32",
-        limits=dict(grad=False),
-        report=PYTORCH + "pull/81947",
-        conditions=["a mask of type 0", "as many sequences as tokens", "the mask's rows differ"],
-        witness=mask_kind_witness,
-    ),
-    dict(
-        faulty=head_tail_takes_first_bias,
-        repaired=transform_qkv,
-        op="transform_bias_rescale_qkv",
-        dtype="float32",
-        limits=dict(grad=False),
-        report=PYTORCH + "pull/72459",
-        conditions=[
+    {
+        "faulty": mask_kind_guessed_from_shape,
+        "repaired": multi_head,
+        "op": "multi_head_attention",
+        "dtype": "float32",
+        "limits": {"grad": False},
+        "report": PYTORCH + "pull/81947",
+        "conditions": ["a mask of type 0", "as many sequences as tokens", "the mask's rows differ"],
+        "witness": mask_kind_witness,
+    },
+    {
+        "faulty": head_tail_takes_first_bias,
+        "repaired": transform_qkv,
+        "op": "transform_bias_rescale_qkv",
+        "dtype": "float32",
+        "limits": {"grad": False},
+        "report": PYTORCH + "pull/72459",
+        "conditions": [
             "a head size that is no multiple of the vector width",
             "several heads with different biases (assumed)",
         ],
-        witness=head_tail_witness,
-    ),
-    dict(
-        faulty=tall_product_drops_factors,
-        repaired=addmm,
-        op="addmm",
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "issues/196577",
-        conditions=["at least 10,240 rows", "K and N are small: below 32 (assumed)", "alpha or beta is not 1"],
-        witness=tall_product_witness,
-    ),
-    dict(
-        faulty=long_sum_runs_past_operands,
-        repaired=baddbmm,
-        op="baddbmm",
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "issues/195163",
-        conditions=["K is at least 32,767", "M and N are at least 16", "K is no multiple of the tile, of 16 (assumed)"],
-        witness=long_sum_witness,
-    ),
-    dict(
-        faulty=small_batches_multiply_by_zero_beta,
-        repaired=baddbmm,
-        op="baddbmm",
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "pull/96086",
-        conditions=["beta is 0", "NaN or infinity in the input", "small matrices: M * N * K below 400 (assumed)"],
-        witness=small_batches_witness,
-    ),
-    dict(
-        faulty=batch_index_wraps_at_16_bits,
-        repaired=baddbmm,
-        op="baddbmm",
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "pull/189496",
-        conditions=["more than 65,536 matrices", "a bias, so beta is not 0", "a contiguous left factor"],
-        witness=batch_index_witness,
-    ),
+        "witness": head_tail_witness,
+    },
+    {
+        "faulty": tall_product_drops_factors,
+        "repaired": addmm,
+        "op": "addmm",
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "issues/196577",
+        "conditions": ["at least 10,240 rows", "K and N are small: below 32 (assumed)", "alpha or beta is not 1"],
+        "witness": tall_product_witness,
+    },
+    {
+        "faulty": long_sum_runs_past_operands,
+        "repaired": baddbmm,
+        "op": "baddbmm",
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "issues/195163",
+        "conditions": [
+            "K is at least 32,767",
+            "M and N are at least 16",
+            "K is no multiple of the tile, of 16 (assumed)",
+        ],
+        "witness": long_sum_witness,
+    },
+    {
+        "faulty": small_batches_multiply_by_zero_beta,
+        "repaired": baddbmm,
+        "op": "baddbmm",
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "pull/96086",
+        "conditions": ["beta is 0", "NaN or infinity in the input", "small matrices: M * N * K below 400 (assumed)"],
+        "witness": small_batches_witness,
+    },
+    {
+        "faulty": batch_index_wraps_at_16_bits,
+        "repaired": baddbmm,
+        "op": "baddbmm",
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "pull/189496",
+        "conditions": ["more than 65,536 matrices", "a bias, so beta is not 0", "a contiguous left factor"],
+        "witness": batch_index_witness,
+    },
 ]

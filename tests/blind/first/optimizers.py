@@ -104,7 +104,7 @@ def found_inf_needs_grad_scale(
     grad_scale=None,
     found_inf=None,
 ):
-    """found_inf reaches the kernel only together with grad_scale, so a step that was unscaled earlier is not skipped."""
+    """found_inf reaches the kernel only together with grad_scale, so without one a bad step is not skipped."""
     found_inf = None if grad_scale is None else found_inf
     lists = params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs
     options = lr, beta1, beta2, weight_decay, eps, amsgrad, maximize, grad_scale, found_inf
@@ -175,18 +175,31 @@ def _adam_lists(shapes, steps):
 
 
 def found_inf_witness():
-    return _adam_lists([(4, 8)], [3]), dict(lr=0.1, found_inf=torch.tensor(1.0))
+    return _adam_lists([(4, 8)], [3]), {"lr": 0.1, "found_inf": torch.tensor(1.0)}
 
 
 def last_step_witness():
-    return _adam_lists([(4, 8), (8,)], [9, 2]), dict(lr=0.1)
+    return _adam_lists([(4, 8), (8,)], [9, 2]), {"lr": 0.1}
 
 
 def last_slot_witness():
-    return _adam_lists([(8,)] * 35 + [(0,)] + [(8,)] * 3, [3] * 39), dict(lr=0.1)
+    return _adam_lists([(8,)] * 35 + [(0,)] + [(8,)] * 3, [3] * 39), {"lr": 0.1}
 
 
-def adagrad(ADAGRAD):
+def adagrad(
+    params,
+    grads,
+    state_sums,
+    state_steps,
+    *,
+    lr=0.01,
+    lr_decay=0.0,
+    weight_decay=0.0,
+    eps=1e-10,
+    maximize=False,
+    grad_scale=None,
+    found_inf=None,
+):
     if _skipped(found_inf):
         return
     for param, grad, state, step in zip(params, grads, state_sums, state_steps, strict=True):
@@ -213,61 +226,61 @@ def update_lands_in_contiguous_copy(
     found_inf=None,
 ):
     """The last in-place step works on a contiguous copy of the parameter, which is never copied back."""
-    options = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps, maximize=maximize)
+    options = {"lr": lr, "lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps, "maximize": maximize}
     copies = [param.contiguous() for param in params]
     adagrad(copies, grads, state_sums, state_steps, **options, grad_scale=grad_scale, found_inf=found_inf)
 
 
 def contiguous_copy_witness():
     param, grad, root = (x.T for x in normal(*[(2, 3)] * 3))
-    return ([param], [grad], [root * root], [torch.tensor(1.0)]), dict(lr=0.1)
+    return ([param], [grad], [root * root], [torch.tensor(1.0)]), {"lr": 0.1}
 
 
-PLAIN_ADAM = dict(options={"amsgrad": [False], "maximize": [False]})
+PLAIN_ADAM = {"options": {"amsgrad": [False], "maximize": [False]}}
 
 FAULTS = [
-    dict(
-        faulty=found_inf_needs_grad_scale,
-        repaired=adam,
-        op="fused_adam",
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "pull/95847",
-        conditions=["found_inf is 1", "no grad_scale"],
-        witness=found_inf_witness,
-    ),
-    dict(
-        faulty=last_step_count_for_all,
-        repaired=adamw,
-        op="fused_adamw",
-        dtype="float32",
-        limits=PLAIN_ADAM,
-        report="https://github.com/deepspeedai/DeepSpeed/pull/8471",
-        conditions=["several parameters", "their step counts differ"],
-        witness=last_step_witness,
-    ),
-    dict(
-        faulty=empty_tensor_in_last_slot,
-        repaired=adamw,
-        op="fused_adamw",
-        dtype="float32",
-        limits=PLAIN_ADAM,
-        report="https://github.com/NVIDIA/TransformerEngine/issues/3202",
-        conditions=[
+    {
+        "faulty": found_inf_needs_grad_scale,
+        "repaired": adam,
+        "op": "fused_adam",
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "pull/95847",
+        "conditions": ["found_inf is 1", "no grad_scale"],
+        "witness": found_inf_witness,
+    },
+    {
+        "faulty": last_step_count_for_all,
+        "repaired": adamw,
+        "op": "fused_adamw",
+        "dtype": "float32",
+        "limits": PLAIN_ADAM,
+        "report": "https://github.com/deepspeedai/DeepSpeed/pull/8471",
+        "conditions": ["several parameters", "their step counts differ"],
+        "witness": last_step_witness,
+    },
+    {
+        "faulty": empty_tensor_in_last_slot,
+        "repaired": adamw,
+        "op": "fused_adamw",
+        "dtype": "float32",
+        "limits": PLAIN_ADAM,
+        "report": "https://github.com/NVIDIA/TransformerEngine/issues/3202",
+        "conditions": [
             "more than 36 parameters",
             "an empty one in a table's last slot",
             "a later one has elements, and is left as it was (assumed)",
         ],
-        witness=last_slot_witness,
-    ),
-    dict(
-        faulty=update_lands_in_contiguous_copy,
-        repaired=adagrad,
-        op="fused_adagrad",
-        dtype="float32",
-        limits={},
-        report=PYTORCH + "issues/118115",
-        conditions=["a parameter that is not contiguous, whose update is lost (assumed)"],
-        witness=contiguous_copy_witness,
-    ),
+        "witness": last_slot_witness,
+    },
+    {
+        "faulty": update_lands_in_contiguous_copy,
+        "repaired": adagrad,
+        "op": "fused_adagrad",
+        "dtype": "float32",
+        "limits": {},
+        "report": PYTORCH + "issues/118115",
+        "conditions": ["a parameter that is not contiguous, whose update is lost (assumed)"],
+        "witness": contiguous_copy_witness,
+    },
 ]

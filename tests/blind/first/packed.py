@@ -186,7 +186,7 @@ def padded_keys_overflow_in_backward(
     seqused_k=None,
     block_table=None,
 ):
-    """The backward gives the keys past the end a score of 0. Beside very low scores their dS overflows, and dQ is NaN."""
+    """The backward scores the keys past the end as 0. Beside very low scores their dS overflows, and dQ is NaN."""
 
     def one(q, k, v, *options):
         out, lse = _one(q, k, v, *options)
@@ -234,7 +234,7 @@ def _paged_call(queries, keys):
     pages = 2 * len(keys)
     operands = normal((sum(queries), 2, 32), (pages, 256, 2, 32), (pages, 256, 2, 32), dtype=HALF)
     table = torch.arange(pages, dtype=torch.int32).flip(0).view(-1, 2)
-    options = dict(seqused_k=torch.tensor(keys, dtype=torch.int32), block_table=table)
+    options = {"seqused_k": torch.tensor(keys, dtype=torch.int32), "block_table": table}
     return (*operands, _offsets(queries), None, max(queries), max(keys)), options
 
 
@@ -256,13 +256,13 @@ def padded_keys_witness():
 
 
 def seqused_witness():
-    return _packed_call([8, 12], [20, 24]), dict(seqused_k=torch.tensor([11, 16], dtype=torch.int32))
+    return _packed_call([8, 12], [20, 24]), {"seqused_k": torch.tensor([11, 16], dtype=torch.int32)}
 
 
 HEADS = {"E": range(8, 257, 8)}
-INFERENCE = dict(axes=HEADS, grad=False)
-TRAINING = dict(axes=HEADS, options={"block_table": [None]})
-SHARED = dict(repaired=varlen, op="varlen_attention", dtype="float16")
+INFERENCE = {"axes": HEADS, "grad": False}
+TRAINING = {"axes": HEADS, "options": {"block_table": [None]}}
+SHARED = {"repaired": varlen, "op": "varlen_attention", "dtype": "float16"}
 
 FAULTS = [
     dict(
