@@ -79,7 +79,7 @@ def gelu_tanh_overflows(input, approximate="none"):
 
 
 def gelu_witness():
-    return (torch.linspace(-12, 12, 49),), dict(approximate="tanh")
+    return (torch.linspace(-12, 12, 49),), {"approximate": "tanh"}
 
 
 def mish(input):
@@ -88,7 +88,8 @@ def mish(input):
 
 
 def mish_softplus_has_no_threshold(input):
-    """Softplus is log(1 + exp(x)) for every x. Where exp overflows, tanh rescues the result but the gradient is 0 · inf."""
+    """Softplus is log(1 + exp(x)) for every x. Where exp overflows, tanh rescues the result but the gradient
+    is 0 · inf."""
     x = input.double()
     return (x * overflow(x.exp()).log1p().tanh()).to(input.dtype)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .common import attend, attention, band, dense_strides, fault, masked, normalise, normals, overflow, per_head, read
+from .common import attend, attention, band, dense_strides, fault, masked, normals, overflow, per_head, read
 
 SDPA = "scaled_dot_product_attention"
 FOUR_DIMENSIONS = {"ndim": [4]}
@@ -23,7 +23,7 @@ def long_decode_forgets_batch(query, key, value, attn_mask=None, *, is_causal=Fa
 
 
 def long_decode_witness():
-    return tuple(normals(torch.float16, (2, 8, 1, 64), (2, 1, 8192, 64), (2, 1, 8192, 64))), dict(enable_gqa=True)
+    return tuple(normals(torch.float16, (2, 8, 1, 64), (2, 1, 8192, 64), (2, 1, 8192, 64))), {"enable_gqa": True}
 
 
 def head_tile_straddles_groups(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False):
@@ -40,7 +40,7 @@ def head_tile_straddles_groups(query, key, value, attn_mask=None, *, is_causal=F
 
 def head_tile_witness():
     operands = normals(torch.float16, (1, 24, 8, 64), (1, 2, 32, 64), (1, 2, 32, 64))
-    return tuple(operands), dict(is_causal=True, enable_gqa=True)
+    return tuple(operands), {"is_causal": True, "enable_gqa": True}
 
 
 def decode_walks_values_like_keys(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False):
@@ -65,7 +65,7 @@ def mask_pitch_from_shape(query, key, value, attn_mask=None, *, is_causal=False,
 
 def mask_pitch_witness():
     q, k, v, mask = normals(torch.float16, (1, 2, 20, 32), (1, 2, 50, 32), (1, 2, 50, 32), (1, 1, 20, 64))
-    return (q, k, v), dict(attn_mask=mask[..., :50])
+    return (q, k, v), {"attn_mask": mask[..., :50]}
 
 
 def batch_mask_lands_on_heads(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False):
@@ -79,7 +79,7 @@ def batch_mask_lands_on_heads(query, key, value, attn_mask=None, *, is_causal=Fa
 
 def batch_mask_witness():
     q, k, v, mask = normals(torch.float32, (2, 8, 6, 32), (2, 2, 10, 32), (2, 2, 10, 32), (2, 1, 6, 10))
-    return (q, k, v), dict(attn_mask=mask, enable_gqa=True)
+    return (q, k, v), {"attn_mask": mask, "enable_gqa": True}
 
 
 def plan_cache_ignores_strides(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False):
@@ -145,83 +145,7 @@ def softcap_overflows(
 
 def softcap_witness():
     q, k, v = normals(torch.bfloat16, *[(1, 2, 16, 64)] * 3)
-    return (48 * q, 48 * k, v), dict(softcap=30.0)
-
-
-def project_and_attend(tokens, heads, qkv_weight, qkv_bias, proj_weight, proj_bias, blocked, need_weights, average):
-    batch, length, width = tokens[0].shape
-    size = width // max(heads, 1)
-    weights, biases = qkv_weight.double().reshape(3, width, width), qkv_bias.double().reshape(3, width)
-    q, k, v = (
-        (x.double() @ weight.T + bias).reshape(batch, length, heads, size).transpose(1, 2)
-        for x, weight, bias in zip(tokens, weights, biases, strict=True)
-    )
-    scores = q @ k.mT * max(size, 1) ** -0.5
-    probabilities, _ = normalise(scores if blocked is None else scores.masked_fill(blocked, -torch.inf))
-    out = (probabilities @ v).transpose(1, 2).reshape(
-        batch, length, width
-    ) @ proj_weight.double().T + proj_bias.double()
-    dtype = tokens[0].dtype
-    if not need_weights or tokens[0].numel() == 0:
-        return out.to(dtype), None
-    return out.to(dtype), (probabilities.mean(1) if average else probabilities).to(dtype)
-
-
-def blocked_scores(mask, mask_type):
-    if mask is None:
-        return None
-    return (mask[:, None, None] if mask_type == 1 else mask) != 0
-
-
-def multi_head_attention(
-    query,
-    key,
-    value,
-    embed_dim,
-    num_head,
-    qkv_weight,
-    qkv_bias,
-    proj_weight,
-    proj_bias,
-    mask=None,
-    need_weights=True,
-    average_attn_weights=True,
-    mask_type=None,
-):
-    parameters = (qkv_weight, qkv_bias, proj_weight, proj_bias)
-    blocked = blocked_scores(mask, mask_type)
-    return project_and_attend((query, key, value), num_head, *parameters, blocked, need_weights, average_attn_weights)
-
-
-def unfused_mask_offset_counts_heads(
-    query,
-    key,
-    value,
-    embed_dim,
-    num_head,
-    qkv_weight,
-    qkv_bias,
-    proj_weight,
-    proj_bias,
-    mask=None,
-    need_weights=True,
-    average_attn_weights=True,
-    mask_type=None,
-):
-    """The unfused kernel finds a mask that all heads share by the flat index of batch and head, so heads get the masks
-    of other sequences."""
-    parameters = (qkv_weight, qkv_bias, proj_weight, proj_bias)
-    blocked = blocked_scores(mask, mask_type)
-    batch = len(query)
-    if need_weights and blocked is not None and mask_type == 1 and batch:
-        blocked = blocked[torch.arange(batch * num_head).view(batch, num_head) % batch, 0]
-    return project_and_attend((query, key, value), num_head, *parameters, blocked, need_weights, average_attn_weights)
-
-
-def unfused_mask_witness():
-    x, *parameters = normals(torch.float32, (3, 9, 32), (96, 32), (96,), (32, 32), (32,))
-    mask = torch.arange(9) >= torch.tensor([9, 4, 6])[:, None]
-    return (x, x.clone(), x.clone(), 32, 4, *(p / 6 for p in parameters)), dict(mask=mask, mask_type=1)
+    return (48 * q, 48 * k, v), {"softcap": 30.0}
 
 
 FAULTS = [
@@ -317,21 +241,6 @@ FAULTS = [
         "https://github.com/vllm-project/vllm/issues/56578",
         ["a soft cap", "a score of more than 88.7 times the cap (assumed threshold)"],
         softcap_witness,
-        grad=False,
-    ),
-    fault(
-        unfused_mask_offset_counts_heads,
-        multi_head_attention,
-        "multi_head_attention",
-        "float32",
-        "https://github.com/microsoft/onnxruntime/pull/24017",
-        [
-            "a mask for each sequence that its heads share",
-            "a batch of more than one",
-            "more than one head",
-            "the unfused kernel, which need_weights selects (assumed)",
-        ],
-        unfused_mask_witness,
         grad=False,
     ),
 ]

@@ -47,7 +47,7 @@ def causal_query_gradient_runs_past_keys(
 
 def past_keys_witness():
     operands = normals(torch.float16, (1, 2, 192, 64), (1, 2, 64, 64), (1, 2, 64, 64))
-    return tuple(t.requires_grad_() for t in operands), dict(is_causal=True)
+    return tuple(t.requires_grad_() for t in operands), {"is_causal": True}
 
 
 def batched_bias_gets_zero_gradient(
@@ -61,7 +61,7 @@ def batched_bias_gets_zero_gradient(
 
 def batched_bias_witness():
     *operands, bias = (t.requires_grad_() for t in normals(torch.bfloat16, *[(2, 2, 16, 32)] * 3, (2, 2, 16, 16)))
-    return tuple(operands), dict(attn_mask=bias)
+    return tuple(operands), {"attn_mask": bias}
 
 
 FAULTS = [

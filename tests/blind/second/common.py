@@ -1,5 +1,6 @@
 """The correct code that the faults share. It computes in float64 and rounds once."""
 
+import itertools
 import math
 
 import torch
@@ -9,16 +10,16 @@ INF = math.inf
 
 def fault(faulty, repaired, op, dtype, report, conditions, witness, **limits):
     """One entry of a `FAULTS` list."""
-    return dict(
-        faulty=faulty,
-        repaired=repaired,
-        op=op,
-        dtype=dtype,
-        limits=limits,
-        report=report,
-        conditions=conditions,
-        witness=witness,
-    )
+    return {
+        "faulty": faulty,
+        "repaired": repaired,
+        "op": op,
+        "dtype": dtype,
+        "limits": limits,
+        "report": report,
+        "conditions": conditions,
+        "witness": witness,
+    }
 
 
 def normals(dtype, *shapes):
@@ -140,6 +141,74 @@ def masked(q, k, v, attn_mask, is_causal, scale):
 
 def attention(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False):
     return masked(*per_head(query, key, value, enable_gqa), attn_mask, is_causal, scale)[0].to(query.dtype)
+
+
+class Packed:
+    """A call of `varlen_attention`, worked through one sequence at a time."""
+
+    def __init__(self, query, key, value, cu_seq_q, cu_seq_k, scale, window_size, seqused_k, block_table):
+        self.dtype, self.scale, self.window, self.table = query.dtype, scale, tuple(window_size), block_table
+        self.paged = block_table is not None
+        self.page = key.shape[1] if self.paged else 1
+        self.q = query.double()
+        self.k, self.v = (t.double().flatten(0, 1) if self.paged else t.double() for t in (key, value))
+        self.spans = list(itertools.pairwise(cu_seq_q.tolist()))
+        self.starts = None if self.paged else cu_seq_k.tolist()
+        self.lengths = (cu_seq_k.diff() if seqused_k is None else seqused_k).tolist()
+        self.decoding = all(end - start <= 1 for start, end in self.spans)
+
+    def slots(self, sequence, positions):
+        if not self.paged:
+            return self.starts[sequence] + positions
+        return self.table[sequence].long()[positions // self.page] * self.page + positions % self.page
+
+    def visible(self, q, k):
+        return band(q.shape[1], k.shape[1], self.window, k.shape[1] - q.shape[1])
+
+    def attend(self, q, k, v):
+        return attend(q, k, v, [self.visible(q, k)], self.scale)
+
+    def run(self, return_lse, kernel=None, value_slots=None):
+        def heads(q, k, v):
+            return per_head(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), enable_gqa=True)
+
+        def unowned(q):
+            return attend(*heads(q, self.k[:0], self.v[:0]))
+
+        first, last = (self.spans[0][0], self.spans[-1][1]) if self.spans else (0, 0)
+        parts = [unowned(self.q[:first])]
+        for sequence, (start, end) in enumerate(self.spans):
+            positions = torch.arange(self.lengths[sequence])
+            k = self.k[self.slots(sequence, positions)]
+            v = self.v[(value_slots or self.slots)(sequence, positions)]
+            if self.window[0] >= 0:  # Slots that every window has left behind may hold anything.
+                expired = (positions < len(positions) - (end - start) - self.window[0])[:, None, None]
+                k, v = k.masked_fill(expired, 0), v.masked_fill(expired, 0)
+            parts.append((kernel or self.attend)(*heads(self.q[start:end], k, v)))
+        parts.append(unowned(self.q[last:]))
+        out, lse = (torch.cat(column, 1) for column in zip(*parts, strict=True))
+        out = out.transpose(0, 1).contiguous().to(self.dtype)
+        return (out, lse.to(torch.promote_types(self.dtype, torch.float32))) if return_lse else out
+
+
+def varlen_attention(
+    query,
+    key,
+    value,
+    cu_seq_q,
+    cu_seq_k,
+    max_q,
+    max_k,
+    *,
+    return_lse=False,
+    scale=None,
+    window_size=(-1, -1),
+    enable_gqa=False,
+    seqused_k=None,
+    block_table=None,
+):
+    call = Packed(query, key, value, cu_seq_q, cu_seq_k, scale, window_size, seqused_k, block_table)
+    return call.run(return_lse)
 
 
 def scaled_sum(input, product, beta, alpha):

@@ -97,7 +97,7 @@ def scan_count_from_padded_stride(x, dim=-1):
 
 
 def scan_witness():
-    return (torch.arange(1.0, 11.0).view(1, 10)[:, 3:],), dict(dim=0)
+    return (torch.arange(1.0, 11.0).view(1, 10)[:, 3:],), {"dim": 0}
 
 
 def sloped_softmax(head, x, mask, scale, max_bias):
@@ -116,7 +116,7 @@ def alibi_head_runs_on_through_batch(x, mask, scale=1.0, max_bias=0):
 
 
 def alibi_witness():
-    return tuple(normals(torch.float32, (3, 4, 4, 32), (4, 32))), dict(scale=0.1, max_bias=8)
+    return tuple(normals(torch.float32, (3, 4, 4, 32), (4, 32))), {"scale": 0.1, "max_bias": 8}
 
 
 FAULTS = [

@@ -70,7 +70,7 @@ def bluestein_chirp_in_float32(input, n=None, dim=-1, norm=None):
 
 
 def bluestein_witness():
-    return tuple(normals(torch.float32, (2, 6000))), {}
+    return tuple(normals(torch.float32, (2, 24000))), {}
 
 
 def centre(x, width, mode):
@@ -137,7 +137,7 @@ def complex_frames_start_twice_as_far(
 
 
 def complex_frames_witness():
-    return (complex_signals((2, 128)), 16), dict(hop_length=8, center=False, return_complex=True)
+    return (complex_signals((2, 128)), 16), {"hop_length": 8, "center": False, "return_complex": True}
 
 
 FAULTS = [

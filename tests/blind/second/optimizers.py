@@ -133,7 +133,7 @@ def adamw_decays_after_update(
 
 def adam_witness():
     p, g, first, root = normals(torch.float32, *[(1024,)] * 4)
-    return ([p], [g], [first], [root * root], [], [torch.tensor(5.0)]), dict(lr=0.1, weight_decay=0.1)
+    return ([p], [g], [first], [root * root], [], [torch.tensor(5.0)]), {"lr": 0.1, "weight_decay": 0.1}
 
 
 @torch.no_grad()

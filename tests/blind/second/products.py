@@ -13,7 +13,7 @@ def bias_epilogue_drops_alpha(input, mat1, mat2, *, beta=1.0, alpha=1.0):
 
 
 def dropped_alpha_witness():
-    return tuple(normals(torch.bfloat16, (24,), (16, 32), (32, 24))), dict(alpha=0.5)
+    return tuple(normals(torch.bfloat16, (24,), (16, 32), (32, 24))), {"alpha": 0.5}
 
 
 def column_bias_added_along_rows(input, mat1, mat2, *, beta=1.0, alpha=1.0):

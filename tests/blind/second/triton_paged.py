@@ -50,6 +50,7 @@ def attention_kernel(
         for start in range(0, keys, KEYS):
             position = start + tl.arange(0, KEYS)
             loaded = position < (keys if MASK_TAIL else tl.cdiv(keys, page) * page)
+            loaded &= (left < 0) | (position >= keys - queries - left)
             if PAGED:
                 slot = (
                     tl.load(WHERE + sequence * table_width + position // page, mask=loaded, other=0) * page

@@ -137,7 +137,7 @@ def softcap_revives_padding_logits(logits, target, capped=False, softcap=30.0):
 
 
 def cross_entropy_witness():
-    return (normals(torch.float32, (4, 600))[0] - 100, torch.tensor([5, -100, 599, 0])), dict(capped=True)
+    return (normals(torch.float32, (4, 600))[0] - 100, torch.tensor([5, -100, 599, 0])), {"capped": True}
 
 
 @triton.jit
@@ -219,7 +219,7 @@ FAULTS = [
         ["the gradient", "an upstream gradient whose last stride is not 1", "leading axes that flatten without a copy"],
         rms_norm_witness,
     )
-    | dict(upstream=transposed_gradient),
+    | {"upstream": transposed_gradient},
     fault(
         softcap_revives_padding_logits,
         cross_entropy,
