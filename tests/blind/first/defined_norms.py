@@ -1,4 +1,4 @@
-"""Faults in normalisations and pooling, on operators that are defined here."""
+"""Faults in a normalisation and in pooling, on operators that are defined here."""
 
 import numpy as np
 import torch
@@ -54,39 +54,6 @@ def bias_scratch_sized_by_missing_weight(x, weight=None, bias=None, eps=1e-5):
 def bias_scratch_witness():
     x, bias = normal((66000, 16), (16,), grad=True)
     return (x,), {"bias": bias}
-
-
-def first_group_norm(x, groups=2, eps=1e-5):
-    B, C, L = x.shape
-    return _standardised(x.reshape(B, groups, C // groups * L), eps)[0].reshape(B, C, L)
-
-
-def whole_groups(C, groups):
-    """The channels must divide into the groups."""
-    return C % groups == 0
-
-
-refimpl.define(
-    {"operands": {"x": ["B", "C", "L"]}, "options": {"groups": [1, 2, 4]}}, first_group_norm, constraints=[whole_groups]
-)
-
-
-def group_norm(x, groups=2, eps=1e-5):
-    B, C, L = x.shape
-    return _standardise(x.double().reshape(B, groups, C // groups * L), eps).reshape(B, C, L).to(x.dtype)
-
-
-def one_pass_variance(x, groups=2, eps=1e-5):
-    """The variance is the mean square less the squared mean, which cancels in float32."""
-    B, C, L = x.shape
-    rows = x.float().reshape(B, groups, C // groups * L)
-    mean = rows.mean(-1, keepdim=True)
-    variance = (rows.square().mean(-1, keepdim=True) - mean.square()).clamp(min=0)
-    return ((rows - mean) * torch.rsqrt(variance + eps)).reshape(B, C, L).to(x.dtype)
-
-
-def one_pass_witness():
-    return (normal((2, 4, 1024))[0] * 0.01 + 100,), {}
 
 
 def _windows(L, kernel, stride, padding, ceil_mode, count_include_pad):
@@ -149,6 +116,22 @@ def overhang_witness():
     return normal((2, 8), grad=True), {"ceil_mode": True}
 
 
+def channels_last_backward_forgets_padding(x, kernel=3, stride=2, padding=0, ceil_mode=False, count_include_pad=True):
+    """With the channels last in memory, the backward looks up a sample's windows without adding the padding."""
+    out = avg_pool1d(x, kernel, stride, padding, ceil_mode, count_include_pad)
+    if x.is_contiguous() or not x.T.is_contiguous():
+        return out
+    starts, divisors = map(
+        torch.from_numpy, _windows(x.shape[1], kernel, stride, padding, ceil_mode, count_include_pad)
+    )
+    shifted = F.pad(x.double(), (0, 2 * padding + stride))[:, starts[:, None] + torch.arange(kernel)]
+    return graft(out, (shifted.sum(-1) / divisors).to(x.dtype))
+
+
+def channels_last_witness():
+    return (normal((8, 4))[0].T.requires_grad_(),), {"kernel": 2, "stride": 1, "padding": 1}
+
+
 FAULTS = [
     {
         "faulty": bias_scratch_sized_by_missing_weight,
@@ -166,14 +149,18 @@ FAULTS = [
         "witness": bias_scratch_witness,
     },
     {
-        "faulty": one_pass_variance,
-        "repaired": group_norm,
-        "op": "first_group_norm",
+        "faulty": channels_last_backward_forgets_padding,
+        "repaired": avg_pool1d,
+        "op": "first_avg_pool1d",
         "dtype": "float32",
-        "limits": {"grad": False},
-        "report": PYTORCH + "issues/40302",
-        "conditions": ["a group whose mean is large beside its deviation"],
-        "witness": one_pass_witness,
+        "limits": {},
+        "report": PYTORCH + "pull/188345",
+        "conditions": [
+            "gradients",
+            "channels last in memory; one pooled axis for the report's two (assumed)",
+            "padding",
+        ],
+        "witness": channels_last_witness,
     },
     {
         "faulty": overhang_divided_by_whole_window,
