@@ -6,6 +6,8 @@ import triton.language as tl
 
 from .common import fault, packed_call, score_scale
 
+ENDLESS = 1 << 30
+
 
 @triton.jit
 def attention_kernel(
@@ -50,7 +52,7 @@ def attention_kernel(
         for start in range(0, keys, KEYS):
             position = start + tl.arange(0, KEYS)
             loaded = position < (keys if MASK_TAIL else tl.cdiv(keys, page) * page)
-            loaded &= (left < 0) | (position >= keys - queries - left)
+            loaded &= position >= keys - queries - left
             if PAGED:
                 slot = (
                     tl.load(WHERE + sequence * table_width + position // page, mask=loaded, other=0) * page
@@ -62,7 +64,7 @@ def attention_kernel(
             k = tl.load(K + cell, mask=live & loaded[None, :, None], other=0.0).to(tl.float32)
             v = tl.load(V + cell, mask=live & loaded[None, :, None], other=0.0).to(tl.float32)
             ahead = position[None, None, :] - row - (keys - queries)
-            seen = (position[None, None, :] < keys) & ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
+            seen = (position[None, None, :] < keys) & (ahead >= -left) & (ahead <= right)
             scores = tl.where(seen, tl.dot(q, tl.permute(k, (0, 2, 1)), input_precision="ieee") * scale, -float("inf"))
             higher = tl.maximum(top, tl.max(scores, 2)[:, :, None])
             shift = tl.where(higher == -float("inf"), 0.0, higher)
@@ -91,10 +93,9 @@ def launch(mask_tail, query, key, value, cu_seq_q, cu_seq_k, return_lse, scale, 
         pages = (key.shape[1], block_table.shape[1]) if paged else (1, 0)
         operands = (query.contiguous(), key.contiguous(), value.contiguous(), out, lse, *indices)
         sizes = (tokens, heads, key.shape[-2], size, *pages)
+        reach = [side if 0 <= side < ENDLESS else ENDLESS for side in window_size]
         grid = (len(lengths), triton.cdiv(longest, tile[1]), triton.cdiv(heads, tile[0]))
-        attention_kernel[grid](
-            *operands, *sizes, float(score_scale(scale, size)), *window_size, paged, mask_tail, *tile
-        )
+        attention_kernel[grid](*operands, *sizes, float(score_scale(scale, size)), *reach, paged, mask_tail, *tile)
     return (out, lse) if return_lse else out
 
 
