@@ -13,7 +13,8 @@ which takes the forward's arguments after the upstream gradient. `refimpl.jit.<n
 where the operator's section lists one, and the numpy code elsewhere.
 
 In a shape, `*B` stands for any number of leading dimensions, whose product is `B`. An *extension* is an argument that
-PyTorch's function lacks. Limits may name the axes that are listed."""
+PyTorch's function lacks. Limits may name the axes that are listed. [PyTorch](pytorch.md) has the conventions that
+are kept from it, such as a slope at a kink."""
 
 
 def table(headings, rows):
@@ -30,6 +31,13 @@ def operand_row(spec, name, operand):
     notes += ["updated in place"] * operand.in_place + ["*extension*"] * operand.extension
     dtypes = ", ".join(f"as `{word}`" if word in spec.operands else word for word in words)
     return [f"`{name}`", f"{kind}; {dtypes}", "; ".join(notes)]
+
+
+def output_words(spec, name, output):
+    notes = [f"`{output.shape}`"] * bool(output.shape.terms or output.shape.star)
+    notes += [f"with `{output.when}`"] * bool(output.when)
+    notes += ["no gradient"] * bool(spec.differentiable and not output.differentiable)
+    return f"`{name}`, {output.about}" + f" ({', '.join(notes)})" * bool(notes)
 
 
 def option_row(name, option):
@@ -56,7 +64,7 @@ def section(operator):
         for name in parameters
     ]
     lines += table(["Argument", "Takes", "Meaning"], rows)
-    results = (f"`{name}`, {o.about}" + f" (with `{o.when}`)" * bool(o.when) for name, o in spec.outputs.items())
+    results = (output_words(spec, name, output) for name, output in spec.outputs.items())
     lines += ["", f"- **Returns:** {'; '.join(results)}."]
     lines += [f"- **`dtype=`** casts `{spec.first}` first. Kernels are sent the cast tensor."] * spec.casts
     axes = (f"`{name}` {a.about}" for name, a in spec.axes.items() if a.sizes or a.product)

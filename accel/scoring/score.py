@@ -17,7 +17,7 @@ from accel.runtime.pool import in_processes
 from accel.runtime.serialization import wrap
 from accel.scoring.entries import ENTRIES, Entry
 from accel.scoring.peers import NO_POISON, OURS, RULES, randn_recipes, rejecting
-from accel.validation.outcome import Outcome
+from accel.validation.outcome import UNRECORDED_WRITE, Outcome
 from accel.validation.run import run_campaign
 from accel.validation.runners import make_runner
 from accel.validation.selection import select
@@ -27,7 +27,7 @@ from refimpl.cases.plan import Planned
 from refimpl.cases.space import Space
 from refimpl.core.errors import unknown
 
-_WARNED_ONLY = {"nonfinite", "invalid"}  # faults that belong to the extreme suite, where a finding is a warning
+_WARNED_ONLY = {"nonfinite", "invalid", UNRECORDED_WRITE}  # faults for which a default run gives a warning
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def mark(name: str, device: str, settings: Settings) -> Mark:
     with tempfile.TemporaryDirectory() as folder:
         settings = replace(settings, folder=Path(folder), environment=interpreted, is_fresh_import=True)
         report = run_campaign(placed, settings, watch=watch)
-    found = report.findings + [each for each in report.warnings if _WARNED_ONLY & set(entry.causes) & set(each.tags)]
+    found = report.findings + [each for each in report.warnings if _WARNED_ONLY & set(entry.causes) & _labels(each)]
     on_randn: set[str] = set()
     examiner = Examiner(kernel, make_runner(kernel, device, settings), settings.timeout)
     try:
@@ -108,12 +108,16 @@ def mark(name: str, device: str, settings: Settings) -> Mark:
         sum(cell.passed + cell.failed + cell.inconclusive for cell in report.cells),
         frozenset(rejected | ({OURS} if found or not report.ok else set())),
         frozenset(on_randn),
-        any(set(entry.causes) & set(each.tags) for each in found),
+        any(set(entry.causes) & _labels(each) for each in found),
         tuple(map(_summary, found)),
         max(cell.usage for cell in report.cells),
         max(cell.spread or 0.0 for cell in report.cells),
         report.seconds,
     )
+
+
+def _labels(finding: Finding) -> set[str]:
+    return {*finding.tags, *_WARNED_ONLY & {finding.symptom}}
 
 
 def _summary(finding: Finding) -> str:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from accel.validation.outcome import DECLINING
 from refimpl.cases.space import Recipe, Space
 from refimpl.core.layouts import LAYOUTS, needs
 from refimpl.core.limits import Limits, Sizes
+from refimpl.verdict.answer_key import NO_GRADIENT
 
 _OPEN_END = 2**31
 _MOST_LISTED, _FEWEST_MULTIPLES = 8, 4
@@ -23,7 +25,7 @@ Facts = Mapping[str, Any]
 class Attempt(NamedTuple):
     space: Space
     recipe: Recipe
-    is_taken: bool
+    symptom: str
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,10 @@ class Declaration:
 
 def suggest(attempts: Sequence[Attempt]) -> Declaration | None:
     """Each step takes the rule that excludes the most calls at which the kernel raised."""
-    if len({each.is_taken for each in attempts}) < 2:
+    left = list(_calls(attempts))
+    if len({each["is taken"] for each in left}) < 2:
         return None
     space = attempts[0].space
-    left = [_facts(each.space, each.recipe) | {"is taken": each.is_taken} for each in attempts]
     declined = [each for each in left if not each["is taken"]]
     candidates, chosen = list(_rules(attempts, [each for each in left if each["is taken"]])), []
     while True:
@@ -97,6 +99,19 @@ def suggest(attempts: Sequence[Attempt]) -> Declaration | None:
         if all(any(other.excludes(call) for other in others) for call in declined if rule.excludes(call)):
             chosen = others
     return Declaration(chosen, space) if chosen else None
+
+
+def _calls(attempts: Sequence[Attempt]) -> Iterator[Facts]:
+    """A kernel that merely has no backward took the forward, and did not raise elsewhere for the gradients' sake."""
+    has_no_backward = any(each.symptom == NO_GRADIENT for each in attempts)
+    for space, recipe, symptom in attempts:
+        facts, forward = _facts(space, recipe), _facts(space, recipe | {"grad": ()})
+        if symptom == NO_GRADIENT:
+            yield from (facts | {"is taken": False}, forward | {"is taken": True})
+        else:
+            yield (forward if has_no_backward and symptom in DECLINING else facts) | {
+                "is taken": symptom not in DECLINING
+            }
 
 
 def _facts(space: Space, recipe: Recipe) -> dict[str, Any]:

@@ -126,6 +126,11 @@ def _true_causes(fault: Fault, faults: Sequence[Fault]) -> Iterator[str]:
             yield f"this case {cause.text}"
 
 
+def _in_brief(finding: Finding) -> str:
+    summary = finding.summary.partition(f". {NO_BACKWARD}")[0]
+    return summary if finding.symptom == NO_GRADIENT else "; ".join([*finding.causes[:1], summary])
+
+
 def gathered(faults: Sequence[Fault], findings: Sequence[Finding], declaration: Declaration) -> list[Finding]:
     """The findings, with one in the place of all those that the declaration would remove."""
     parts = [
@@ -143,7 +148,7 @@ def gathered(faults: Sequence[Fault], findings: Sequence[Finding], declaration: 
         parts[0],
         dtypes=tuple(dict.fromkeys(dtype for each in parts for dtype in each.dtypes)),
         summary=f"it does not take {len(parts)} kinds of call that its limits admit",
-        causes=tuple("; ".join([*each.causes[:1], each.summary.partition(f". {NO_BACKWARD}")[0]]) for each in parts),
+        causes=tuple(map(_in_brief, parts)),
         notes=tuple(notes),
         count=sum(each.count for each in parts),
         tags=tuple(dict.fromkeys(tag for each in parts for tag in each.tags)),

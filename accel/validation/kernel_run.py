@@ -25,7 +25,6 @@ from refimpl.cases.space import Recipe, Space
 from refimpl.core.errors import listing
 from refimpl.core.layouts import LAYOUTS, needs
 from refimpl.core.limits import describe
-from refimpl.verdict.answer_key import NO_GRADIENT
 
 _FATAL = ("crash", "timeout", "out of memory")
 _LONGEST_HISTORY, _MOST_ATTEMPTS = 1000, 3000
@@ -82,7 +81,7 @@ class KernelRun:
         history = tally.ran[max(len(tally.ran) - earlier, 0) :] if outcome.status == "fail" else []
         tally.ran.append((space, planned.recipe))
         if planned.suite == "core" and outcome.status != "untested" and len(tally.attempts) < _MOST_ATTEMPTS:
-            tally.attempts.append(Attempt(space, planned.recipe, outcome.symptom not in (*DECLINING, NO_GRADIENT)))
+            tally.attempts.append(Attempt(space, planned.recipe, outcome.symptom))
         if outcome.symptom in DECLINING and planned.purpose == STEERED:
             return  # a guess at what the kernel takes
         tally.cell.count(space, planned, outcome, is_thin=space.thin_axes(planned.recipe) > unit.thinnest)

@@ -136,11 +136,18 @@ def _check_stars(shapes: dict[str, Shape], first: Shape) -> None:
 
 def _check_independent(table: Table, shapes: dict[str, Shape]) -> None:
     """Parts are cut from every array at the same dimension."""
-    whole = [key for key in shapes if not table["operands"].get(key.partition(".")[2], {}).get("broadcasts")]
-    if not (next(iter(shapes.values())).star or any("gradient" in each for each in table["operands"].values())):
-        whole = [key for key in whole if key.startswith("outputs.")]  # the operands' dimensions are found by name
+    operands = {f"operands.{name}": each for name, each in table["operands"].items()}
+    is_starred = bool(next(iter(shapes.values())).star)
+
+    def is_cut(key: str, axis: str) -> bool:
+        """Without a star, an operand's dimension is found by name, and only its gradient is cut with the results."""
+        if key not in operands or operands[key].get("broadcasts"):
+            return key not in operands
+        return is_starred or ("gradient" in operands[key] and axis in _axes(shapes[key]))
+
     for axis in typed(table.get("independent", []), list, "independent"):
-        places = {_axes(shapes[key]).index(axis) if axis in _axes(shapes[key]) else None for key in whole}
+        listed = (_axes(shapes[key]) for key in shapes if is_cut(key, axis))
+        places = {axes.index(axis) if axis in axes else None for axes in listed}
         if len(places) > 1:
             raise InvalidInput(f"`independent` lists {axis}, so every shape must have it, and in the same place.")
         if places == {0}:

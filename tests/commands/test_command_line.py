@@ -171,7 +171,7 @@ def test_a_finding_of_an_unguarded_script_replays_without_validating_again():
     Path("mine.py").write_text(
         "import accel\n"
         "def kernel(x): return x * 1\n"
-        "report = accel.validate(kernel, 'mish', dtypes=['f32'], suites=['core'], axes={'N': [5], 'M': [2]}, quick=True)\n"
+        "report = accel.validate(kernel, 'mish', dtypes=['f32'], suites=['core'], axes={'N': [5]}, quick=True)\n"
         "open('runs', 'a').write('.')\n"
     )
     python("mine.py")

@@ -14,15 +14,15 @@ FIRST_OF_EACH_KIND = {each.kind: each.name for each in reversed(BY_COST)}
 
 
 def test_the_library_has_every_kind_and_family():
-    assert set(FIRST_OF_EACH_KIND) >= set(range(1, 17))
+    assert set(FIRST_OF_EACH_KIND) >= set(range(1, 25))
     for group, least in ((library(["planted"]), 60), (library(["honest"]), 20)):
         assert len({each.name for each in group}) == len(group) >= least
         assert {find_operator(each.op).spec.family for each in group} == {each.spec.family for each in all_operators()}
 
 
-@pytest.mark.parametrize("name", FIRST_OF_EACH_KIND.values())
-def test_a_fault_of_each_kind_is_caught_and_explained_once(name):
-    result = mark(name, "cpu", QUICK)
+@pytest.mark.parametrize(("kind", "name"), FIRST_OF_EACH_KIND.items())
+def test_a_fault_of_each_kind_is_caught_and_explained_once(kind, name):
+    result = mark(name, "cpu", parse_settings(seed=0) if kind in (19, 20, 21) else QUICK)
     assert (OURS in result.on_our_cases, result.diagnosed, len(result.findings)) == (True, True, 1), result.findings
 
 

@@ -9,7 +9,7 @@ from support import ROOT, python
 
 from accel.dispatch import registry
 
-FLAGS = ["-p", "accel.pytest_plugin", "-p", "no:cacheprovider", "--import-mode=importlib", "--accel-quick=True"]
+FLAGS = ["-p", "accel.pytest_plugin", "-p", "no:cacheprovider", "--import-mode=importlib", "--accel-quick"]
 HEAD = """
 import accel, torch
 TINY = dict(axes={"ndim": [2], "M": [2], "N": [3]}, grad=False, suites=["core"], device="cpu")

@@ -95,7 +95,7 @@ def _tiled(problem: Problem) -> tuple[Tensor, Tensor]:
     return tiled(problem, rows), rows.lse()
 
 
-def _run(call: Varlen, attend: Attend = _eager, problems: list[Problem] | None = None) -> Result:
+def run(call: Varlen, attend: Attend = _eager, problems: list[Problem] | None = None) -> Result:
     outs, lses = zip(*map(attend, problems or call.problems()))
     return call.result(torch.cat(outs, 1).transpose(0, 1), torch.cat(lses, 1))
 
@@ -107,7 +107,7 @@ def _run(call: Varlen, attend: Attend = _eager, problems: list[Problem] | None =
 @taking(Varlen)
 def varlen_tiled_per_sequence(call: Varlen) -> Result:
     """An online softmax for each sequence, with a hand-written backward."""
-    return _run(call, _tiled)
+    return run(call, _tiled)
 
 
 @honest("varlen_attention", dtypes=["float32", "float64"], axes={"L": range(257), "S": range(257)})
@@ -133,7 +133,7 @@ def varlen_assumes_consecutive_pages(call: Varlen) -> Result:
     if call.block_table is not None:
         steps = torch.arange(call.block_table.shape[1], device=call.block_table.device)
         call = replace(call, block_table=(call.block_table[:, :1] + steps) % max(len(call.key), 1))
-    return _run(call)
+    return run(call)
 
 
 @planted("varlen_attention", kind=2, causes=["option:seqused_k", "size:B"], dtypes=["float32"])
@@ -142,14 +142,14 @@ def varlen_offsets_from_used_lengths(call: Varlen) -> Result:
     """Finds where a sequence's keys start by adding up seqused_k, not from cu_seq_k."""
     if call.seqused_k is not None:
         call = replace(call, cu_seq_k=call.seqused_k.new_tensor([0, *itertools.accumulate(call.key_lengths())]))
-    return _run(call)
+    return run(call)
 
 
 @planted("varlen_attention", kind=6, causes=["option:window_size", "unequal:S", "variant"], dtypes=["bfloat16"])
 @taking(Varlen)
 def varlen_window_from_top_left(call: Varlen) -> Result:
     """Windows are placed from each sequence's top left corner."""
-    return _run(call, _tiled, call.problems("top_left"))
+    return run(call, _tiled, call.problems("top_left"))
 
 
 @planted("varlen_attention", kind=7, causes=["only:lse", "option:return_lse"], dtypes=["float16"])
@@ -161,7 +161,7 @@ def varlen_empty_row_lse_is_positive(call: Varlen) -> Result:
         out, lse = _eager(problem)
         return out, lse.masked_fill(lse == -math.inf, math.inf)
 
-    return _run(call, attend)
+    return run(call, attend)
 
 
 @planted(
@@ -175,7 +175,7 @@ def varlen_empty_row_lse_is_positive(call: Varlen) -> Result:
 def varlen_multiplies_unused_slots(call: Varlen) -> Result:
     """Loads the last page's values whole and weighs the unused ones by 0, so a NaN there spreads."""
     if call.block_table is None or not len(call.block_table):
-        return _run(call)
+        return run(call)
     P, lengths = call.key.shape[1], call.key_lengths()
     whole_pages = replace(
         call, window_size=NO_WINDOW, seqused_k=call.cu_seq_q.new_tensor([math.ceil(n / P) * P for n in lengths])
@@ -184,4 +184,4 @@ def varlen_multiplies_unused_slots(call: Varlen) -> Result:
         problem._replace(v=problem.v + (0 * loaded.v[:, length:]).sum(1, keepdim=True))
         for problem, loaded, length in zip(call.problems(), whole_pages.problems(), lengths)
     ]
-    return _run(call, problems=problems)
+    return run(call, problems=problems)

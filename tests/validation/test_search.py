@@ -1,0 +1,166 @@
+"""Budgets, and following the kernel's paths."""
+
+import datetime
+import json
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from typer.testing import CliRunner
+
+import accel
+from accel.cli import app
+from accel.reports.json_report import as_json
+from accel.validation import budget
+from accel.validation.run import run_campaign
+from accel.validation.selection import select
+from accel.validation.settings import parse_settings
+
+RUN = {"device": "cpu", "dtypes": ["float32"], "seed": 0, "isolate": False}
+
+
+def cases_of(report):
+    return sum(cell.passed + cell.failed + cell.inconclusive for cell in report.cells)
+
+
+def recipes_run(**settings):
+    seen = []
+    kernels = select(F.leaky_relu, ["leaky_relu"], "cpu", {"dtypes": ["float32"]})
+    run_campaign(kernels, parse_settings(isolate=False, **settings), watch=lambda planned, _: seen.append(planned))
+    return seen
+
+
+def test_a_longer_run_extends_a_shorter_one():
+    short, long = (recipes_run(seed=3, budget=count) for count in (400, 700))
+    assert (len(short), len(long)) == (400, 700)
+    assert long[:400] == short != recipes_run(seed=4, budget=400)
+
+
+def test_a_short_run_sees_something_of_everything():
+    assert {"sizes", "layouts", "values", "crossed", "non-finite values"} <= {
+        each.purpose for each in recipes_run(seed=0, budget=40)
+    }
+
+
+def test_quick_runs_the_constructed_cases_alone():
+    purposes = {each.purpose for each in recipes_run(seed=0, quick=True)}
+    assert "sizes" in purposes and not purposes & {"crossed", "workloads", "rare paths", "random"}
+
+
+def test_a_time_is_kept_to_and_the_report_says_what_it_cut():
+    def slow(x):
+        time.sleep(0.03)
+        return F.mish(x)
+
+    report = accel.validate(slow, "mish", budget="2s", examples=0, **RUN)
+    assert report.ok and 1.5 < report.seconds < 6
+    assert "constructed cases, since the budget was spent" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("10m", {"seconds": 600}),
+        (" 1.5 Hours ", {"seconds": 5400}),
+        (datetime.timedelta(minutes=2), {"seconds": 120}),
+        ("5,000 cases", {"cases": 5000}),
+        (7, {"cases": 7}),
+    ],
+)
+def test_a_budget_is_read_as_people_type_it(given, expected):
+    assert budget.parse_budget(given) == budget.Budget(**expected)
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["", "0", "0s", "-5", "5ms", "10 years", "1e9", 2.5, True, 10**30, "9" * 10**6 + "x"],
+    ids=lambda x: str(x)[:9],
+)
+def test_a_bad_budget_is_refused(given):
+    with pytest.raises(ValueError, match="a time such as '90s'") as refused:
+        accel.validate(F.mish, "mish", budget=given, **RUN)
+    assert len(str(refused.value)) < 300
+
+
+def test_settings_that_contradict_each_other_are_refused():
+    with pytest.raises(ValueError, match="Give one of them"):
+        accel.validate(F.mish, "mish", budget=10, quick=True)
+    done = CliRunner().invoke(app, ["validate", "torch", "--fail-fast", "--known", "known.toml"])
+    assert done.exit_code == 2 and "fail_fast" in done.output
+
+
+def test_fail_fast_stops_at_the_first_failure_and_does_not_shrink():
+    calls = []
+
+    def kernel(x):
+        calls.append(x.shape)
+        return F.mish(x) + (x.numel() > 100)
+
+    report = accel.validate(kernel, "mish", fail_fast=True, **RUN | {"dtypes": ["float32", "float64"]})
+    (finding,) = report.findings
+    assert (finding.count, finding.causes, finding.case.args[0].shape) == (1, (), calls[-1])
+    assert "not shrunk" in str(finding) and finding.path.exists()
+
+
+def test_a_warning_does_not_stop_a_run_that_fails_fast():
+    report = accel.validate(lambda x: F.mish(x.nan_to_num()), "mish", grad=False, fail_fast=True, quick=True, **RUN)
+    assert report.ok and report.warnings
+
+
+def launcher(x):
+    if x.ndim and x.shape[-1] > 1337:
+        if x.shape[-1] == 1339 and not x.is_contiguous():
+            return F.mish(x) * 2
+        if x.device.type == "meta":
+            return x
+        return F.mish(x)
+    return F.mish(x)
+
+
+def test_a_rare_path_is_followed_to_a_fault_at_one_size():
+    report = accel.validate(launcher, "mish", grad=False, suites=["core"], budget=1500, **RUN)
+    (finding,) = report.findings
+    assert finding.case.args[0].shape[-1] == 1339
+    assert "which change at N = 1,338" in str(report)
+    unreached = launcher.__code__.co_firstlineno + 5
+    assert f"test_search.py {unreached}\n" in str(report)
+    (result,) = json.loads(as_json(report))["results"]
+    assert result["search"]["unreached"] == {__file__: [unreached]}
+
+
+def test_a_kernel_that_shows_nothing_gets_the_whole_search():
+    report = accel.validate(torch._C._nn.leaky_relu, "leaky_relu", grad=False, **RUN)
+    assert report.ok and "crossed: all " in str(report)
+    assert min(report.cells[0].purposes[each] for each in ("crossed", "workloads")) > 20
+
+
+def test_tracing_leaves_a_compiled_kernel_alone():
+    compiled = torch.compile(lambda x: F.mish(x), backend="eager", dynamic=True, fullgraph=True)
+    limits = {"axes": {"ndim": [1]}, "layouts": [], "grad": False}
+    assert (report := accel.validate(compiled, "mish", budget=40, examples=0, **limits, **RUN)).ok, report
+
+
+def test_a_slow_kernel_gets_fewer_cases_and_the_report_says_so(monkeypatch):
+    def slow(x):
+        time.sleep(0.02)
+        return F.mish(x)
+
+    monkeypatch.setattr(budget, "_RUNNING", 1.0)
+    report = accel.validate(slow, "mish", examples=0, **RUN)
+    assert report.ok and cases_of(report) < 60
+    assert "since the kernel is slow" in str(report)
+
+
+def test_a_kernel_that_compiles_for_each_size_gets_few_sizes(monkeypatch):
+    compiled = set()
+
+    def kernel(x):
+        time.sleep(0.08 * (x.shape not in compiled))
+        compiled.add(x.shape)
+        return F.mish(x)
+
+    monkeypatch.setattr(budget, "_COMPILING_SIZES", 1.0)
+    report = accel.validate(kernel, "mish", examples=0, grad=False, suites=["core"], axes={"N": range(300)}, **RUN)
+    assert report.ok and len(compiled) < 60 and cases_of(report) > 300
+    assert "compiles for each size" in str(report)
