@@ -1,5 +1,10 @@
+import os
+
 import hypothesis
 import pytest
+
+# Tests run side by side, and torch's threads would otherwise spin on the cores that the other tests need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -52,8 +52,8 @@ def parse_budget(given: Any) -> Budget | None:
         if 0 < (seconds := sum(n * _UNITS.get(unit, math.nan) for n, unit in parts)) <= _MOST_SECONDS:
             return Budget(seconds=seconds)
     raise InvalidInput(
-        f"budget={reprlib.repr(given)}; it must be a time such as '90s', '10m' or '2h', up to 30 days, or a number of cases "
-        f"from 1 to {_MOST_CASES:,}."
+        f"budget={reprlib.repr(given)}; it must be a time such as '90s', '10m' or '2h', up to 30 days, or a number "
+        f"of cases from 1 to {_MOST_CASES:,}."
     )
 
 

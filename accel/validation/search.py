@@ -1,7 +1,7 @@
 """The order of a unit's cases. The seed and the kernel's answers fix it, so a longer run extends a shorter one.
 
 The constructed cases come first, with their purposes mixed and crossed cases among them, so that a run which is cut
-short has seen something of everything. Then crossed cases, workloads and rare paths take turns.
+short has seen something of everything. Then crossed cases, corners, workloads and rare paths take turns.
 """
 
 import random
@@ -15,6 +15,7 @@ from accel.validation.paths import Paths
 from accel.validation.steering import PURPOSE as STEERED
 from accel.validation.steering import Steering
 from refimpl.cases.constraints import cost, settle
+from refimpl.cases.corners import corners
 from refimpl.cases.coverage import Coverage
 from refimpl.cases.crossing import Crossing
 from refimpl.cases.factors import factors_of
@@ -23,12 +24,13 @@ from refimpl.cases.planner import Planner
 from refimpl.cases.space import Recipe, Space
 from refimpl.cases.workloads import Workload
 
-CROSSED, WORKLOADS, RARE_PATHS, PATH_CHANGES = SEARCHED = ("crossed", "workloads", "rare paths", "path changes")
+SEARCHED = ("crossed", "corners", "workloads", "rare paths", "path changes")
+CROSSED, CORNERS, WORKLOADS, RARE_PATHS, PATH_CHANGES = SEARCHED
 AWAITED = (STEERED, PATH_CHANGES)  # the case after one of these depends on its outcome
 
 # Effort is about a millisecond of the oracle's. It is reckoned, not measured, so a seed gives the same cases anywhere.
 _EFFORT_PER_LEVEL, _MOST_EFFORT = 70.0, 7000.0  # for the crossed cases of a default run
-_WORKLOADS, _PATHS = 0.7, 0.25  # beside that
+_CORNERS, _WORKLOADS, _PATHS = 0.25, 0.7, 0.2  # beside that
 _ONCE_WRONG = 0.25  # of it all, for a kernel that has already given a wrong result
 _CONSTRUCTED_IN_A_ROW = 3
 _AFTER_ANOTHER_CALL, _EMPTY, _NOT_FINITE = 0.06, 0.03, 0.04  # shares of the crossed cases
@@ -67,6 +69,7 @@ class Search:
         self.ended_early: str | None = None
         self._crossed = _Source(CROSSED, self.crossing.recipes(), 1.0)
         self._sources = [self._crossed, _Source(RARE_PATHS, self.paths.recipes(), _PATHS)]
+        self._sources.append(_Source(CORNERS, corners(self._planner(CORNERS)), _CORNERS))
         for name, named in space.spec.workloads.items() if aims.searches else ():
             workload = Workload(self._planner(f"workload {name}"), factors, named)
             self._sources.append(
@@ -118,7 +121,7 @@ class Search:
         return self._crossed.spent >= self._effort and (self.crossing.has_all_pairs or self.aims.share < 1)
 
     def _from(self, source: _Source) -> Iterator[Planned]:
-        recipe = next(source.recipes)
+        recipe = next(source.recipes, None)
         if recipe and self.meter.keeps_sizes:
             sizes = dict(zip(self.space.free_axes, self.crossing.rng.choice(list(self.meter.sizes))))
             recipe = settle(self.space, recipe, sizes, fit=False)
@@ -128,7 +131,8 @@ class Search:
         recipe = self._varied(recipe) if source is self._crossed else recipe
         source.idle = 0
         has_forms = not recipe["special"] and (self.crossing.has_all_pairs or source is not self._crossed)
-        for each in (recipe, *(self.crossing.other_forms(recipe) if has_forms else ())):
+        forms = self.crossing.other_forms(recipe) if has_forms and source.purpose != CORNERS else ()
+        for each in (recipe, *forms):
             source.spent += _effort(self.space, each, has_truth=each is not recipe)
             self._origins[id(each)] = source
             yield Planned(each, "extreme" if each["special"] else "core", source.purpose)

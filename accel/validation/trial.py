@@ -145,7 +145,7 @@ class Examiner:
         is_traced &= self.is_tracing
         self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved, is_traced))
         samples = [] if case.invalid else [Sample(case)] if learned else samples_to_judge(case)
-        keys = [(AnswerKey(sample.case, learned, self.recall), sample.of) for sample in samples]
+        keys = [(AnswerKey(sample.case, learned, self.recall), sample) for sample in samples]
         for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
             key.truths(self.allow)
         if meanwhile:
@@ -159,11 +159,13 @@ class Examiner:
         if case.invalid:
             return Outcome("fail", case, "accepted", f"accepted a call that should raise: {case.invalid}", "invalid")
         if samples[0].cuts and (suspect := suspect_sample(case, response.results)):
-            keys.append((AnswerKey(suspect.case), suspect.of))
+            keys.append((AnswerKey(suspect.case), suspect))
         if response.backward_problem:
-            keys = [(key.forward_only(), select) for key, select in keys]
-        outcomes = [self._judged(case, key, [select(each) for each in response.results]) for key, select in keys]
-        worst = max(outcomes, key=lambda each: (each.status == "fail", each.verdict.usage))
+            keys = [(key.forward_only(), sample) for key, sample in keys]
+        outcomes = [(self._judged(case, key, list(map(sample.of, response.results))), sample) for key, sample in keys]
+        worst, sample = max(outcomes, key=lambda each: (each[0].status == "fail", each[0].verdict.usage))
+        if sample.cuts and worst.symptom == "wrong" and (slot := worst.wrong[0].slot) in response.results[0]:
+            worst.text = f"within {slot}{sample.place_in(response.results[0][slot])}, which was sampled, {worst.text}"
         outcome = _without_interpreters_faults(worst, response.interpretation)
         if response.backward_problem and outcome.status != "fail" and not case.lazy:
             return self._failed(case, response.backward_problem, response.interpretation)

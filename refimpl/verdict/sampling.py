@@ -54,6 +54,14 @@ class Sample:
         """Its part of the whole call's results, which may be arrays or tensors."""
         return functools.reduce(lambda each, cut: _cut_results(self.whole, each, cut), self.cuts, dict(results))
 
+    def place_in(self, result: Array) -> str:
+        """Where it lies in one of the whole call's results, as an index."""
+        spans = [":"] * result.ndim
+        for cut in (each for each in self.cuts if each.dimension < result.ndim):
+            size = result.shape[cut.dimension] // cut.units
+            spans[cut.dimension] = f"{cut.start * size}:{cut.stop * size}"
+        return f"[{', '.join(spans)}]"
+
 
 def samples_to_judge(case: Case) -> list[Sample]:
     """The case itself or, if it is large, its first, last and one other head, or such strips along each dimension."""

@@ -7,6 +7,7 @@ import pytest
 
 from refimpl.cases.build import build
 from refimpl.cases.constraints import is_valid
+from refimpl.cases.corners import corners
 from refimpl.cases.coverage import Coverage
 from refimpl.cases.crossing import Crossing
 from refimpl.cases.factors import factors_of
@@ -78,3 +79,11 @@ def test_decoding_is_crossed_with_groups_tails_and_layouts():
     served = [each for each in recipes if each["G"] >= 4 and each["S"] > 256 and each["S"] % 64]
     assert {each["L"] for each in recipes} == {1}
     assert len({each["layout:key"] for each in served}) > 1 < len({each["B"] for each in served})
+
+
+def test_corners_have_each_option_past_16_bits_and_pairs_over_several_tiles():
+    recipes = list(corners(planner_for("sdpa")))
+    assert any(x["dropout_p"] and x["is_causal"] and min(x["L"], x["S"]) > 128 for x in recipes)
+    assert any(x["S"] > 2**16 and x["attn_mask"] and x["grad"] for x in recipes)
+    assert any(x["K"] > 2**16 and min(x["M"], x["N"]) >= 16 for x in corners(planner_for("addmm")))
+    assert max(x["K"] for x in corners(planner_for("addmm", axes={"K": range(999)}))) < 999

@@ -3,6 +3,7 @@
 import collections
 import pickle
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,8 @@ def test_a_built_in_spec_can_be_copied(name):
     Path("mine.toml").write_text((ROOT / "specs" / f"{name}.toml").read_text().replace(f'"{name}"', '"mine"', 1))
     built_in = find_operator(name)
     mine = find_operator(define("mine.toml", built_in.formula, built_in.backward.formula)).spec
-    assert (mine.operands, mine.options, mine.outputs) == tuple(
+    options = {name: replace(each, may_be_zero=False) for name, each in mine.options.items()}  # which is learned
+    assert (mine.operands, options, mine.outputs) == tuple(
         getattr(built_in.spec, part) for part in ("operands", "options", "outputs")
     )
     assert mine.values.items() >= built_in.spec.values.items()

@@ -54,6 +54,7 @@ def test_a_declaration_has_equal_axes_head_sizes_and_gradients():
     (finding,) = accel.validate(attention, "sdpa", dtypes=["float32"], layouts=[], **RUN).findings
     declared = pasted(finding)
     assert (list(declared["axes"].values()), declared["grad"]) == ([[4], [32, 64]], False)
+    declared["axes"] |= {"L": range(300)}
     assert (report := accel.validate(attention, "sdpa", dtypes=["float32"], layouts=[], **declared, **RUN)).ok, report
 
 

@@ -1,5 +1,6 @@
 """How a failure depends on the sizes: tile residues, thresholds, empty axes and unequal ones."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,11 +20,35 @@ def size_causes(lab: Experiments, recipe: Recipe, *, only_striking: bool) -> Ite
     found = [
         cause for axis in lab.space.free_axes if axis not in paired and (cause := _Axis(lab, recipe, axis).cause())
     ]
+    if product := _product(lab, recipe, [cause.tag[5:] for cause in found if cause.tag.startswith("size:")]):
+        found = [product, *(cause for cause in found if cause.tag not in product.extra_tags)]
     strong = [cause for cause in found if cause.identity]
     yield from strong
     for cause in (cause for cause in found if not cause.identity):
         if not (only_striking or strong or unequal) or recipe[cause.tag.partition(":")[2]] > _STRIKING:
             yield cause
+
+
+def _product(lab: Experiments, recipe: Recipe, axes: list[str]) -> Cause | None:
+    """Two axes that each seem to have a threshold may only make a count of elements together."""
+    axes = [axis for axis in axes if recipe[axis] > _STRIKING]
+    if len(axes) != 2:
+        return None
+    (a, b), count = axes, recipe[axes[0]] * recipe[axes[1]]
+    for more, fewer in ((a, b), (b, a)):
+        traded, halved = {more: 2 * recipe[more], fewer: -(-recipe[fewer] // 2)}, {fewer: recipe[fewer] // 2}
+        if not (lab.fails(lab.vary(recipe, traded)) and lab.passes(lab.vary(recipe, halved))):
+            return None
+    return Cause(
+        f"fails at {a} × {b} = {count:,}, also with one doubled and the other halved; passes at half of that",
+        f"size:{a}",
+        f"beyond:{2 ** round(math.log2(count))}",
+        lambda _, each: 2 * each[a] * each[b] > count,
+        lambda _, each: {a: max(count // (2 * max(each[b], 1)), 1)},
+        "where",
+        f"where=lambda {a}, {b}: {a} * {b} <= {count // 2}",
+        (f"size:{a}", f"size:{b}"),
+    )
 
 
 def _pair(space: Space, axis: str) -> tuple[str, str]:
