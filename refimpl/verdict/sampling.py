@@ -16,6 +16,7 @@ from refimpl.core.spec import Shape
 
 _SAMPLED_FROM = 1 << 23  # the work above which the validator judges only some heads
 _STRIPS_FROM, _STRIP = 1 << 20, 1 << 15  # without heads: the elements above which it judges strips, and each one's
+_FEWEST_RESULTS = 300  # in a strip, so that a long sum still gets the spread test
 _FEW = 8  # strips along a dimension with no more units than this would be most of the case
 
 
@@ -76,8 +77,12 @@ def samples_to_judge(case: Case) -> list[Sample]:
     rng = np.random.default_rng(case.seed)
     if not spec.work:
         orders = [[each, *(other for other in dimensions if other != each)] for each in dimensions if each[1] > _FEW]
+        result = math.prod(term.size(call.facts) for term in _result_shape(case)[0].terms)
+        strip = _STRIP if _result_shape(case)[0].star else max(_STRIP, size * _FEWEST_RESULTS // max(result, 1))
+        if _FEW * strip > size:
+            return [Sample(case)]
         strips = (
-            sampled_cuts(order, size, _STRIP, place)
+            sampled_cuts(order, size, strip, place)
             for order in orders or [dimensions]
             for place in (0, 1, rng.random())
         )
