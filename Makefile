@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: run test test-slow test-tritons lint docs
+.PHONY: run test test-slow blind soak test-tritons lint docs
 
 run: .venv/.ready
 	$(BIN)/accel validate --dtype float32,bfloat16 --budget 100s
@@ -12,6 +12,14 @@ test: .venv/.ready
 
 test-slow: .venv/.ready
 	$(BIN)/pytest -n 2 -m slow
+
+# Default runs on the faults that were rebuilt from public bug reports. About ten minutes.
+blind: .venv/.ready
+	cd tests && ../$(BIN)/python -m blind
+
+# Default runs on the honest kernels, until they have met over 300,000 cases. About an hour.
+soak: .venv/.ready
+	$(BIN)/accel score --only honest --seed 0 --seeds 2 --jobs 2
 
 # The Hopper kernels at every head size, and the launcher, under each tested release. It needs no GPU.
 test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)

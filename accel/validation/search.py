@@ -15,7 +15,7 @@ from accel.validation.paths import Paths
 from accel.validation.steering import PURPOSE as STEERED
 from accel.validation.steering import Steering
 from refimpl.cases.constraints import cost, settle
-from refimpl.cases.corners import corners
+from refimpl.cases.corners import corners, partial_tiles
 from refimpl.cases.coverage import Coverage
 from refimpl.cases.crossing import Crossing
 from refimpl.cases.factors import factors_of
@@ -33,7 +33,7 @@ _EFFORT_PER_LEVEL, _MOST_EFFORT = 70.0, 7000.0  # for the crossed cases of a def
 _CORNERS, _WORKLOADS, _PATHS = 0.25, 0.7, 0.2  # beside that
 _ONCE_WRONG = 0.25  # of it all, for a kernel that has already given a wrong result
 _CONSTRUCTED_IN_A_ROW = 3
-_AFTER_ANOTHER_CALL, _EMPTY, _NOT_FINITE = 0.06, 0.03, 0.04  # shares of the crossed cases
+_AFTER_ANOTHER_CALL, _EMPTY, _EXTREME = 0.06, 0.03, 0.06  # shares of the crossed cases
 _MOST_IDLE = 200  # tries in a row that make no case
 
 
@@ -69,7 +69,9 @@ class Search:
         self.ended_early: str | None = None
         self._crossed = _Source(CROSSED, self.crossing.recipes(), 1.0)
         self._sources = [self._crossed, _Source(RARE_PATHS, self.paths.recipes(), _PATHS)]
-        self._sources.append(_Source(CORNERS, corners(self._planner(CORNERS)), _CORNERS))
+        self._sources += [
+            _Source(CORNERS, make(self._planner(make.__name__)), _CORNERS) for make in (corners, partial_tiles)
+        ]
         for name, named in space.spec.workloads.items() if aims.searches else ():
             workload = Workload(self._planner(f"workload {name}"), factors, named)
             self._sources.append(
@@ -78,6 +80,7 @@ class Search:
         self._effort = aims.share * min(_EFFORT_PER_LEVEL * len(self.coverage.cases), _MOST_EFFORT)
         self._origins: dict[int, _Source] = {}  # of the recipes that have not been noted yet, by their ids
         self._is_wrong = False
+        self._extreme_values = [name for name, each in space.spec.values.items() if each.suite == "extreme"]
 
     def _planner(self, name: str) -> Planner:
         """Each source has its own random numbers."""
@@ -130,15 +133,16 @@ class Search:
             return
         recipe = self._varied(recipe) if source is self._crossed else recipe
         source.idle = 0
-        has_forms = not recipe["special"] and (self.crossing.has_all_pairs or source is not self._crossed)
+        is_extreme = bool(recipe["special"]) or recipe["values"] in self._extreme_values
+        has_forms = not is_extreme and (self.crossing.has_all_pairs or source is not self._crossed)
         forms = self.crossing.other_forms(recipe) if has_forms and source.purpose != CORNERS else ()
         for each in (recipe, *forms):
             source.spent += _effort(self.space, each, has_truth=each is not recipe)
             self._origins[id(each)] = source
-            yield Planned(each, "extreme" if each["special"] else "core", source.purpose)
+            yield Planned(each, "extreme" if is_extreme else "core", source.purpose)
 
     def _varied(self, recipe: Recipe) -> Recipe:
-        """Now and then a crossed case follows a call that differs in one way, is empty, or holds a NaN."""
+        """Now and then a crossed case follows a call that differs in one way, is empty, or has extreme values."""
         crossing, rng, space = self.crossing, self.crossing.rng, self.space
         chance = rng.random() if crossing.has_all_pairs and crossing.factors else 1.0
         if chance < _AFTER_ANOTHER_CALL:
@@ -153,7 +157,9 @@ class Search:
         if chance < _AFTER_ANOTHER_CALL + _EMPTY:
             axes = [axis for axis in space.free_axes if 0 in space.knobs[axis]]
             return (axes and settle(space, recipe, {rng.choice(axes): 0}, fit=False)) or recipe
-        if chance < _AFTER_ANOTHER_CALL + _EMPTY + _NOT_FINITE and self.aims.has_extremes:
+        if chance < _AFTER_ANOTHER_CALL + _EMPTY + _EXTREME and self.aims.has_extremes:
+            if self._extreme_values and rng.random() < 0.3:
+                return recipe | {"values": rng.choice(self._extreme_values)}
             names = [name for name in space.spoilable_operands if space.is_present(name, recipe)]
             special = names and (rng.choice(names), rng.choice(("nan", "inf", "-inf")), rng.choice(("body", "tail")))
             return recipe | {"special": special or None}

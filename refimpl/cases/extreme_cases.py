@@ -8,6 +8,8 @@ from refimpl.cases.space import LAZY, Recipe
 from refimpl.core.dtypes import COMPLEX
 from refimpl.core.spec import Named
 
+_LOOPED = 4099  # a row that one block does not hold often has a kernel of its own
+
 
 def extremes(p: Planner) -> Iterator[Recipe | None]:
     for axis in p.space.free_axes:
@@ -17,6 +19,8 @@ def extremes(p: Planner) -> Iterator[Recipe | None]:
         masks = [each for each in p.spec.values[name].draws if each in p.optional_operands]
         pins = {"values": name} | {each: p.space.knobs[each][-1] for each in masks}
         yield p.quiet(pins)
+        looped = (axis for axis in p.space.free_axes if p.spec.axes[axis].tiles and max(p.space.edges(axis)) > _LOOPED)
+        yield from (p.quiet(pins | {axis: p.space.nearest(axis, _LOOPED)}, tied=False) for axis in looped)
         yield from (p.quiet({flag: p.space.knobs[flag][-1]} | pins) for flag in p.flags[:3] if not masks)
 
 

@@ -52,9 +52,13 @@ class Workload:
         return grouped(knob, [*sizes, *whole], sizes.get, 0.0)
 
     def recipes(self) -> Iterator[Recipe | None]:
-        """First each pair of its own settings with all else plain, as a fast path wants it. Then without end."""
+        """First its own settings and their pairs with all else plain, as a fast path wants it. Then without end."""
         varied = [each for each in self.own if len(each.members) > 1]
         pairs = [pair for a, b in itertools.combinations(varied, 2) for pair in itertools.product(a.members, b.members)]
+        # A run may afford only a few of these cases, so the first ones share out every setting, the largest first.
+        for turn in range(max((len(each.members) for each in varied), default=0)):
+            columns = [list(each.members)[::-1] for each in varied]
+            yield self._aimed([levels[turn] for levels in columns if turn < len(levels)], 0.0)
         for pair in self.rng.sample(pairs, len(pairs)):
             if not self.coverage.has(pair):
                 yield self._aimed(pair, 0.0)

@@ -7,7 +7,7 @@ import pytest
 
 from refimpl.cases.build import build
 from refimpl.cases.constraints import is_valid
-from refimpl.cases.corners import corners
+from refimpl.cases.corners import corners, partial_tiles
 from refimpl.cases.coverage import Coverage
 from refimpl.cases.crossing import Crossing
 from refimpl.cases.factors import factors_of
@@ -87,3 +87,10 @@ def test_corners_have_each_option_past_16_bits_and_pairs_over_several_tiles():
     assert any(x["S"] > 2**16 and x["attn_mask"] and x["grad"] for x in recipes)
     assert any(x["K"] > 2**16 and min(x["M"], x["N"]) >= 16 for x in corners(planner_for("addmm")))
     assert max(x["K"] for x in corners(planner_for("addmm", axes={"K": range(999)}))) < 999
+
+
+def test_each_value_aim_meets_each_half_tile_under_a_mask():
+    planner = planner_for("sdpa")
+    masked = [each for each in partial_tiles(planner) if each and each["attn_mask"] and "query" in each["grad"]]
+    met = {(each["values"], each["S"] & -each["S"]) for each in masked}
+    assert met == set(itertools.product(planner.space.knobs["values"], (1, 8, 16, 32, 64)))
