@@ -6,6 +6,8 @@ import pytest
 # Tests run side by side, and torch's threads would otherwise spin on the cores that the other tests need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+collect_ignore = ["blind"]  # importing its kernels defines operators
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

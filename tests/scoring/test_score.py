@@ -1,4 +1,5 @@
 import pytest
+from support import python
 from typer.testing import CliRunner
 
 from accel.cli import app
@@ -39,3 +40,8 @@ def test_the_command_prints_the_table():
         0,
         ["refimpl ours 1 of 1 0 of 1", "refimpl randn 0 of 1 0 of 1"],
     )
+
+
+def test_the_blind_faults_load_and_one_is_caught():
+    done = python("-m", "blind", "first_sequence_angles_for_all")
+    assert done.stdout.endswith("\n1 caught\n"), done.stderr
