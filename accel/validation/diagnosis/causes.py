@@ -27,10 +27,10 @@ class Cause:
     limit: str | None = None  # the limit that it is about: "layouts", "axes:E", "options:scale"
     advice: str | None = None  # that limit, written so as to exclude it
     extra_tags: tuple[str, ...] = field(default=())
-    observed: Callable[[Space, Recipe], bool] | None = (
-        None  # as `holds`, for a feature that is no condition of the fault
-    )
+    observed: Callable[[Space, Recipe], bool] | None = None  # as `holds`, where that is no condition of the fault
     passing: tuple[Mapping[str, Any], ...] = ()  # the changes with which the text says that it passes, beside the cure
+    reworded: Callable[[Recipe], str] | None = None  # the text for a smaller case, where it names the case's own sizes
+    factor: tuple[str, float] | None = None  # the output that the text calls a multiple of the truth, and by what
 
 
 def at_rest(*knobs: str) -> Callable[[Space, Recipe], Mapping[str, Any]]:

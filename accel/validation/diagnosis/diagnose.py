@@ -15,6 +15,7 @@ from refimpl.core.errors import listing
 
 # With one of these causes, small sizes are not worth naming.
 _SUFFICIENT = ("layout", "alignment", "history", "allowance")
+_SCATTERED = 1e-3  # of an output's elements
 # These say what the kernel does wrong, where sizes and options say only when. An allowance comes after all of them.
 _TELLING = ("history", "layout", "alignment", "lazy", "alias", "variant", "multiple", "unwritten", "overread")
 
@@ -35,10 +36,20 @@ def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
         causes += filter(None, [match, memory_cause(lab, recipe, is_misplaced)])
     explained = any(cause.identity in _SUFFICIENT or cause.tag == "variant" for cause in causes)
     # Where a failure hangs on the luck of the values, or on where a NaN falls, sizes would seem to matter that do not.
-    if lab.is_steady and not recipe["special"]:
+    if lab.is_steady and not recipe["special"] and not _is_lucky(lab, recipe, outcome):
         causes += size_causes(lab, recipe, only_striking=explained)
     causes += _only(lab.space, [outcome, *roomy, shown])
     return sorted(causes, key=_rank)
+
+
+def _is_lucky(lab: Experiments, recipe: Recipe, outcome: Outcome) -> bool:
+    """Whether a large case fails only because one of its many values happens to be a rare one."""
+    wrong = outcome.wrong[0].wrong if outcome.wrong else None
+    if wrong is None or wrong.mean() > _SCATTERED:
+        return False
+    others = [lab.run(each) for each in lab.reseeded(recipe, 3)[1:]]
+    places = (each.wrong[0].wrong if each and each.wrong else None for each in others)
+    return not all(each is not None and each.shape == wrong.shape and (each & wrong).any() for each in places)
 
 
 def _rank(cause: Cause) -> tuple[bool, int]:
@@ -59,10 +70,14 @@ def retested(
     seen = smallest | {axis: facts[axis] for axis in lab.space.free_axes if is_cropped and axis in facts}
     refuted = [each for each in causes if each.text and seen != diagnosed and not _is_true(lab, each, smallest, seen)]
     if any(each.identity for each in refuted) and (outcome := lab.run(diagnosed)):
-        shown, refuted = outcome, []
-    return [
-        replace(each, text="") if each in refuted or not fits_its_values(lab, each, shown) else each for each in causes
-    ], shown
+        shown, seen, refuted = outcome, diagnosed, []
+
+    def words(cause: Cause) -> str:
+        if cause in refuted or not fits_its_values(lab, cause, shown):
+            return ""
+        return cause.reworded(seen) if cause.reworded else cause.text
+
+    return [replace(each, text=words(each)) for each in causes], shown
 
 
 def _is_true(lab: Experiments, cause: Cause, recipe: Recipe, seen: Recipe) -> bool:

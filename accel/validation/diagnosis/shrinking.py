@@ -11,6 +11,7 @@ from refimpl.verdict.sampling import Cut, cut_case, independent_dimensions
 
 _SMALL_SIZES = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129)
 _LUCKY_SEEDS = 4
+_CROP = (50, 5.0)  # runs and seconds, since the descent may have spent all of its own
 
 Test = Callable[[Recipe], Recipe | None]
 _LIKELIEST = 3
@@ -46,7 +47,9 @@ def smallest_case(lab: Experiments, recipe: Recipe, avoid: Callable[[Recipe], bo
         seeds = [] if avoid(each) else lab.reseeded(each, _LUCKY_SEEDS if lab.depends_on_values else 1)
         return next((one for one in seeds if lab.is_as_clear(lab.run(one))), None)
 
-    outcome = lab.run(recipe := _descend(lab, recipe, lucky))
+    recipe = _descend(lab, recipe, lucky)
+    lab.allot(*_CROP)
+    outcome = lab.run(recipe)
     return (recipe, _cropped(lab, outcome)) if outcome and lab.is_same_failure(outcome) else None
 
 
@@ -144,7 +147,12 @@ def with_history(lab: Experiments, failure: Failure) -> Recipe | None:
     def fails_after(calls: list[Recipe]) -> bool:
         return lab.is_same_failure(lab.run(recipe | {"earlier": (*calls, *recipe["earlier"])}))
 
-    usable = (each | {"dtype": space.dtype} for space, each in failure.history if not (each["invalid"] or each["huge"]))
+    usable = (
+        each | {"dtype": space.dtype} | change
+        for space, each in failure.history
+        if not (each["invalid"] or each["huge"])
+        for change in (*each["earlier"], {})
+    )
     base = recipe | {"dtype": failure.space.dtype}
     calls = [
         {knob: value for knob, value in each.items() if value != base.get(knob) and knob != "earlier"}

@@ -39,8 +39,9 @@ def _product(lab: Experiments, recipe: Recipe, axes: list[str]) -> Cause | None:
         traded, halved = {more: 2 * recipe[more], fewer: -(-recipe[fewer] // 2)}, {fewer: recipe[fewer] // 2}
         if not (lab.fails(lab.vary(recipe, traded)) and lab.passes(lab.vary(recipe, halved))):
             return None
+    text = f"fails at {a} × {b} = {count:,}, also with one doubled and the other halved; passes at half of that"
     return Cause(
-        f"fails at {a} × {b} = {count:,}, also with one doubled and the other halved; passes at half of that",
+        text,
         f"size:{a}",
         f"beyond:{2 ** round(math.log2(count))}",
         lambda _, each: 2 * each[a] * each[b] > count,
@@ -48,6 +49,7 @@ def _product(lab: Experiments, recipe: Recipe, axes: list[str]) -> Cause | None:
         "where",
         f"where=lambda {a}, {b}: {a} * {b} <= {count // 2}",
         (f"size:{a}", f"size:{b}"),
+        reworded=lambda each: text * (each[a] * each[b] == count),
     )
 
 
@@ -160,10 +162,13 @@ class _Axis:
         )
         if below is None:
             return None
-        text = f"passes at {self.name} = {below:,}, and fails at {self.size:,}"
+
+        def words(recipe: Recipe) -> str:
+            return f"passes at {self.name} = {below:,}, and fails at {recipe[self.name]:,}"
+
         is_sharp = self.size > _STRIKING and below == self.size - 1 and below & (below - 1) in (0, below - 1)
-        cause = self._cause(text, "size", lambda n: n > below, lambda _: below, f"range({below + 1})")
-        return replace(cause, identity=f"beyond:{below}" if is_sharp else None)
+        cause = self._cause(words(self.recipe), "size", lambda n: n > below, lambda _: below, f"range({below + 1})")
+        return replace(cause, identity=f"beyond:{below}" if is_sharp else None, reworded=words)
 
     def _some(self) -> Cause | None:
         """Sizes that follow no rule, as with a kernel that is written for a few head sizes."""

@@ -48,13 +48,22 @@ def _multiple(outcome: Outcome) -> Cause | None:
         return None
     with np.errstate(all="ignore"):
         factor = float(np.sum(widen(result) * truth.value.conj()).real / np.sum(np.abs(truth.value) ** 2))
-        like = {slot: _around(replace(truth, error=truth.error * abs(factor)), truth.value * factor)}
-    if not math.isfinite(factor) or outcome.key.judge({slot: result}, frozenset(), like).status == "fail":
+    if not (math.isfinite(factor) and _is_multiple(outcome, slot, factor)):
         return None
     if _is_within_slack(outcome.key, outcome, {slot: truth}, {slot}):
         return None
     times = f"{factor:.4g}" if abs(factor - 1) > 1e-2 else f"(1 {'+' if factor > 1 else '−'} {abs(factor - 1):.2g})"
-    return Cause(f"{slot} is " + (f"{times} × the truth" if factor else "all zeros"), "variant", "multiple")
+    text = f"{slot} is " + (f"{times} × the truth" if factor else "all zeros")
+    return Cause(text, "variant", "multiple", factor=(slot, factor))
+
+
+def _is_multiple(outcome: Outcome, slot: str, factor: float) -> bool:
+    if outcome.key is None or slot not in outcome.results:
+        return False
+    truth = outcome.key.truths(frozenset())[slot]
+    with np.errstate(all="ignore"):
+        like = {slot: _around(replace(truth, error=truth.error * abs(factor)), truth.value * factor)}
+    return outcome.key.judge({slot: outcome.results[slot]}, frozenset(), like).status != "fail"
 
 
 def _untouched(outcomes: list[Outcome]) -> Cause | None:
@@ -156,6 +165,8 @@ def allowance_cause(lab: Experiments, outcomes: list[Outcome]) -> Cause | None:
 
 def fits_its_values(lab: Experiments, cause: Cause, shown: Outcome) -> bool:
     """Whether what a cause says about wrong values is true of these. An allowance is offered for small errors only."""
+    if cause.factor:
+        return _is_multiple(shown, *cause.factor)
     kind, _, name = (cause.identity or "").partition(":")
     if shown.key is None or kind not in ("allowance", "variant"):
         return True
