@@ -85,7 +85,8 @@ def suggest(attempts: Sequence[Attempt]) -> Declaration | None:
         return None
     space = attempts[0].space
     declined = [each for each in left if not each["is taken"]]
-    candidates, chosen = list(_rules(attempts, [each for each in left if each["is taken"]])), []
+    candidates = list(_rules(attempts, [each for each in left if each["is taken"]]))
+    chosen: list[_Rule] = []
     while True:
         gain, best = max(
             ((_gain(rule, left), rule) for rule in candidates), key=lambda pair: pair[0], default=(0, None)

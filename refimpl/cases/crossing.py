@@ -188,7 +188,8 @@ class Crossing:
         # A stride of 0 repeats the values, so it stays where it is.
         layouts = [knob for knob in self.factors if knob.startswith("layout:") and "broadcast" not in recipe[knob]]
         layouts = [knob for knob in layouts if space.is_active(knob, recipe)]
-        contiguous, has_gradients = dict.fromkeys(layouts, "contiguous"), space.facts(recipe)["grad"]
+        contiguous: Recipe = dict.fromkeys(layouts, "contiguous")
+        has_gradients = space.facts(recipe)["grad"]
         forms = [contiguous | {"grad": () if has_gradients and rng.random() < 0.5 else recipe["grad"]}]
         for _ in range((_OTHER_LAYOUTS if cost(space, recipe) <= _CAPS[2] else 1) if layouts else 0):
             some = {knob: self._strided(knob) for knob in rng.sample(layouts, rng.choice((1, 1, len(layouts))))}

@@ -147,11 +147,12 @@ def with_history(lab: Experiments, failure: Failure) -> Recipe | None:
     def fails_after(calls: list[Recipe]) -> bool:
         return lab.is_same_failure(lab.run(recipe | {"earlier": (*calls, *recipe["earlier"])}))
 
+    unchanged: Recipe = {}
     usable = (
         each | {"dtype": space.dtype} | change
         for space, each in failure.history
         if not (each["invalid"] or each["huge"])
-        for change in (*each["earlier"], {})
+        for change in (*each["earlier"], unchanged)
     )
     base = recipe | {"dtype": failure.space.dtype}
     calls = [
