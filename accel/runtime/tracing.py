@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import gc
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -64,6 +65,7 @@ class Tracer:
         self._functions: dict[int, _Function | None] = {}  # by the id of the code, which takes long to hash
         self._kept: list[CodeType] = []  # so that no id is used again
         self._reported: set[int] = set()
+        self._is_collecting = False
 
     @contextlib.contextmanager
     def tracing(self, activity: Activity) -> Iterator[None]:
@@ -72,6 +74,8 @@ class Tracer:
         launches: set[str] = set()
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Callable[..., Any] | None:
+            if self._is_collecting:
+                return None
             if (key := id(frame.f_code)) not in self._functions:
                 self._meet(frame, activity)
             if (function := self._functions[key]) is None:
@@ -83,7 +87,11 @@ class Tracer:
         is_free = sys.gettrace() is None
         try:
             # A GPU's backward would otherwise run on another thread.
-            with _noting_launches(launches), torch.autograd.set_multithreading_enabled(False):
+            with (
+                _noting_launches(launches),
+                self._noting_collections(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 if is_free:
                     sys._getframe().f_trace_opcodes = True  # Python 3.12 traces none until some frame has asked
                     sys.settrace(on_call)
@@ -94,6 +102,24 @@ class Tracer:
                         sys.settrace(None)
         finally:
             self._report(entered, launches, activity)
+
+    @contextlib.contextmanager
+    def _noting_collections(self) -> Iterator[None]:
+        """The garbage collector runs finalizers and callbacks at any moment, and they are not the kernel's code."""
+
+        def first(phase: str, counts: dict[str, int]) -> None:
+            self._is_collecting = True
+
+        def last(phase: str, counts: dict[str, int]) -> None:
+            self._is_collecting = phase == "start"
+
+        gc.callbacks.insert(0, first)
+        gc.callbacks.append(last)
+        try:
+            yield
+        finally:
+            gc.callbacks.remove(first)
+            gc.callbacks.remove(last)
 
     def _meet(self, frame: FrameType, activity: Activity) -> None:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))

@@ -1,6 +1,7 @@
 """Budgets, and following the kernel's paths."""
 
 import datetime
+import gc
 import json
 import time
 
@@ -127,6 +128,26 @@ def test_a_rare_path_is_followed_to_a_fault_at_one_size():
     assert f"test_search.py {unreached}\n" in str(report)
     (result,) = json.loads(as_json(report))["results"]
     assert result["search"]["unreached"] == {__file__: [unreached]}
+
+
+class Litter:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        if self.cycle is None:
+            print("never")
+
+
+def test_what_the_garbage_collector_runs_is_not_the_kernels_path():
+    def littering(x):
+        Litter()
+        gc.collect(0)
+        return F.mish(x)
+
+    report = accel.validate(littering, "mish", grad=False, suites=["core"], budget=200, **RUN)
+    (result,) = json.loads(as_json(report))["results"]
+    assert result["search"]["unreached"] == {}
 
 
 def test_a_kernel_that_shows_nothing_gets_the_whole_search():
