@@ -94,3 +94,11 @@ def test_each_value_aim_meets_each_half_tile_under_a_mask():
     masked = [each for each in partial_tiles(planner) if each and each["attn_mask"] and "query" in each["grad"]]
     met = {(each["values"], each["S"] & -each["S"]) for each in masked}
     assert met == set(itertools.product(planner.space.knobs["values"], (1, 8, 16, 32, 64)))
+
+
+def test_a_mask_never_enlarges_the_scores():
+    planner = planner_for("sdpa")
+    shared = {"layout:query": "broadcast:batch", "layout:key": "broadcast:batch", "B": 2}
+    for mask, batches in ((None, [1, 1, 2]), ("bool", [2, 1, 2])):
+        case = build(planner.space, planner.space.plain | shared | {"attn_mask": mask})
+        assert [len(each) for each in case.args[:3]] == batches

@@ -68,6 +68,9 @@ def shape_broadcasts(draft: Draft) -> None:
     for word, dims in (("batch", slice(None, -3)), ("heads", slice(-3, -2))):
         asked = [name for name in _OPERANDS if draft.recipe.get(f"layout:{name}") == f"broadcast:{word}"]
         kept = 1 if word == "heads" and draft.facts["enable_gqa"] else 2
+        # A mask and dropout apply to the scores, which have the full size only if the queries or the keys have it.
+        if "value" not in asked and ("attn_mask" in draft.shapes or draft.facts["dropout_p"]):
+            kept = 1
         for name in [] if draft.recipe["same"] else asked[-kept:]:
             shape = list(draft.shapes[name])
             shape[dims] = [min(size, 1) for size in shape[dims]]
