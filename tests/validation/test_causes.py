@@ -80,3 +80,28 @@ def test_a_lazily_negated_tensor_is_a_warning_that_replays():
     report = accel.validate(kernel, "mish", grad=False, **RUN)
     (warning,) = (each for each in report.warnings if "lazily negated" in str(each))
     assert report.ok and accel.tensors(load_case(warning.path)[0], "cpu")[0][0].is_neg()
+
+
+def test_a_nan_from_the_operands_can_match_a_mistake_about_nan():
+    def kernel(input, mat1, mat2, *, beta=1.0):
+        return (beta * input.double() + mat1.double() @ mat2.double()).float()
+
+    (finding,) = accel.validate(kernel, "addmm", grad=False, layouts=[], **CORE).findings
+    assert "matches 0 · input, which reads it" in finding.causes
+
+
+def test_a_nan_from_the_operands_matches_no_other_mistake():
+    def kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size, seqused_k, block_table):
+        options = {"window_size": window_size, "seqused_k": seqused_k, "block_table": block_table}
+        out = accel.varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **options)
+        is_paged = block_table is not None and seqused_k[:1].sum()
+        return out + 0 * value[block_table[0, 0].item(), 0].sum() if is_paged else out
+
+    limits = {
+        "grad": False,
+        "layouts": [],
+        "options": {"window_size": [(5, 0)]},
+        "axes": {"B": [1], "Hkv": [1], "E": [4]},
+    }
+    (finding,) = accel.validate(kernel, "varlen_attention", **limits, **CORE).findings
+    assert "behind the window" in str(finding) and "matches" not in str(finding)

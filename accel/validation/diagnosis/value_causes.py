@@ -14,6 +14,7 @@ from accel.validation.outcome import Outcome
 from refimpl.cases.space import Recipe
 from refimpl.core.arrays import owner, widen
 from refimpl.core.errors import listing
+from refimpl.core.operators import Operator
 from refimpl.core.results import flatten
 from refimpl.verdict.answer_key import AnswerKey
 from refimpl.verdict.check import allowance_note, curing_allowance, is_of_roundings_size
@@ -88,7 +89,8 @@ def _matching(outcome: Outcome) -> Iterator[tuple[str, str]]:
         return
     wrong = {each.slot for each in outcome.wrong}
     wrong = wrong & key.expectations[0].values.keys() or wrong  # the gradients of a wrong output tell nothing more
-    listed = [list(_variants(expectation)) for expectation in key.expectations]
+    is_nan = all(np.isnan(widen(outcome.results[each.slot])[each.wrong]).all() for each in outcome.wrong)
+    listed = [list(_variants(each.operator, each.arguments)) for each in key.expectations]
     truths = key.truths(frozenset())
     for position, (text, tag, _) in enumerate(listed[0]):
         namesakes = [[make for words, _, make in each if words == text] for each in listed[1:]]
@@ -99,8 +101,25 @@ def _matching(outcome: Outcome) -> Iterator[tuple[str, str]]:
                 continue  # an overflow would match any large number
             like = {slot: _around(truths[slot], values[slot]) for slot in wrong}
             verdict = key.judge({slot: outcome.results[slot] for slot in wrong}, frozenset(), like)
-            if verdict.status != "fail" and not _is_within_slack(key, outcome, truths, wrong):
+            if verdict.status == "fail" or _is_within_slack(key, outcome, truths, wrong):
+                continue
+            if not (is_nan and _matches_by_nan_alone(key.expectations[0], text)):
                 yield text, tag
+
+
+def _matches_by_nan_alone(expectation: Expectation, text: str) -> bool:
+    """Whether the operands hold a NaN, and the variant differs from the truth even without it.
+
+    Any formula that reads the NaN gives one, so such a result says nothing of which formula the kernel follows.
+    """
+    operator, given = expectation.operator, expectation.arguments
+    finite = {name: np.nan_to_num(x) for name, x in given.items() if isinstance(x, np.ndarray) and np.isnan(x).any()}
+    make = next((make for words, _, make in _variants(operator, given | finite) if words == text), None)
+    if not (finite and make):
+        return False
+    with np.errstate(all="ignore"):
+        truth, variant = flatten(operator, operator.formula(**given | finite)), flatten(operator, make())
+    return any(not np.array_equal(value, truth[slot], equal_nan=True) for slot, value in variant.items())
 
 
 def _is_within_slack(key: AnswerKey, outcome: Outcome, truths: dict[str, Truth], wrong: set[str]) -> bool:
@@ -133,9 +152,7 @@ def _values(key: AnswerKey, makers: list[Callable[[], Any] | None], wrong: set[s
     return key.merged(parts, np.add)
 
 
-def _variants(expectation: Expectation) -> Iterator[tuple[str, str, Callable[[], Any]]]:
-    operator, arguments = expectation.operator, expectation.arguments
-
+def _variants(operator: Operator, arguments: dict[str, Any]) -> Iterator[tuple[str, str, Callable[[], Any]]]:
     def compute(**changes: Any) -> Any:
         return operator.formula(**arguments | changes)
 
