@@ -105,11 +105,7 @@ def multi_head_attention(
 
 
 @reference
-def multi_head_attention_backward(
-    grad_output: Array, query: Array, key: Array, value: Array, *, num_head: int,
-    qkv_weight: Array, qkv_bias: Array, proj_weight: Array,
-    mask: Array | None, mask_type: int | None, lengths: Array | None, **unused: Any,
-) -> MultiHeadGradients:  # fmt: skip
+def multi_head_attention_backward(grad_output: Array, *arguments: Any, **options: Any) -> MultiHeadGradients:
     """The gradients of `multi_head_attention`'s output. After `grad_output` come the forward's arguments.
 
     Each projection y = x Wᵀ + b gives dx = dy W, dW = dyᵀ x and db = Σ dy, with the sums over all tokens.
@@ -118,6 +114,14 @@ def multi_head_attention_backward(
     >>> multi_head_attention_backward(x + 1, x, x, x, 1, 1, np.ones((3, 1)), np.zeros(3), [[1.0]], [0.5]).proj_bias
     array([4.])
     """
+    return _gradients(grad_output, *arguments, **options)
+
+
+def _gradients(
+    grad_output: Array, query: Array, key: Array, value: Array, *, num_head: int,
+    qkv_weight: Array, qkv_bias: Array, proj_weight: Array,
+    mask: Array | None, mask_type: int | None, lengths: Array | None, **unused: Any,
+) -> MultiHeadGradients:  # fmt: skip
     g, *tokens = (unpadded(x, lengths) for x in (grad_output, query, key, value))
     q, k, v = _project(tokens, qkv_weight, qkv_bias, num_head, lengths)
     visible = visible_keys(mask, mask_type, lengths, query.shape[1])
