@@ -17,7 +17,7 @@ test-slow: .venv/.ready
 blind: .venv/.ready
 	cd tests && ../$(BIN)/python -m blind
 
-# Default runs on the honest kernels, until they have met over 300,000 cases. About an hour.
+# Default runs on the honest kernels, until they have met over 300,000 cases. About 45 minutes.
 soak: .venv/.ready
 	$(BIN)/accel score --only honest --seed 0 --seeds 2 --jobs 2
 
