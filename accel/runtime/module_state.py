@@ -3,6 +3,7 @@
 A *path* names one value: a module, and then attributes. Equal values in two processes have the same *summary*.
 """
 
+import contextlib
 import contextvars
 import enum
 import hashlib
@@ -57,6 +58,7 @@ _WRAPPED = (
     *("_init_fn", "_backward_fn", "_setup_context_fn"),  # torch.library's
 )
 _ADDRESSES = range(1 << 40, 1 << 48)  # such a number, from `id` or `data_ptr`, means nothing to another process
+_LOWEST_HEAP = 1 << 22
 _DEEPEST = 8
 
 
@@ -100,9 +102,21 @@ def summary(value: Any, depth: int = 0) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
 
+def _is_address(number: int) -> bool:
+    """A Python that is linked at a fixed address, as Debian's is, has its heap far below all other memory."""
+    if number in _ADDRESSES:
+        return True
+    if not _LOWEST_HEAP <= number < 1 << 48 or number % 8 or number % 1000 == 0 or number.bit_count() < 4:
+        return False  # a round number is far likelier to be a size
+    with contextlib.suppress(OSError), open("/proc/self/maps") as maps:
+        heaps = (line.split()[0].split("-") for line in maps if line.endswith("[heap]\n"))
+        return any(int(start, 16) <= number < int(stop, 16) for start, stop in heaps)
+    return False
+
+
 def _described(value: Any, depth: int) -> str:
     if type(value) is int:
-        return "an address" if value in _ADDRESSES else hex(value)
+        return "an address" if _is_address(value) else hex(value)
     if isinstance(value, SCALARS):
         return repr(value)
     if isinstance(value, CodeType):

@@ -90,7 +90,10 @@ def test_hooks_under_a_scaler_see_what_torchs_see(fused, name):
             scaler.update()
         return p, seen
 
-    assert beside_torchs(name, run)[1][0][0] == (65536 if fused else 1)
+    # Under torch 2.11 a scaler unscales for Adagrad itself, fused or not.
+    unscales = getattr(getattr(torch.optim, name)([parameter()], fused=fused), "_step_supports_amp_scaling", False)
+    assert unscales == bool(fused) or name == "Adagrad"
+    assert beside_torchs(name, run)[1][0][0] == (65536 if unscales else 1)
 
 
 @CLASSES

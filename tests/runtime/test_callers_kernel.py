@@ -12,6 +12,7 @@ from support import python
 
 import accel
 import refimpl
+from accel.runtime import module_state
 from accel.runtime.torch_settings import _SETTINGS, read_settings
 
 TINY = {"dtypes": ["float32"], "suites": ["core"], "quick": True, "seed": 0, "axes": {"ndim": [1], "N": [8]}}
@@ -96,6 +97,16 @@ def test_taking_state_over_does_not_break_a_right_kernel(name, module):
     m = module(UNHARMED[name])
     m.mish(torch.ones(1))
     assert (report := accel.validate(m.mish, "mish", **TINY)).ok, report
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the heap is looked up in /proc")
+def test_an_address_in_the_heap_is_known_wherever_the_heap_lies(monkeypatch):
+    monkeypatch.setattr(module_state, "_ADDRESSES", range(0))
+    with open("/proc/self/maps") as maps:
+        start = next(int(line.split("-")[0], 16) for line in maps if "[heap]" in line)
+    inside = [at for at in range(start + 120, start + 400, 128) if at % 1000]
+    assert module_state.summary(inside[0]) == module_state.summary(inside[1])
+    assert module_state.summary(1 << 28) != module_state.summary(1 << 29)
 
 
 def test_what_cannot_be_taken_over_is_named(module):
