@@ -40,7 +40,7 @@ COMPLEX = {"complex64": "float32", "complex128": "float64"}  # each with the dty
 FLOATING = (*FORMATS, *COMPLEX)
 INTEGERS = ("uint8", "int32", "int64")
 NAMES = (*FLOATING, "bool", *INTEGERS)
-_BOOL = Format("bool", 0.0, 1.0, 1.0, 0.0)
+_WHOLE = Format("int64", 0.0, 1.0, 2.0**63, 0.0)  # whole numbers and booleans are not rounded
 _SPELLINGS = {
     **dict.fromkeys(["half", "fp16", "f16"], "float16"),
     **dict.fromkeys(["float", "single", "fp32", "f32"], "float32"),
@@ -68,7 +68,7 @@ def real_dtype(dtype: str) -> str:
 
 def format_of(dtype: str) -> Format:
     """How a result of this dtype is stored: for a complex one, each of its parts."""
-    return _BOOL if dtype == "bool" else FORMATS[real_dtype(dtype)]
+    return _WHOLE if dtype == "bool" or dtype in INTEGERS else FORMATS[real_dtype(dtype)]
 
 
 def parse_dtype(typed: object) -> str:

@@ -40,6 +40,7 @@ class Operator:
     backwards: tuple[Function, ...] = ()
     functions: Mapping[str, Function] = field(default_factory=dict)  # those that the spec may name
     origin: Origin | None = None  # None if it is built in
+    oracle: Any = None  # for torch code, which has no formula to bound: its `expectation(call)` gives the truth
     backward_of: "Operator | None" = None
 
     @property

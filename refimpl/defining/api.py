@@ -142,7 +142,7 @@ def install(operator: Operator) -> None:
 
 def definition_of(operator: Operator) -> tuple[Any, ...]:
     """All that another process needs to have the same operator. The record itself is pickled as its name."""
-    return operator.spec, operator.forwards, operator.backwards, operator.functions, operator.origin
+    return operator.spec, operator.forwards, operator.backwards, operator.functions, operator.origin, operator.oracle
 
 
 def adopt(definition: tuple[Any, ...]) -> None:

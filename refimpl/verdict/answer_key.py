@@ -14,7 +14,7 @@ from refimpl.core.dtypes import Array, Format, format_of, name_of, round_to
 from refimpl.core.host_calls import read_call
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.results import flatten, learned, result_dtype
-from refimpl.verdict.expected import Expectation, Truth
+from refimpl.verdict.expected import Expectation, Truth, expectation_of
 from refimpl.verdict.judge import Judgement, Verdict, failure, judge
 from refimpl.verdict.recall import Recall
 
@@ -37,7 +37,7 @@ class AnswerKey:
     def _expectation(self, operator: Operator, arguments: Mapping[str, Any]) -> Expectation:
         if self._recall:
             return self._recall.expectation(operator, arguments)
-        return Expectation(read_call(operator, (), arguments))
+        return expectation_of(read_call(operator, (), arguments))
 
     def knowing(self, results: _Results) -> "AnswerKey":
         """Where several answers are right, the key to the one that these results chose."""
@@ -49,7 +49,7 @@ class AnswerKey:
     @functools.cached_property
     def dtypes(self) -> dict[str, str]:
         """Not before it is needed: the bounds of a large case find its values on their way."""
-        return {slot: result_dtype(e.operator, slot, e.call.dtypes) for e in self.expectations for slot in e.values}
+        return {slot: e.dtype_of(slot) for e in self.expectations for slot in e.values}
 
     def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
         truths = [each.truths(self.dtype, allow) for each in self.expectations]
@@ -72,7 +72,12 @@ class AnswerKey:
         return AnswerKey(replace(self.case, requires_grad=()), self._learned, self._recall)
 
     def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
-        truths = truths or self.knowing(results).truths(allow)
+        verdict = self._verdict(results, truths or self.knowing(results).truths(allow))
+        if verdict.status == "fail" and not truths and sum(each.look_closer(self.case) for each in self.expectations):
+            return self._verdict(results, self.truths(allow))
+        return verdict
+
+    def _verdict(self, results: _Results, truths: Mapping[str, Truth]) -> Verdict:
         judged = [self._judge(slot, results.get(slot), truth) for slot, truth in truths.items()]
         # A backward kernel may well return a gradient for a mask that has none.
         extra = (

@@ -12,9 +12,10 @@ from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
 from refimpl.core.arrays import in_pieces, is_complex, map_slots, owner, slots, widen
 from refimpl.core.calls import Call
+from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, Format, real_dtype, round_to
 from refimpl.core.host_calls import widened
-from refimpl.core.results import flatten, refill
+from refimpl.core.results import flatten, refill, result_dtype
 from refimpl.defining.derived_bounds import errors_of
 from refimpl.defining.references import evaluate
 
@@ -36,6 +37,7 @@ class Truth:
     may_be_nan: Any = False  # elements for which any value that is not finite will do
     before: Array | None = None  # what an in-place output held
     is_exact: bool = False  # whether it must be the truth itself, as nearly as the result's dtype holds that
+    is_sampled: bool = False  # whether its errors come from sampled rounding, and are not derived
     judged: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last result, and its judgement
 
     def bound(self, storage: Format) -> Array:
@@ -104,16 +106,27 @@ class Expectation:
     @functools.cached_property
     def result(self) -> Any:
         """What the reference returns. Asking for `truths` first is cheaper where the bounds find this on their way."""
-        return evaluate(self.call, self.arguments)
+        return self._evaluate(self.arguments)
+
+    def _evaluate(self, arguments: Mapping[str, Any]) -> Any:
+        return evaluate(self.call, arguments)
+
+    def dtype_of(self, slot: str) -> str:
+        """The dtype that a result must have."""
+        return result_dtype(self.operator, slot, self.call.dtypes)
+
+    def look_closer(self, case: Case) -> bool:
+        """Before a failure stands. True if the bounds have changed, as only sampled ones can."""
+        return False
 
     @functools.cached_property
     def values(self) -> dict[str, Array]:
         return flatten(self.operator, self.result)
 
-    def truths(self, result_dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
-        """Without `spread`, the variances may be left out."""
-        inputs = real_dtype(self.call.facts["dtype"] or result_dtype)
-        model = _model(inputs, real_dtype(result_dtype), allow, spread, self._is_one_of_many)
+    def truths(self, dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
+        """For a result in `dtype`. Without `spread`, the variances may be left out."""
+        inputs = real_dtype(self.call.facts["dtype"] or dtype)
+        model = _model(inputs, real_dtype(dtype), allow, spread, self._is_one_of_many)
         if model not in self._truths:
             with np.errstate(all="ignore"):
                 self._truths[model] = self._derive(model)
@@ -151,7 +164,7 @@ class Expectation:
     def _reached(self) -> dict[str, Array]:
         """The elements that a NaN or an infinity reaches if nothing is skipped."""
         only_nan = all(np.isnan(x[self._odd[slot]]).all() for slot, x in slots(self.arguments) if slot in self._odd)
-        values = self.values if only_nan else flatten(self.operator, evaluate(self.call, self._with_odd(np.nan)))
+        values = self.values if only_nan else flatten(self.operator, self._evaluate(self._with_odd(np.nan)))
         return {slot: np.isnan(value) for slot, value in values.items()}
 
     @functools.cached_property
@@ -161,7 +174,7 @@ class Expectation:
         masks = (name for name, each in self.operator.operands.items() if each.minus_infinity and each.broadcasts)
         is_masked = any(self.arguments[name] is not None and self.arguments[name].dtype != bool for name in masks)
         stand_ins = (self._with_odd(x, only_nan=True) for x in (0.0, *_STAND_INS[: 1 if is_masked else None]))
-        zero, *others = (flatten(self.operator, evaluate(self.call, each)) for each in stand_ins)
+        zero, *others = (flatten(self.operator, self._evaluate(each)) for each in stand_ins)
         return {slot: np.fmax.reduce([np.abs(other[slot] - zero[slot]) for other in others]) for slot in zero}
 
     def _near_odd_inputs(self, slot: str, truth: Truth) -> Truth:
@@ -181,3 +194,8 @@ class Expectation:
         if self.operator.spec.nan_may_spread:
             may_be_nan = ~must_be_nan
         return replace(truth, undefined=undefined, may_be_nan=may_be_nan)
+
+
+def expectation_of(call: Call, *, is_one_of_many: bool = False) -> Expectation:
+    oracle = call.operator.oracle
+    return oracle.expectation(call) if oracle else Expectation(call, is_one_of_many=is_one_of_many)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from refimpl.core.arrays import is_complex, widen
-from refimpl.core.dtypes import COMPLEX, FORMATS, Array, Format, format_of, name_of
+from refimpl.core.dtypes import COMPLEX, FORMATS, INTEGERS, Array, Format, format_of, name_of
 from refimpl.verdict.expected import Truth
 
 Status = Literal["pass", "fail", "inconclusive"]
@@ -98,7 +98,7 @@ def judge(slot: str, result: Array, truth: Truth) -> Judgement:
     """Shape and dtype first, then the places of NaN and infinity, then the bound, then the spread."""
     if result.shape != truth.value.shape:
         return failure(slot, f"{slot} has shape {result.shape}; the truth has shape {truth.value.shape}")
-    dtypes = [*COMPLEX] if is_complex(truth.value) else ["bool"] if truth.value.dtype == bool else [*FORMATS]
+    dtypes = {"c": [*COMPLEX], "b": ["bool"], "i": [*INTEGERS]}.get(truth.value.dtype.kind, [*FORMATS])
     if name_of(result.dtype) not in dtypes:
         wanted = "one of " * (len(dtypes) > 1) + ", ".join(dtypes)
         return failure(slot, f"{slot} has dtype {result.dtype}; it must be {wanted}")

@@ -9,7 +9,7 @@ import numpy as np
 from refimpl.core.arrays import slots
 from refimpl.core.host_calls import read_call
 from refimpl.core.operators import Operator
-from refimpl.verdict.expected import Expectation
+from refimpl.verdict.expected import Expectation, expectation_of
 
 _MOST_CALLS, _MOST_NUMBERS = 48, 1 << 22  # of the calls' operands
 _LARGE_BLOCK = 30 << 20  # bytes
@@ -28,7 +28,7 @@ class Recall:
         if key in self._kept:
             self._kept.move_to_end(key)
             return self._kept[key][0]
-        expectation = Expectation(read_call(operator, (), arguments), is_one_of_many=True)
+        expectation = expectation_of(read_call(operator, (), arguments), is_one_of_many=True)
         self._kept[key] = expectation, sum(x.size for _, x in slots(arguments))
         while len(self._kept) > _MOST_CALLS or (
             len(self._kept) > 2 and sum(size for _, size in self._kept.values()) > _MOST_NUMBERS
