@@ -7,6 +7,7 @@ from accel.core.text import printable
 from accel.reports.heat_map import SCALE
 from accel.reports.json_report import versions
 from accel.reports.report import Report
+from accel.reports.resolution import figure
 from accel.reports.terminal import USAGE, last_line, remarks
 
 
@@ -26,6 +27,7 @@ def as_html(report: Report) -> bytes:
         summary=last_line(report),
         remarks=remarks(report),
         usage=USAGE,
+        resolution=figure,
         versions=versions(),
         scale=SCALE,
     ).encode()

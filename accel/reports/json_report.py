@@ -1,7 +1,9 @@
 """Reports as JSON. docs/formats.md describes the keys."""
 
 import json
+import math
 import platform
+import statistics
 from importlib.metadata import version
 from typing import Any
 
@@ -21,6 +23,8 @@ def as_json(report: Report) -> bytes:
         "strict": report.strict,
         "seconds": round(report.seconds, 2),
         "versions": versions(),
+        "resolution": _finite(report.resolution),
+        "method": report.method,
         "results": [_cell(cell) for cell in report.cells],
         "findings": [_finding(each) for each in report.findings],
         "warnings": [_finding(each) for each in report.warnings],
@@ -32,6 +36,11 @@ def as_json(report: Report) -> bytes:
 
 def versions() -> dict[str, str]:
     return {"python": platform.python_version(), "torch": version("torch")}
+
+
+def _finite(number: float) -> float | None:
+    """JSON has no infinity."""
+    return number if math.isfinite(number) else None
 
 
 def _cell(cell: Cell) -> dict[str, Any]:
@@ -53,6 +62,12 @@ def _cell(cell: Cell) -> dict[str, Any]:
         for knob, values in cell.tried.items()
     }
     return {name: getattr(cell, name) for name in names} | {
+        "resolution": _finite(cell.resolution),
+        "resolutions": {
+            name: {"finest": _finite(min(each)), "median": _finite(statistics.median(each))}
+            for name, each in cell.resolved.items()
+        },
+        "method": cell.method,
         "untested": [*cell.held, *cell.left_out, *cell.untested],
         "refusals": cell.refusals,
         "covered": cell.purposes,

@@ -4,6 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from accel.core.text import printable
 from accel.reports.report import Cell, Report, is_judged
+from accel.reports.resolution import figure
 from accel.reports.terminal import last_line, remarks
 
 _COUNTS = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
@@ -43,4 +44,6 @@ def _add_cell(suite: Element, cell: Cell, is_row_judged: bool) -> None:
     elif cell.status != "pass":
         _add(case, "skipped" if is_row_judged else "error", message=cell.word)
     counts = f"{cell.passed:,} cases passed, using at most {cell.usage:.0%} of the bound"
+    if cell.evidence:
+        counts += f", with a resolution of {printable(figure(cell))}"
     _add(case, "system-out").text = "\n\n".join([counts, *(str(e) for e in cell.findings if e.level != "fail")])

@@ -127,7 +127,7 @@ def _averaged(truth: Truth, dimensions: tuple[int, ...], storage: Format) -> Tru
     count = math.prod(truth.value.shape[i] for i in dimensions)
     with np.errstate(all="ignore"):
         error = mean(truth.bound(storage) + min(count, LONGEST_SUM) * storage.unit * np.abs(truth.value))
-        return Truth(mean(truth.value), error)
+        return Truth(mean(truth.value), error, is_sampled=truth.is_sampled)
 
 
 def saved_outputs(case: Case, wanted: tuple[tuple[str, str], ...]) -> dict[str, Array]:

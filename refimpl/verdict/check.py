@@ -68,7 +68,11 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
     wrong = {each.slot: results[each.slot] for each in verdict.outputs if each.status == "fail"}
     is_offered = cure and is_of_roundings_size(cure, expectation, wrong, expectation.truths(dtype, allowed))
-    return Verdict(verdict.outputs, allowance_note(cure)) if cure and is_offered else verdict
+    if not (cure and is_offered):
+        return verdict
+    cured = judge_all(wrong, expectation.truths(dtype, allowed | {cure}))
+    caveat = "" if cured.ok else ", and here it leaves the verdict inconclusive"
+    return Verdict(verdict.outputs, allowance_note(cure) + caveat)
 
 
 def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
@@ -110,12 +114,12 @@ def _storage_of(results: Mapping[str, Array]) -> str:
 
 
 def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: frozenset[str]) -> str | None:
-    """The first single allowance under which every failing output would pass, and not for want of evidence."""
+    """The first single allowance under which every failing output would pass, though zeros would not."""
     failing = {each.slot for each in judge_with(allowed).outputs if each.status == "fail"}
     for name in ALLOWANCES:
         if name not in allowed:
             outputs = judge_with(allowed | {name}).outputs
-            if all(each.status == "pass" for each in outputs if each.slot in failing):
+            if all(each.status == "pass" or each.is_only_coarse for each in outputs if each.slot in failing):
                 return name
     return None
 

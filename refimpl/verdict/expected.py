@@ -57,7 +57,8 @@ class Truth:
             error = (
                 self.bound(storage) + other.bound(storage) + storage.half_ulp(np.abs(self.value) + np.abs(other.value))
             )
-            return Truth(value, np.where(overflows, np.inf, error), None, undefined)
+            is_sampled = self.is_sampled or other.is_sampled
+            return Truth(value, np.where(overflows, np.inf, error), None, undefined, is_sampled=is_sampled)
 
 
 def _exactly(storage: Format, value: Array, undefined: Any) -> Array:

@@ -2,8 +2,8 @@
 
 import cmath
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -13,9 +13,12 @@ from refimpl.core.dtypes import COMPLEX, FORMATS, INTEGERS, Array, Format, forma
 from refimpl.verdict.expected import Truth
 
 Status = Literal["pass", "fail", "inconclusive"]
+Method = Literal["derived", "sampled"]
 
 SPREAD_LIMIT = 1.5  # torch's attention kernels reach 1.26 on an H200
 _FEWEST_ERRORS = 256  # the root mean square of fewer distinct errors passes that limit by chance
+COARSEST = 0.25  # an output that could be so far off and pass is no evidence
+SAMPLED = "errors from sampled rounding"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Judgement:
     wrong: Array | None = field(default=None, repr=False)
     is_idle: bool = False  # its truth is what doing nothing gives: zeros, or for an update in place the old value
     is_missing_gradient: bool = False
+    resolution: float = math.inf  # the least e for which truth · (1 + e) fails. Infinite if none does
+    has_size: bool = True  # False if only zeros, NaN and infinity are judged. Its resolution is then 0, and not counted
+    is_only_coarse: bool = False  # inconclusive, but for no other reason than its resolution
+    method: Method = "derived"  # where its errors come from
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,17 @@ class Verdict:
         """The largest root mean square of error ÷ predicted standard deviation, or None if it was not tested."""
         return max((each.spread for each in self.outputs if each.spread is not None), default=None)
 
+    @property
+    def resolution(self) -> float:
+        """The smallest relative error that would have been rejected, in whichever output. So it is the coarsest's."""
+        coarsest = _coarsest(self.outputs)
+        return coarsest.resolution if coarsest else 0.0 if self.outputs else math.inf
+
+    @property
+    def method(self) -> Method:
+        """ "sampled" if any output's errors come from sampled rounding, else "derived"."""
+        return "sampled" if any(each.method == "sampled" for each in self.outputs) else "derived"
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -82,12 +100,39 @@ class Verdict:
         lines = [each.text for each in self.outputs if each.status == self.status and each.text]
         if self.ok:
             spread = "" if self.spread is None else f", spread {self.spread:.2f}"
-            lines = [f"{self.usage:.0%} of the bound used{spread}"]
+            lines = [f"{self.usage:.0%} of the bound used{spread}{self._resolved()}"]
             lines += [each.text for each in self.outputs if each.status == "inconclusive"]
+        if self.method == "sampled" and lines:
+            lines[0] += f" ({SAMPLED})"
         return [*lines, self.note] if self.note else lines
+
+    def _resolved(self) -> str:
+        """Of the outputs that pass. Each of the others gets a line of its own."""
+        passing = [each for each in self.outputs if each.status == "pass"]
+        if (coarsest := _coarsest(passing)) is None:
+            return ""
+        words = f", resolution {as_share(coarsest.resolution)}"
+        if len(self.outputs) == 1:
+            return words
+        return f"{words} in {coarsest.slot}, the coarsest{'' if len(passing) == len(self.outputs) else ' that passes'}"
 
     def __repr__(self) -> str:
         return f"<Verdict {self}>"
+
+
+def _coarsest(outputs: Iterable[Judgement]) -> Judgement | None:
+    return max((each for each in outputs if each.has_size), key=lambda each: each.resolution, default=None)
+
+
+def as_share(resolution: float) -> str:
+    """A resolution in words.
+
+    >>> [as_share(each) for each in (0.0, 6.1e-8, 0.0039, 0.31, 12.0, math.inf)]
+    ['exact', '6.1e-08', '0.39%', '31%', 'over 100%', 'none']
+    """
+    if resolution >= 0.995:
+        return "none" if math.isinf(resolution) else "over 100%"
+    return "exact" if resolution == 0 else f"{resolution:.1e}" if resolution < 1e-4 else f"{100 * resolution:.2g}%"
 
 
 def judge_all(results: Mapping[str, Array], truths: Mapping[str, Truth]) -> Verdict:
@@ -112,6 +157,25 @@ def failure(slot: str, text: str) -> Judgement:
 
 def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Judgement:
     bound = truth.bound(storage)
+    weights = _weights(truth, bound, storage)
+    resolution = _resolution(truth, bound, weights, storage)
+    return replace(
+        _tested(slot, result, truth, bound, weights, storage, resolution),
+        resolution=resolution or 0.0,
+        has_size=resolution is not None,
+        method="sampled" if truth.is_sampled else "derived",
+    )
+
+
+def _tested(
+    slot: str,
+    result: Array,
+    truth: Truth,
+    bound: Array,
+    weights: Array | None,
+    storage: Format,
+    resolution: float | None,
+) -> Judgement:
     ratio = error_ratio(result, truth, bound, storage)
     usage, judged = float(ratio.max(initial=0.0)), int(np.isfinite(bound).sum())
     if usage > 1:
@@ -120,14 +184,17 @@ def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Ju
         count = f"{wrong.sum():,} of {wrong.size:,} elements {'is' if wrong.sum() == 1 else 'are'} wrong"
         text = f"{_element(slot, worst, result[worst].item(), value, allowed, usage)}; {count}"
         return Judgement(slot, "fail", text, usage, None, judged, worst, value, allowed, wrong)
-    spread = _spread(result, truth, bound, storage)
+    spread = _spread(result, truth, weights)
     if spread is not None and spread > SPREAD_LIMIT:
         excess = f"{spread:.2f} × what rounding gives (the limit is {SPREAD_LIMIT})"
         text = f"{slot} is inside the bound, but its errors are {excess}"
         return Judgement(slot, "fail", text, usage, spread, judged)
-    if doubt := _doubt(truth, bound, storage):
-        return Judgement(slot, "inconclusive", f"{slot} is no evidence: {doubt}", usage, spread, judged)
     is_idle = bool(((truth.value == (0 if truth.before is None else truth.before)) | np.isinf(bound)).all())
+    if doubt := _doubt(truth, bound, weights, storage):
+        return Judgement(slot, "inconclusive", f"{slot} is no evidence: {doubt}", usage, spread, judged)
+    if not is_idle and resolution is not None and _is_coarse(truth, resolution):
+        text = f"{slot} is no evidence: it could be {as_share(resolution)} off and pass"
+        return Judgement(slot, "inconclusive", text, usage, spread, judged, is_only_coarse=True)
     return Judgement(slot, "pass", "", usage, spread, judged, is_idle=is_idle)
 
 
@@ -154,27 +221,62 @@ def _short_of_overflow(result: Array, value: Array, storage: Format) -> Array:
     return np.where(np.isinf(result), np.maximum(storage.largest - np.sign(result) * value, 0.0), abs(result - value))
 
 
-def _spread(result: Array, truth: Truth, bound: Array, storage: Format) -> float | None:
-    if truth.variance is None:
+def _weights(truth: Truth, bound: Array, storage: Format) -> Array | None:
+    """1 ÷ each element's predicted standard deviation, or 0 where the spread test leaves it out."""
+    if truth.variance is None or truth.value.size < _FEWEST_ERRORS:
         return None
-    value = truth.value
-    variance = truth.variance + np.maximum(storage.unit * np.abs(value), storage.underflow) ** 2 / 3
-    usable = np.isfinite(variance) & np.isfinite(bound) & np.isfinite(result) & (value != 0) & (variance > 0)
-    squares = (np.abs(result - value) ** 2 / variance)[usable]
-    if squares.size < _FEWEST_ERRORS:
-        return None
-    spread = math.sqrt(squares.mean())
-    return spread if spread <= SPREAD_LIMIT or np.unique(squares).size >= _FEWEST_ERRORS else None
+    variance = truth.variance + np.maximum(storage.unit * np.abs(truth.value), storage.underflow) ** 2 / 3
+    return np.where(np.isfinite(bound) & (truth.value != 0) & (variance > 0), 1 / np.sqrt(variance), 0.0)
 
 
-def _doubt(truth: Truth, bound: Array, storage: Format) -> str | None:
+def _spread(result: Array, truth: Truth, weights: Array | None) -> float | None:
+    if weights is None:
+        return None
+    errors = (np.abs(result - truth.value) * weights)[(weights > 0) & np.isfinite(result)]
+    if errors.size < _FEWEST_ERRORS:
+        return None
+    spread = _root_mean_square(errors)
+    return spread if spread <= SPREAD_LIMIT or _are_distinct(errors) else None
+
+
+def _root_mean_square(x: Array) -> float:
+    return math.sqrt(np.square(x).mean())
+
+
+def _are_distinct(errors: Array) -> bool:
+    """Whether enough of them differ. The first few usually settle that, which saves sorting them all."""
+    return any(np.unique(some).size >= _FEWEST_ERRORS for some in (errors[: 2 * _FEWEST_ERRORS], errors))
+
+
+def _resolution(truth: Truth, bound: Array, weights: Array | None, storage: Format) -> float | None:
+    """The least e for which truth · (1 + e) fails the bound or the spread test. None if no such factor changes it."""
+    size = np.abs(widen(truth.value))
+    has_size = (size > 0) & (size <= storage.largest)  # past the type's range, a result is infinite either way
+    if truth.value.dtype.kind in "biu" and (bound < 1).any():
+        return 0.0  # a whole number that may not be one off is exact
+    sharpest = float(np.fmax.reduce(size / bound, None, initial=0.0, where=has_size))
+    if sharpest == 0:
+        return math.inf if bound.size and not np.isfinite(bound).any() else None
+    if weights is not None and (errors := (size * weights)[(weights > 0) & has_size]).size >= _FEWEST_ERRORS:
+        by_spread = _root_mean_square(errors) / SPREAD_LIMIT
+        if by_spread > sharpest and _are_distinct(errors):
+            sharpest = by_spread
+    return 1 / sharpest
+
+
+def _is_coarse(truth: Truth, resolution: float) -> bool:
+    """Copies, indices and booleans are right or wrong, and never some share off."""
+    return resolution >= COARSEST and not truth.is_exact and truth.value.dtype.kind not in "biu"
+
+
+def _doubt(truth: Truth, bound: Array, weights: Array | None, storage: Format) -> str | None:
     """Why a result inside the bound shows nothing, if that is so."""
     if np.isnan(bound).any():
         return "no bound could be derived for some of its elements"
     idle = np.zeros(bound.shape) if truth.before is None else truth.before
     if (np.abs(truth.value - idle) > bound).any() or ((idle == truth.value) & np.isfinite(bound)).all():
         return None
-    if error_ratio(idle, truth, bound, storage).max() > 1 or (_spread(idle, truth, bound, storage) or 0) > SPREAD_LIMIT:
+    if error_ratio(idle, truth, bound, storage).max() > 1 or (_spread(idle, truth, weights) or 0) > SPREAD_LIMIT:
         return None
     if np.isinf(bound).all():
         return "none of its elements has a bound at these inputs"

@@ -42,12 +42,13 @@ def gelu_with_hardware_tanh(x):
     return 0.5 * x * (1 + tanh.half().float())  # eleven significant bits
 
 
-def assert_needs(allowance, *call, **options):
+def assert_needs(allowance, *call, then="pass", **options):
     __tracebackhide__ = True
     verdict = check(*call, **options)
     assert verdict.status == "fail"
     assert f"allow=[{allowance!r}]" in str(verdict) and "does not prove" in str(verdict)
-    assert check(*call, allow=[allowance], **options).status == "pass"
+    assert check(*call, allow=[allowance], **options).status == then
+    assert ("leaves the verdict inconclusive" in str(verdict)) == (then == "inconclusive")
 
 
 def test_rule_1_the_last_rounding_is_half_an_ulp_and_may_overflow():
@@ -228,4 +229,5 @@ def test_allowance_narrow_accumulator():
     p, acc = (q.float() @ k.float().T / math.sqrt(8)).softmax(-1), torch.zeros_like(q)
     for j in range(256):
         acc = (acc + p[:, j, None] * v[j].float()).half()
-    assert_needs("narrow_accumulator", acc, "sdpa", q, k, v)
+    # 256 roundings in the row's sum, and as many in the product, can move the result by a quarter.
+    assert_needs("narrow_accumulator", acc, "sdpa", q, k, v, then="inconclusive")
