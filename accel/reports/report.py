@@ -1,5 +1,6 @@
 """The result of a run."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from accel.core.text import printable
 from accel.reports.heat_map import HeatMap
 from accel.reports.terminal import as_text
+from refimpl.core.arrays import owner
 from refimpl.core.case import Case
 from refimpl.core.dtypes import FLOATING
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from refimpl.cases.coverage import Reached
     from refimpl.cases.plan import Planned
     from refimpl.cases.space import Space
+    from refimpl.verdict.judge import Method, Verdict
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,6 +109,18 @@ class Cell:
     purposes: Counter[str] = field(default_factory=Counter)
     tried: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))  # the values of each knob
     refused_values: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
+    resolved: dict[str, list[float]] = field(default_factory=dict, repr=False)  # by output, in each case of evidence
+    method: "Method" = "derived"  # "sampled" if any case's errors came from sampled rounding
+
+    @property
+    def resolutions(self) -> dict[str, float]:
+        """For each output, the smallest relative error that a case would have rejected. One such case fails a run."""
+        return {name: min(each) for name, each in self.resolved.items()}
+
+    @property
+    def resolution(self) -> float:
+        """That of the coarsest output. Infinite if no case was evidence."""
+        return max(self.resolutions.values(), default=0.0 if self.evidence else math.inf)
 
     @property
     def status(self) -> str:
@@ -135,8 +150,20 @@ class Cell:
                 self.evidence += not is_thin
                 self.thin += is_thin
                 self.with_gradients += not is_thin and space.facts(planned.recipe)["grad"]
+                if not is_thin:
+                    self._note_resolutions(outcome.verdict)
+
+    def _note_resolutions(self, verdict: "Verdict") -> None:
+        """A list of tensors is one output, which an error in all of them would show in the finest."""
+        finest: dict[str, float] = {}
+        for each in (each for each in verdict.outputs if each.has_size):
+            finest[owner(each.slot)] = min(each.resolution, finest.get(owner(each.slot), math.inf))
+        for name, resolution in finest.items():
+            self.resolved.setdefault(name, []).append(resolution)
 
     def _judged(self, outcome: "Outcome") -> None:
+        if outcome.verdict.method == "sampled":
+            self.method = "sampled"
         self.failed += outcome.status == "fail"
         self.inconclusive += outcome.status == "inconclusive"
         self.untested.update(
@@ -182,6 +209,18 @@ class Report:
         if self.interrupted:
             return "interrupted"
         return "pass" if self.cells and all(map(is_judged, self.rows.values())) else "nothing judged"
+
+    @property
+    def resolution(self) -> float:
+        """The smallest relative error that the run would have rejected, in whichever output, kernel and dtype.
+
+        Only cells with evidence count. Without any it is infinite.
+        """
+        return max((cell.resolution for cell in self.cells if cell.evidence), default=math.inf)
+
+    @property
+    def method(self) -> "Method":
+        return "sampled" if any(cell.method == "sampled" for cell in self.cells) else "derived"
 
     @property
     def rows(self) -> dict[tuple[str, str, str], list[Cell]]:

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from accel.core.text import printable
+from accel.reports.resolution import resolved
 from accel.reports.search import OVER_BUDGET, crossed, ended_early, followed
 from refimpl.core.errors import listing
 from refimpl.core.operators import find_operator
@@ -105,6 +106,7 @@ def remarks(report: Report) -> Iterator[str]:
     if purposes := sum((cell.purposes for cell in cells), Counter[str]()):
         yield "covered: " + ", ".join(f"{purpose} {count:,}" for purpose, count in purposes.items())
     yield from crossed(cells)
+    yield from resolved(report, in_full=len(rows) <= _MOST_IN_FULL)
     shared = not_run(report)
     if shared:
         yield f"not run: {'; '.join(shared)}"
