@@ -23,7 +23,10 @@ PASSED, FINDINGS, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 STATUSES = {"pass": PASSED, "fail": FINDINGS, "nothing judged": BAD_USAGE}
 
 _LONGEST_ERROR = 1200
-_TARGET = "A backend's name, file.py or module (whatever it registers), or file.py:name or module:name."
+_TARGET = (
+    "A backend's name, native (torch's own kernels), file.py or module (whatever it registers), "
+    "or file.py:name or module:name."
+)
 Target = Annotated[str | None, typer.Argument(help=_TARGET, show_default=False)]
 Device = Annotated[str | None, typer.Option(help="Any device that torch takes.")]
 Allow = Annotated[list[str] | None, typer.Option(help="A further rounding that the kernel makes, such as tf32.")]

@@ -37,6 +37,7 @@ class Kernel:
     priority: float | None = None
     target: str | None = None  # how the command line finds it again
     only: str | None = None  # the one dtype to validate, which unlike a limit declares nothing
+    is_native: bool = False  # torch's own, which declares no limits: what it refuses is unsupported, and no fault
 
     def __post_init__(self) -> None:
         limits = hold_unsent(self.declared, self.convention, self.operator, self.name)

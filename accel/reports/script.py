@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from accel.backends.native import Native
 from accel.core.text import printable
 from accel.dispatch.registry import BUILT_IN, Kernel
 from refimpl.core.arrays import as_pairs, is_complex, map_slots, owner, slots
@@ -72,6 +73,8 @@ def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Pat
 
 
 def _import(kernel: Kernel) -> list[str]:
+    if isinstance(kernel.function, Native):
+        return kernel.function.source()
     if kernel.backend in BUILT_IN:
         return [
             "import accel, functools",

@@ -30,4 +30,7 @@ def _limits(kernel: Kernel) -> Iterator[str]:
     yield from [f"overwrites {', '.join(limits.clobbers)}"] if limits.clobbers else []
     yield from ["batch invariant"] if limits.batch_invariant else []
     yield from ["no gradients"] if limits.grad is False else []
-    yield from ["only when named"] if kernel.priority is None else []
+    if kernel.is_native:
+        yield "whatever torch refuses, which `accel validate` finds"
+    elif kernel.priority is None:
+        yield "only when named"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.backends.native import Native
 from accel.core import private_torch
 from accel.core.devices import make_current, synchronize
 from accel.core.placement import from_numpy, to_numpy
@@ -67,12 +68,22 @@ class Executor:
         except _Found as found:
             response.problem = found.args[0]
         except (Exception, SystemExit) as error:
-            response.problem = describe_error(error)
+            response.problem = self._unsupported(error) or describe_error(error)
             response.needs_restart = response.problem.symptom == "out of memory" or not self._device_works()
         finally:
             self._operands.clear()
             self._fresh.guards.clear()
         return response
+
+    def _unsupported(self, error: BaseException, *, in_backward: bool = False) -> Problem | None:
+        """torch's own kernels refuse with errors of several types, and may have a forward without a backward."""
+        if not (isinstance(self.function, Native) and self.function.is_refusal(error)):
+            return None
+        first_sentence = re.split(r"(?<=[a-z')])\.\s", str(error), maxsplit=1)[0]
+        text = f"{type(error).__name__}: {' '.join(first_sentence.split())[:_LONGEST_MESSAGE]}"
+        if in_backward:
+            return Problem("refusal", f"in the backward, {text}", "backward", signature=_signature(text))
+        return Problem("refusal", text, signature=_signature(text))
 
     def _device_works(self) -> bool:
         try:
@@ -115,7 +126,8 @@ class Executor:
                     with _poisoning(fresh, case):
                         gradients = self._gradients(case, outputs, values)
                 except Exception as error:
-                    response.backward_problem = _in_backward(describe_error(error))
+                    unsupported = self._unsupported(error, in_backward=True)
+                    response.backward_problem = unsupported or _in_backward(describe_error(error))
                     if response.backward_problem.symptom == "out of memory" or not self._device_works():
                         raise
                 else:

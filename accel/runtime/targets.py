@@ -18,6 +18,7 @@ from typing import Any
 import safetensors
 import torch
 
+from accel.backends import native
 from accel.dispatch.registry import BUILT_IN, Kernel, backend_names, kernels_of, known_backends, registered
 from accel.runtime.payload import loading_kernel, script_spec
 from refimpl.core.case_file import SavedKernel
@@ -27,6 +28,8 @@ from refimpl.core.operators import Operator, is_known
 
 def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
     """The function that a target names, or the kernels that it registers."""
+    if is_native(target):
+        return native.native_kernels()
     if target in backend_names():
         return [
             replace(kernel, target=target if target in BUILT_IN else target_of(kernel.function))
@@ -44,6 +47,23 @@ def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
             f"{target} registers no kernel. Name a function, as in {target}:NAME, or use @accel.register."
         )
     return [replace(k, target=f"{target}:{name}" if (name := _name_in(module, k.function)) else target) for k in new]
+
+
+def is_native(target: str) -> bool:
+    """Whether a target means torch's own kernels. A user's backend or module of the same name goes first."""
+    if target != native.NAME or target in backend_names():
+        return target == native.FULL_NAME
+    if any(str(getattr(each.function, "__module__", "")).partition(".")[0] == target for each in registered()):
+        return False
+    _search_working_folder()
+    spec = None if target in sys.modules else importlib.util.find_spec(target)
+    # A folder of that name without an `__init__.py`, as many projects have for their C++, has no file.
+    return not (spec.has_location if spec else getattr(sys.modules.get(target), "__file__", None))
+
+
+def _search_working_folder() -> None:
+    if str(Path.cwd()) not in sys.path and "" not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def load_function(target: str) -> Callable[..., Any]:
@@ -109,15 +129,15 @@ def import_place(place: str) -> ModuleType:
         raise InvalidInput(
             f"the target {place} is not a file. A target is a backend, file.py, a module, or either with :NAME."
         )
-    if str(Path.cwd()) not in sys.path and "" not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    _search_working_folder()
     try:
         with loading_kernel():
             return _import_file(Path(place).resolve()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and not is_file and f"{place}.".startswith(f"{error.name}."):
             advice = "A target may also be file.py, a module, or either with :NAME."
-            raise InvalidInput(f"{unknown('backend or module', place, backend_names())} {advice}") from None
+            names = dict.fromkeys([*backend_names(), native.NAME])
+            raise InvalidInput(f"{unknown('backend or module', place, names)} {advice}") from None
         frames = [
             each for each in traceback.extract_tb(error.__traceback__) if Path(each.filename).stem == Path(place).stem
         ]
@@ -153,7 +173,7 @@ def origin(operator: Operator) -> SavedKernel:
 
 def load_definitions(target: object) -> None:
     """Import what a target names, and so whatever that defines."""
-    if isinstance(target, str) and target not in backend_names():
+    if isinstance(target, str) and target not in backend_names() and not is_native(target):
         import_place(target if target.endswith(".py") or ":" not in target else target.rpartition(":")[0])
 
 

@@ -86,7 +86,7 @@ def write_up(
         advice += [] if advice else [f"dtypes={clean}"]
     if shown.symptom == "refusal":
         notes.append("the kernel refused a call that its limits admit, so its declaration is wrong")
-    if advice and (shown.symptom in _EXCLUDABLE or advice[0].startswith("clobbers")):
+    if advice and not kernel.is_native and (shown.symptom in _EXCLUDABLE or advice[0].startswith("clobbers")):
         notes.append(f"if it is not meant for this, declare {advice[0]}")
     if carried:
         notes.append(f"it ran with the caller's {listing(carried[:_MOST_LISTED])}, which a replay does not set")

@@ -118,7 +118,7 @@ class KernelRun:
         self.archive.tidy()
         unreached = _unreached(list(filter(None, summaries)))
         for cell, space, summary in zip(self.cells, self.spaces, summaries):
-            cell.held = held_options(space)
+            cell.held, cell.is_native = held_options(space), self.kernel.is_native
             cell.left_out = [*left_out(space, self.kernel.dtypes, self.device, self.settings.suites), *self.caveats]
             cell.left_out += never_taken(space, cell)
             if space.limits.batch_invariant and not cell.compared:
@@ -145,7 +145,7 @@ class KernelRun:
             finding = write_up(fault, faults, self.archive, self.cells, self.examiner.runner.carried)
             is_error = finding.symptom not in CAUTIONS and (finding.suite != "extreme" or self.settings.strict)
             findings.append(replace(finding, is_error=is_error, reason=ledger.reason_for(finding, self.kernel)))
-        if self.kernel.backend in BUILT_IN or ledger.known or self.settings.fail_fast:
+        if self.kernel.backend in BUILT_IN or self.kernel.is_native or ledger.known or self.settings.fail_fast:
             return findings
         declaration = suggest([each for tally in self._tallies.values() for each in tally.attempts])
         return gathered(faults, findings, declaration) if declaration else findings

@@ -141,8 +141,9 @@ def _run_on_cluster(runs: Sequence[KernelRun], cluster: Cluster, course: _Course
 
 
 def _usual_jobs(runs: Sequence[KernelRun], settings: Settings) -> int:
-    """Only our own kernels on a CPU are known to bear running side by side, and only many repay starting the jobs."""
-    is_safe = settings.isolate and all(run.kernel.backend in BUILT_IN and run.device == "cpu" for run in runs)
+    """Only our kernels and torch's on a CPU are known to bear running side by side, and only many repay the jobs."""
+    are_known = all(run.kernel.backend in BUILT_IN or run.kernel.is_native for run in runs)
+    is_safe = settings.isolate and are_known and all(run.device == "cpu" for run in runs)
     return min(cores(), _MOST_UNASKED) if is_safe and sum(len(run.units) for run in runs) > _FEW_UNITS else 1
 
 

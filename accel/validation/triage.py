@@ -55,7 +55,7 @@ class Triage:
     def _wrong_declarations(self) -> list[Fault]:
         """The refusals of an unregistered kernel that are about nothing but limits that were declared."""
         declared = _declared(self.kernel.declared)
-        if not (self.refusals and declared):
+        if self.kernel.is_native or not (self.refusals and declared):
             return []
         grouper = Grouper(self.examiner, lambda outcome: None)
         grouper.pending = [each for each in self.refusals if each.suite == "core"]
