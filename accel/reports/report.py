@@ -100,6 +100,8 @@ class Cell:
     usage: float = 0.0  # over the cases that passed
     spread: float | None = None
     searched: Searched | None = None
+    is_native: bool = False  # the kernel is torch's own
+    refused_backwards: int = 0  # refusals by torch that came after a right forward
     ended_early: str | None = None  # why it got fewer cases than usual
     findings: list[Finding] = field(default_factory=list, compare=False, repr=False)  # of every level
     held: list[str] = field(default_factory=list)  # the options that kept one value
@@ -131,13 +133,16 @@ class Cell:
         """The status as a support table has it."""
         if self.status == "pass" and self.warnings:
             return "warn"
-        return "refused" if self.status == "nothing judged" and self.refused and not self.thin else self.status
+        if self.status == "nothing judged" and self.refused and not self.thin:
+            return "unsupported" if self.is_native else "refused"
+        return self.status
 
     def count(self, space: "Space", planned: "Planned", outcome: "Outcome", *, is_thin: bool) -> None:
         if outcome.status == "untested":
             self.untested[outcome.text] += 1
         elif outcome.symptom == "refusal":
             self.refused += 1
+            self.refused_backwards += outcome.tag == "backward"
             self.refusals[outcome.text] += 1
             for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
                 self.refused_values[knob].add(planned.recipe[knob])
@@ -178,7 +183,8 @@ class Cell:
 
 
 def is_judged(row: list[Cell]) -> bool:
-    return any(cell.status != "nothing judged" for cell in row)
+    """To learn that torch lacks an operator on a device is a result too."""
+    return any(cell.status != "nothing judged" for cell in row) or all(cell.word == "unsupported" for cell in row)
 
 
 @dataclass(repr=False)
@@ -208,7 +214,8 @@ class Report:
             return "fail"
         if self.interrupted:
             return "interrupted"
-        return "pass" if self.cells and all(map(is_judged, self.rows.values())) else "nothing judged"
+        has_result = any(cell.status != "nothing judged" for cell in self.cells)
+        return "pass" if has_result and all(map(is_judged, self.rows.values())) else "nothing judged"
 
     @property
     def resolution(self) -> float:

@@ -26,6 +26,7 @@ _MOST_INLINE = 600  # numbers; a larger case is read from its file
 # The script's own names, which an operator of a user's may have given to an operand.
 _TAKEN = {"kernel", "device", "result", "outputs", "inputs", "before", "pairs", "place", "load", "torch", "json", "nan"}
 _TAKEN |= {"inf", "CASE", "zip", "list", "tuple", "isinstance", "open", "int", "sum", "abs", "slice", "print"}
+_TAKEN |= {"updated"}
 
 _PLACE = '''
 def place(values, strides, offset):
@@ -122,6 +123,8 @@ def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, see
     if keep_copies:
         names = ", ".join(_variable(slot) for slot, _ in slots(case.values))
         lines += [f"inputs = [{names}]", "before = [x.untyped_storage().clone().tolist() for x in inputs]"]
+        if written := [_variable(slot) for slot, _ in slots(case.values) if owner(slot) in operator.spec.in_place]:
+            lines.append(f"updated = [(x, x.clone()) for x in [{', '.join(written)}]]")
     saved = {} if case.invalid else saved_outputs(case, kernel.convention.saved)
     arguments = operator.bind(*case.split(map_slots(case.values, lambda slot, _: _Code(_variable(slot)))))
     words = [repr(arguments[name]) for name in operator.required]
@@ -160,9 +163,11 @@ def _check(case: Case, outcome: "Outcome") -> list[str]:
     """An assertion that fails for as long as the fault is there."""
     if case.invalid:
         return [f"raise AssertionError({f'the call should have raised: {case.invalid}'!r})"]
-    if outcome.symptom == "memory" and not case.operator.spec.in_place:
+    if outcome.symptom == "memory":
+        undo = ["for x, old in updated:  # these were meant to change", "    x.detach().copy_(old)"]
         return [
-            'assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"'
+            *(undo if case.operator.spec.in_place else []),
+            'assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"',
         ]
     if not outcome.wrong:
         return []

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from accel.core.text import printable
+from accel.reports import conformance
 from accel.reports.resolution import resolved
 from accel.reports.search import OVER_BUDGET, crossed, ended_early, followed
 from refimpl.core.errors import listing
@@ -67,6 +68,8 @@ def show(report: Report, console: Console) -> None:
         show_table(console, _table(report))
     if any(cell.status == "pass" for cell in report.cells):
         say(console, USAGE)
+    for line in conformance.legend(report.cells):
+        say(console, line)
     say(console, "")
     for line in remarks(report):
         say(console, printable(line))
@@ -98,7 +101,8 @@ def _table(report: Report) -> Table:
 
 def _entry(cell: Cell) -> Text:
     word = "FAIL" if cell.word == "fail" else cell.word
-    return Text(word + f" {cell.usage:.0%}" * (cell.status == "pass"), _COLOURS.get(cell.word, "yellow"))
+    word += f" {cell.usage:.0%}" * (cell.status == "pass")
+    return Text(word + conformance.detail(cell), _COLOURS.get(cell.word, "yellow"))
 
 
 def remarks(report: Report) -> Iterator[str]:

@@ -20,10 +20,11 @@ from refimpl.core.operators import Function, Operator, all_operators
 NAME = "native"
 FULL_NAME = "torch.native"  # no backend or module of a user's has this one, so saved cases use it
 
-# How torch and its ports say that they lack something, in errors other than NotImplementedError.
+# How torch and its ports say that they lack a dtype, an option or a layout, in errors other than NotImplementedError.
 _LACKING = re.compile(
-    r"\bnot (?:\w+ )?(?:implemented|supported)|(?:not|n't) (?:\w+ )?support|\bunsupported|\bunimplemented"
-    r"|only (?:\w+ )?support|supports? only|DispatchStub: missing kernel",
+    r"\bnot (?:\w+ )?implemented|(?:not|n't) (?:\w+ )?support|\bunsupported(?! operand)|\bunimplemented"
+    r"|only (?:\w+ )?support|supports? only|DispatchStub: missing kernel"
+    r"|(?:must|to) be contiguous|must have same dtype, device,? and layout",
     re.IGNORECASE,
 )
 # Faults of a device, of its libraries or of torch's own logic, whatever else their messages say.
