@@ -14,6 +14,7 @@ _MODULES = {
     "Report": "reports.report",
     "as_tests": "testing.declaring",
     "audit": "models.auditing",
+    "check": "reference.checking",
     "patch": "models.patching",
     "pack_int4": "functions.int4",
     "torch_int4_matmul": "functions.int4",

@@ -37,6 +37,17 @@ DefaultDeviceMode: Any = _probe("torch.utils._device:DeviceContext", ())
 _KNOWS_FORWARD_LEVEL = _probe("torch.autograd.forward_ad:_current_level", None) is not None
 
 
+# Without dispatch modes nothing is recorded, and a reference is refused because its results have no float64 run.
+DispatchMode: Any = _probe("torch.utils._python_dispatch:TorchDispatchMode", contextlib.nullcontext)
+outside_dispatch_modes: Any = _probe("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+
+
+def written_arguments(operator: Any) -> dict[int, str]:
+    """The positions and names of the arguments that an aten operator's schema says it writes to."""
+    arguments = getattr(getattr(operator, "_schema", None), "arguments", ())
+    return {i: each.name for i, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write}
+
+
 def in_forward_mode() -> bool:
     return not _KNOWS_FORWARD_LEVEL or torch.autograd.forward_ad._current_level >= 0
 
@@ -139,6 +150,16 @@ add_to_each: Any = _probe("torch:_foreach_add_", lambda xs, number: [x.add_(numb
 subtract_from_each: Any = _probe("torch:_foreach_sub_", lambda xs, ys: [x.sub_(y) for x, y in zip(xs, ys)])
 get_attention_order: Any = _probe("torch:_C._get_sdp_priority_order", list)
 set_attention_order: Any = _probe("torch:_C._set_sdp_priority_order", id)
+
+_set_cudnn: Any = _probe("torch:_C._set_cudnn_enabled", lambda on: setattr(torch.backends.cudnn, "enabled", on))
+_set_mkldnn: Any = _probe("torch:_C._set_mkldnn_enabled", lambda on: setattr(torch.backends.mkldnn, "enabled", on))
+
+
+def enable_libraries(cudnn: bool, mkldnn: bool) -> None:
+    """Whether torch may use them. Its public switches refuse to be set once its own test helpers are imported."""
+    _set_cudnn(cudnn)
+    _set_mkldnn(mkldnn)
+
 
 # CUDA's state, without the Python objects around it
 

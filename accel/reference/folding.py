@@ -1,0 +1,122 @@
+"""A large call as a small one. The kernel runs at full size, while cases and results stay small enough to pass around.
+
+- The batch is a few rows, repeated in a shuffled order. Of each result's repeats, the one that stands out is kept.
+- A large operand is a pool of values, repeated to fill it. The pool's length is prime, so no two rows are alike.
+- A large result is folded: element i is added, with a sign, to element i modulo that length. Every element counts.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.reference.structures import STRUCTURES
+
+Dims = tuple[int, ...]
+
+WHOLE = 1 << 22  # a call with no more numbers than this is not folded
+POOLS = (16_381, 65_521, 262_139, 1_048_573)  # primes
+
+
+class _Crossing(torch.autograd.Function):
+    """Applies one function to a tensor, and another to its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.back = back
+        result = there(x)
+        return result.clone() if result is x else result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+@dataclass(frozen=True)
+class Folding:
+    pool: int = 0
+    rows: int = 0  # of the batch that is repeated
+    repeats: int = 1
+    shapes: dict[str, Dims] = field(default_factory=dict)  # the full ones, of whatever is folded or has the batch
+    batched: tuple[str, ...] = ()
+    summed: tuple[str, ...] = ()  # results that add up over the batch
+    structures: dict[str, str] = field(default_factory=dict)
+
+    def short_shape(self, name: str) -> Dims:
+        """With the batch cut to its distinct rows."""
+        return (self.rows, *self.shapes[name][1:]) if name in self.batched else self.shapes[name]
+
+    def is_pooled(self, name: str) -> bool:
+        return name in self.shapes and math.prod(self.short_shape(name)) > self.pool
+
+    def shape(self, name: str) -> Dims:
+        """As a case has it."""
+        return (self.pool,) if self.is_pooled(name) else self.short_shape(name)
+
+    def operand(self, name: str, x: Tensor, *, is_short: bool) -> Tensor:
+        """At its full size or, for the truth, with the short batch."""
+        if name not in self.shapes:
+            return x
+        scale = 1 / self.repeats if is_short and name in self.batched else 1
+
+        def back(gradient: Tensor) -> Tensor:
+            return self._small(name, gradient if scale == 1 else gradient * scale, is_short)
+
+        return _Crossing.apply(x, lambda x: self._large(name, x, is_short, is_operand=True), back)  # type: ignore[no-any-return]
+
+    def result(self, name: str, y: Tensor, *, is_short: bool) -> Tensor:
+        """As a case has it. From the short batch, it is weighted so that gradients come out as the full one's."""
+        y = y * self.repeats if is_short and name in self.summed else y
+        if name not in self.shapes:
+            return y
+        if not is_short and y.shape != self.shapes[name]:
+            raise ValueError(f"{name} has shape {tuple(y.shape)}; the reference's has shape {self.shapes[name]}")
+        scale = self.repeats if is_short and name in self.batched else 1
+
+        def back(gradient: Tensor) -> Tensor:
+            return self._large(name, gradient if scale == 1 else gradient * scale, is_short, is_operand=False)
+
+        return _Crossing.apply(y, lambda y: self._small(name, y, is_short), back)  # type: ignore[no-any-return]
+
+    def _large(self, name: str, x: Tensor, is_short: bool, *, is_operand: bool) -> Tensor:
+        if self.is_pooled(name):
+            size = math.prod(shape := self.short_shape(name))
+            x = x.repeat(-(-size // self.pool))[:size].view(shape).detach()
+            x = STRUCTURES[self.structures[name]](x) if is_operand and name in self.structures else x
+        return x if is_short or name not in self.batched else x.index_select(0, self._order(x) % self.rows)
+
+    def _small(self, name: str, y: Tensor, is_short: bool) -> Tensor:
+        if name in self.batched and not is_short:
+            y = _standing_out(y.index_select(0, self._order(y).argsort()).unflatten(0, (self.repeats, self.rows)))
+        return _folded(y, self.pool) if self.is_pooled(name) else y
+
+    def _order(self, like: Tensor) -> Tensor:
+        count = self.rows * self.repeats
+        return torch.tensor(random.Random(0).sample(range(count), count), device=like.device)
+
+
+def _standing_out(repeats: Tensor) -> Tensor:
+    """Each element's least or greatest value, whichever is further from their mean. NaN always wins."""
+    if repeats.is_complex():
+        return torch.complex(_standing_out(repeats.real), _standing_out(repeats.imag))
+    low, high = repeats.amin(0), repeats.amax(0)
+    mean = repeats.sum(0, dtype=torch.promote_types(repeats.dtype, torch.float32)) / len(repeats)
+    return torch.where(low.to(mean.dtype) + high > 2 * mean, high, low)
+
+
+def _folded(y: Tensor, length: int) -> Tensor:
+    """With mixed signs, a sum is no larger than its errors' reach, and so hides less. A power of two scales it back."""
+    flat, is_whole = y.reshape(-1), not (y.is_floating_point() or y.is_complex())
+    count, rest = divmod(len(flat), length)
+    if is_whole:
+        return flat[torch.arange(length, device=y.device) * (len(flat) - 1) // (length - 1)]
+    signs = torch.tensor(random.Random(0).choices([-1.0, 1.0], k=count), dtype=y.dtype, device=y.device)
+    wide = torch.promote_types(y.dtype, torch.float32)
+    total = torch.where(signs.real[:, None] > 0, rows := flat[: count * length].view(count, length), -rows)
+    total = total.sum(0, dtype=wide)
+    total[:rest] += flat[count * length :]
+    return (total * 0.5 ** (count.bit_length() // 2)).to(y.dtype)

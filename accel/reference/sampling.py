@@ -1,0 +1,224 @@
+"""The truth of some torch code, and its errors by sampled rounding. docs/references.md explains the method."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel.core.devices import absent_dtypes
+from accel.core.placement import to_numpy
+from accel.reference.replaying import Diverged, Noise, Player, widest
+from accel.reference.roundings import Model, settings_allowances, unit_of
+from accel.reference.tape import Program, Tensors, record
+from refimpl.cases.probing import Untestable
+from refimpl.core.arrays import widen
+from refimpl.core.dtypes import FORMATS, Array, name_of
+from refimpl.verdict.check import allowance_note, curing_allowance
+from refimpl.verdict.expected import Truth
+from refimpl.verdict.judge import Judgement, Verdict, failure, judge
+
+# Noisy runs, and pairs of loud ones: at first, and before a failure stands.
+_FIRST_LOOK, _CLOSER_LOOK = (8, 1), (32, 8)
+# An element's bound, in standard deviations. With 32 runs, a normal error passes it once in 10¹² elements.
+_DEVIATIONS = 12.0
+_GAIN = 8.0  # of a loud run: a branch that is three deviations from its threshold flips in two pairs of three
+_JUMPS = 2.0  # several branches may flip at once in the kernel, with signs that cancelled in every loud pair
+_UNSEEN = 8.0  # a jump of more deviations than this is one that the noisy runs did not make
+_ROOM = 1.25  # on the spread, beyond the widest that any noisy run had
+_CPU = torch.device("cpu")
+TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
+_NEAR = 2.0**-4  # eight units in the last place of bfloat16
+_DIVERGED = "cases in which rounding decides the reference's control flow"
+
+
+@dataclass
+class _Errors:
+    """What the runs so far have shown of one result."""
+
+    moves: list[Tensor] = field(default_factory=list)  # of each noisy run, from the truth
+    jump: Tensor | float = 0.0
+
+
+@contextlib.contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """A block that leaves the caller's random numbers alone, and is outside any inference mode."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), torch.inference_mode(False):
+        yield
+
+
+class Sampled:
+    """The results of a program on some inputs, which lie on the kernel's device and are never changed.
+
+    `dtype` is the kernel's storage type. If the program's batch is so many `repeats` of a smaller one, `shortcut` gives
+    the same results from that one.
+    """
+
+    def __init__(
+        self, program: Program, inputs: Tensors, dtype: torch.dtype, shortcut: Program | None = None, repeats: int = 1
+    ) -> None:
+        self.program, self.dtype, self.repeats = program, dtype, repeats
+        self.device = max((x.device for x in inputs.values()), key=lambda each: each.type != "cpu", default=_CPU)
+        place = _CPU if "float64" in absent_dtypes(self.device) else self.device
+        with undisturbed(self.device):
+            self._own = [self._own_run({name: x.detach().clone() for name, x in inputs.items()})]
+            self.tape = record(shortcut or program, _on(inputs, place))
+        self.dtypes = {slot: name_of(x.dtype) for slot, x in self._own[0].items()}
+        self.by_settings = frozenset(settings_allowances(self.tape, self.device) if dtype == torch.float32 else ())
+        self._player = Player(self.tape, place)
+        self._inputs = self._widened(inputs)
+        self._truth = self._replayed(self._inputs)
+        self.values = _to_host(self._truth)
+        self._look = _FIRST_LOOK
+        self._truths: dict[frozenset[str], tuple[Model, dict[str, Truth]]] = {}
+
+    def _own_run(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {slot: x.detach() for slot, x in self.program(inputs).items()}
+
+    def _widened(self, inputs: Tensors) -> dict[str, Tensor]:
+        moved = _on(inputs, self._player.device)
+        return {name: x.detach().to(widest(x.dtype), copy=True).contiguous() for name, x in moved.items()}
+
+    def _replayed(self, inputs: Tensors, noise: Noise | None = None) -> dict[str, Tensor]:
+        try:
+            with torch.autocast(self._player.device.type, enabled=False):
+                return self._player.run(inputs, noise)
+        except Diverged:
+            raise Untestable(_DIVERGED) from None
+
+    def values_at(self, inputs: Tensors) -> dict[str, Array]:
+        """The truth at other inputs of the same shapes, along the same path."""
+        return _to_host(self._replayed(self._widened(inputs)))
+
+    def look_closer(self, placed: dict[str, Tensor] | None = None) -> bool:
+        """Take more samples. `placed` are the inputs as the kernel had them, for another run of the reference's own."""
+        if is_new := placed is not None or self._look != _CLOSER_LOOK:
+            self._look = _CLOSER_LOOK
+            if placed is not None:
+                with undisturbed(self.device):
+                    self._own[1:] = [self._own_run(placed)]
+            self._truths.clear()
+        return is_new
+
+    def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
+        if allow not in self._truths:
+            model = Model(self.tape, self.dtype, allow | self.by_settings, self.repeats)
+            # Most allowances change nothing for a given program.
+            alike = (truths for other, truths in self._truths.values() if other.is_like(model))
+            found = next(alike, None) or {s: self._as_truth(s, x, model) for s, x in self._sample(model).items()}
+            self._truths[allow] = model, found
+        return self._truths[allow][1]
+
+    def _sample(self, model: Model) -> dict[str, _Errors]:
+        (runs, pairs), found = self._look, {slot: _Errors() for slot in self._truth}
+        for seed in range(runs):
+            for slot, x in self._replayed(self._inputs, Noise(model, seed)).items():
+                found[slot].moves.append(_distance(x, self._truth[slot]))
+        for seed in range(runs, runs + pairs):
+            # Opposite errors cancel wherever the results depend on them smoothly. What is left are the jumps.
+            with contextlib.suppress(Untestable):
+                up, down = (self._replayed(self._inputs, Noise(model, seed, gain)) for gain in (_GAIN, -_GAIN))
+                for slot, truth in self._truth.items():
+                    if _is_real(truth):
+                        jump = 2 * _distance((up[slot] + down[slot]) / 2, truth)
+                    else:
+                        jump = _distance(up[slot], truth) + _distance(down[slot], truth)
+                    found[slot].jump = jump.clamp(min=found[slot].jump)  # type: ignore[arg-type]
+        return found
+
+    def _as_truth(self, slot: str, errors: _Errors, model: Model) -> Truth:
+        truth, value = self._truth[slot], self.values[slot]
+        owns = [each[slot].to(truth.device) for each in self._own if slot in each and each[slot].shape == truth.shape]
+        squares = sum(move.square() for move in errors.moves) + torch.zeros_like(errors.moves[0])
+        jump = errors.jump + torch.zeros_like(squares)
+        if not _is_real(truth):
+            doubt = squares + jump + sum(_distance(own, truth) for own in owns) > 0
+            return Truth(value, 0.0, undefined=to_numpy(doubt), is_exact=True, is_sampled=True)
+        dtype = getattr(torch, self.dtypes[slot])
+        info, size = torch.finfo(dtype), truth.abs().nan_to_num(0.0, 0.0)
+        lasts = (size * unit_of(dtype)).clamp(
+            min=info.smallest_normal * (unit_of(dtype) if dtype == torch.float16 else 1)
+        )
+        # The reference's own run never fails. Where it overflows as the truth does, it has made no error.
+        own_moves = [_distance(own, truth).masked_fill(own == truth.to(dtype), 0.0) for own in owns]
+        variance = squares / len(errors.moves)
+        unseen = torch.where(jump.square() > _UNSEEN**2 * variance, jump.square() / 4, 0.0)
+        full = variance + unseen + lasts.square() / 3
+        widest_run = max(1.0, *(_spread(move, full) for move in errors.moves))
+        own_spread = max((_spread(move, full) for move in own_moves), default=0.0)
+        sloppiness = max(own_spread / widest_run, 1.0)
+        bound = _DEVIATIONS * sloppiness * variance.sqrt() + _JUMPS * jump
+        for move in own_moves:
+            bound = torch.maximum(bound, 2 * move)
+        if model.flushes:
+            bound = bound + (size < info.smallest_normal) * size
+            full = full + (size < info.smallest_normal) * size.square()
+        variance = full * (_ROOM * widest_run * sloppiness) ** 2 - lasts.square() / 3
+        undefined = ~bound.isfinite()
+        error = to_numpy(bound.masked_fill(undefined, math.inf))
+        return Truth(value, error, to_numpy(variance), to_numpy(undefined), is_sampled=True)
+
+    def judge(self, results: Mapping[str, Array], allow: frozenset[str]) -> Verdict:
+        """Of those of the program's results that are given. A failure is first looked at more closely."""
+
+        def judged() -> Verdict:
+            truths = self.truths(allow)
+            return Verdict(tuple(self._judge(slot, result, truths[slot]) for slot, result in results.items()))
+
+        verdict = judged()
+        return judged() if verdict.status == "fail" and self.look_closer() else verdict
+
+    @property
+    def remark(self) -> str:
+        """What a user should know about a pass."""
+        return TF32_BY_SETTINGS if self.by_settings else ""
+
+    def allowance_for(self, results: Mapping[str, Array], allow: frozenset[str]) -> str:
+        """In words, the allowance that would pass failing results, if they are off by little enough to offer one."""
+        is_small = all(_is_near(widen(result), self.values[slot]) for slot, result in results.items())
+        cure = is_small and curing_allowance(lambda more: self.judge(results, more), allow)
+        return allowance_note(cure) if cure else ""
+
+    def _judge(self, slot: str, result: Array, truth: Truth) -> Judgement:
+        if name_of(result.dtype) != self.dtypes[slot]:
+            return failure(slot, f"{slot} has dtype {name_of(result.dtype)}; the reference's has {self.dtypes[slot]}")
+        return judge(slot, result, truth)
+
+
+def _on(tensors: Tensors, device: torch.device) -> dict[str, Tensor]:
+    return {name: x.to(device) for name, x in tensors.items()}
+
+
+def _is_near(result: Array, truth: Array) -> bool:
+    if result.shape != truth.shape:
+        return False
+    finite = np.isfinite(truth)
+    return bool(np.linalg.norm((result - truth)[finite]) <= _NEAR * np.linalg.norm(truth[finite]))
+
+
+def _is_real(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _to_host(results: Tensors) -> dict[str, Array]:
+    host = {slot: to_numpy(x) for slot, x in results.items()}
+    return {slot: x.astype(np.int64) if x.dtype.kind in "iu" else x for slot, x in host.items()}
+
+
+def _distance(x: Tensor, truth: Tensor) -> Tensor:
+    """Infinite where only one of them is NaN."""
+    if not _is_real(truth):
+        return (x != truth).double()
+    agree = (x == truth) | (x.isnan() & truth.isnan())
+    return (x - truth).abs().nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0.0)
+
+
+def _spread(move: Tensor, variance: Tensor) -> float:
+    """As the verdict takes it: the root mean square of error ÷ deviation."""
+    ratios = move.square() / variance
+    usable = ratios.isfinite() & (variance > FORMATS["float64"].smallest_normal) & (move > 0)
+    return math.sqrt(float(ratios[usable].mean())) if usable.any() else 0.0

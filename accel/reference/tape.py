@@ -1,0 +1,201 @@
+"""Recording the aten operators that some torch code runs, so that they can be run again in float64.
+
+The code runs once, in its own dtypes, so it sees the dtypes that it expects and its casts show. A tensor is recorded as a
+place in a storage. Views therefore need no step, and an update in place reaches every view of its tensor.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from accel.core import private_torch
+from accel.reference.trees import leaves, map_leaves
+from refimpl.core.errors import InvalidInput
+
+Tensors = Mapping[str, Tensor]
+Program = Callable[[dict[str, Tensor]], Tensors]  # from named tensors, which it may overwrite, to named results
+
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_EXPORTS = ("numpy", "__array__", "tolist", "__dlpack__")
+_RUNNING_STATISTICS = (3, 4)  # batch norm writes to these arguments, though its schema does not say so
+
+
+class UnusableReference(InvalidInput):
+    """The reference can give no truth at all, whatever the inputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a tensor lay, and the dtype that it had."""
+
+    storage: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it holds numbers that are rounded, and not indices or flags."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def size(self) -> int:
+        return int(torch.Size(self.shape).numel())
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of an aten operator, with a Place for each tensor."""
+
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    made: tuple[Place | None, ...]  # for each tensor that it returned, None if that is no new one
+    written: tuple[Place, ...]
+    answer: Any = None  # what it returned, if that was a Python number
+
+    @property
+    def name(self) -> str:
+        return name_of_operator(self.operator)
+
+    @property
+    def operands(self) -> list[Place]:
+        return list(leaves((self.args, self.kwargs), Place))
+
+    @property
+    def results(self) -> list[Place]:
+        return [*filter(None, self.made), *self.written]
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    steps: list[Step]
+    inputs: dict[str, Place]
+    constants: dict[int, Tensor]  # by storage: tensors that the code held, whole
+    results: dict[str, Place]
+    is_recurrent: bool
+
+
+def name_of_operator(operator: Any) -> str:
+    """Its name without overload or underscores, so that `add_` and `add.Scalar` are both `add`."""
+    return str(operator.overloadpacket.__name__).strip("_")
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that a call of an aten operator overwrites."""
+    declared = private_torch.written_arguments(operator)
+    found = [args[i] if i < len(args) else kwargs.get(name) for i, name in declared.items()]
+    if not declared and name_of_operator(operator).endswith("batch_norm") and args[5:6] == (True,):
+        found = [args[i] for i in _RUNNING_STATISTICS]
+    return list(leaves(found, Tensor))
+
+
+class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.constants: dict[int, Tensor] = {}
+        self._storages: dict[int, tuple[int, Any]] = {}  # kept alive, so that no id is used twice
+        self._libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._storages
+
+    def place_of(self, x: Tensor, *, is_made: bool = False) -> Place:
+        if x.layout != torch.strided or x.is_nested or x.is_meta or type(x) not in (Tensor, torch.nn.Parameter):
+            raise UnusableReference("it cannot run in float64: it has a sparse, nested, meta or subclassed tensor.")
+        storage, is_known = x.untyped_storage(), self.knows(x)
+        number, _ = self._storages.setdefault(id(storage), (len(self._storages), storage))
+        if not (is_known or is_made):
+            with private_torch.outside_dispatch_modes():
+                self.constants[number] = torch.empty(0, dtype=x.dtype, device=x.device).set_(storage).clone()
+        return Place(number, tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype, x.is_conj(), x.is_neg())
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.is_view and name_of_operator(operator) != "lift_fresh":
+            for each in leaves(args, Tensor):
+                self.place_of(each)
+            return operator(*args, **kwargs)
+        placed = map_leaves((tuple(args), kwargs), Tensor, self.place_of)
+        with _libraries(*self._libraries):
+            result = operator(*args, **kwargs)
+        made = tuple(None if self.knows(x) else self.place_of(x, is_made=True) for x in leaves(result, Tensor))
+        written = tuple(map(self.place_of, written_by(operator, args, kwargs)))
+        answer = result if isinstance(result, bool | int | float) else None
+        if any(made) or written or answer is not None:
+            self.steps.append(Step(operator, *placed, made, written, answer))
+        return result
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees what no aten operator shows. Under any such mode torch's transformer layers also avoid their fused paths."""
+
+    is_recurrent = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        self.is_recurrent |= name in _RECURRENT
+        if name in _EXPORTS and args[0].is_floating_point():
+            raise UnusableReference(f"it cannot run in float64: it takes numbers out of torch with {name}().")
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _libraries(cudnn: bool, mkldnn: bool) -> Iterator[None]:
+    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    private_torch.enable_libraries(cudnn, mkldnn)
+    try:
+        yield
+    finally:
+        private_torch.enable_libraries(*before)
+
+
+def record(program: Program, inputs: Tensors) -> Tape:
+    """Run the program on copies of the inputs.
+
+    torch is kept from choosing fused attention and the vendors' recurrent layers and norms. Those have no float64 form,
+    or hide their roundings, and some are wrong (docs/pytorch.md).
+    """
+    recorder, watcher = _Recorder(), _Watcher()
+    copies = {name: x.detach().clone(memory_format=torch.contiguous_format) for name, x in inputs.items()}
+    places = {name: recorder.place_of(x, is_made=True) for name, x in copies.items()}
+    with _libraries(False, False), sdpa_kernel(SDPBackend.MATH), watcher, recorder:
+        returned = program(copies)
+    results = {slot: recorder.place_of(x) for slot, x in returned.items()}
+    steps = _needed(recorder.steps, {place.storage for place in results.values()})
+    for step in filter(_is_random, steps):
+        raise UnusableReference(
+            f"it is random: it calls {step.name}. Pass its random numbers in as inputs, or put it in eval mode."
+        )
+    return Tape(steps, places, recorder.constants, results, watcher.is_recurrent)
+
+
+def _needed(steps: list[Step], storages: set[int]) -> list[Step]:
+    """The steps that lead to these storages, or to a number that Python read."""
+    kept = []
+    for step in reversed(steps):
+        if step.answer is not None or any(place.storage in storages for place in step.results):
+            storages.update(place.storage for place in step.operands)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _is_random(step: Step) -> bool:
+    return torch.Tag.nondeterministic_seeded in step.operator.tags and not is_idle_dropout(step)
+
+
+def is_idle_dropout(step: Step) -> bool:
+    """Whether an operator that can draw random numbers has been told not to."""
+    if step.name == "rrelu_with_noise":
+        return step.args[4:5] != (True,)
+    return "attention" in step.name and not any(type(x) is float and x for x in step.args)
