@@ -124,6 +124,10 @@ class Inexact(NDArrayOperatorsMixin):
         lost = np.where(size - self.bound < smallest, np.minimum(size + self.bound, smallest), 0.0)
         return self.plus_error(lost, lost * lost)
 
+    def by_rule(self, function: Any, *args: Any, **options: Any) -> Any:
+        """A function of it that numpy's protocols do not reach, such as scipy's softmax."""
+        return self.__array_function__(function, (), (self, *args), options)
+
     def except_at(self, undefined: Any) -> "Inexact":
         """As a result, of which these elements are not to be judged."""
         return replace(self, undefined=undefined)

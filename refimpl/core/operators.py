@@ -16,7 +16,7 @@ Function = Callable[..., Any]
 
 BACKWARD = "_backward"
 UPSTREAM = "grad_output"
-_PARTS = ("reference", "bounds", "cases", "mistakes")  # of a family that has a folder
+_PARTS = ("reference", "bounds", "stages", "cases", "mistakes")  # of a family that has a folder
 
 
 class Origin(NamedTuple):

@@ -15,6 +15,7 @@ from scipy import special
 
 from refimpl.bounds.array import Inexact, constant
 from refimpl.bounds.model import Model
+from refimpl.bounds.sampled.array import made
 from refimpl.bounds.table import apply_rule, check_dtype
 
 _LIBRARIES = ("numpy", "scipy")
@@ -38,17 +39,19 @@ def _holds_errors(a: Any) -> bool:
 def _made(function: Any, model: Model, *args: Any, **options: Any) -> Any:
     """An array that results may be written into."""
     array = (np.zeros if function is np.empty else function)(*args, **options)
-    return replace(constant(model, array), is_setting=False) if array.dtype == np.float64 else array
+    return made(replace(constant(model, array), is_setting=False)) if array.dtype == np.float64 else array
 
 
 def _full(function: Any, model: Model, shape: Any, fill_value: Any, dtype: Any = None) -> Any:
     if not isinstance(fill_value, Inexact):
         return _made(function, model, shape, fill_value, dtype)
     check_dtype(dtype)
-    return np.full_like(fill_value, fill_value, shape=shape)
+    return made(fill_value.by_rule(np.full_like, fill_value, shape=shape))
 
 
 def _by_rule(function: Any, model: Model, *args: Any, **options: Any) -> Any:
+    if args and isinstance(args[0], Inexact):
+        return args[0].by_rule(function, *args[1:], **options)
     return apply_rule(function, args, options) if _holds_errors(args) else function(*args, **options)
 
 

@@ -16,8 +16,8 @@ from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, Format, real_dtype, round_to
 from refimpl.core.host_calls import widened
 from refimpl.core.results import flatten, refill, result_dtype
-from refimpl.defining.derived_bounds import errors_of
 from refimpl.defining.references import evaluate
+from refimpl.defining.sampled_bounds import sharpest_errors
 
 # What is put in the place of a NaN to see which results depend on it. The large ones get past a maximum or a minimum.
 _STAND_INS = (1.0, 1e30, -1e30)
@@ -58,7 +58,16 @@ class Truth:
                 self.bound(storage) + other.bound(storage) + storage.half_ulp(np.abs(self.value) + np.abs(other.value))
             )
             is_sampled = self.is_sampled or other.is_sampled
-            return Truth(value, np.where(overflows, np.inf, error), None, undefined, is_sampled=is_sampled)
+            variance = None
+            if is_sampled and self.variance is not None and other.variance is not None:
+                # The two may share their errors, so their deviations add.
+                variance = np.square(self._deviation(storage) + other._deviation(storage))
+                variance += np.square(storage.unit * (np.abs(self.value) + np.abs(other.value))) / 3
+            return Truth(value, np.where(overflows, np.inf, error), variance, undefined, is_sampled=is_sampled)
+
+    def _deviation(self, storage: Format) -> Any:
+        """Of its errors once it is stored."""
+        return np.sqrt(self.variance + np.maximum(storage.unit * np.abs(self.value), storage.underflow) ** 2 / 3)
 
 
 def _exactly(storage: Format, value: Array, undefined: Any) -> Array:
@@ -134,7 +143,7 @@ class Expectation:
         return self._truths[model]
 
     def _derive(self, model: Model) -> dict[str, Truth]:
-        carried = errors_of(self.operator, model, self._with_odd(0.0))
+        carried, sampled = sharpest_errors(self.operator, model, self._with_odd(0.0))
         errors = flatten(self.operator, carried)
         if not self._odd and errors and all(each.is_truth for each in errors.values()):
             vars(self).setdefault("result", refill(self.operator, carried, {s: x.value for s, x in errors.items()}))
@@ -143,7 +152,9 @@ class Expectation:
         for slot, value in self.values.items():
             error, is_exact = errors[slot], self.operator.outputs[owner(slot)].exact
             error = error if is_exact else _as_written(model, error, value)
-            truth = Truth(value, error.bound, error.variance, error.undefined, False, before.get(slot), is_exact)
+            truth = Truth(
+                value, error.bound, error.variance, error.undefined, False, before.get(slot), is_exact, slot in sampled
+            )
             truths[slot] = self._near_odd_inputs(slot, truth) if self._odd else truth
         return truths
 

@@ -10,12 +10,12 @@ from refimpl.bounds.array import Inexact, check_index, lift_all
 from refimpl.bounds.table import RULES, LosesBound, rule
 from refimpl.core.errors import InvalidInput
 
-_MOVES = (
+MOVES = (
     *(np.reshape, np.ravel, np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.expand_dims, np.squeeze),
     *(np.broadcast_to, np.atleast_1d, np.atleast_2d, np.take, np.take_along_axis, np.flip, np.roll, np.repeat),
     *(np.tile, np.tril, np.triu, np.diag, np.diagonal, np.copy, np.lib.stride_tricks.sliding_window_view),
 )
-_SPLITS = (np.split, np.array_split, np.hsplit, np.vsplit)
+SPLITS = (np.split, np.array_split, np.hsplit, np.vsplit)
 _COPYING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
@@ -23,7 +23,7 @@ def _moving(function: Any) -> Callable[..., Any]:
     def move(a: Inexact, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, Inexact) for each in (*args, *kwargs.values())):
             raise InvalidInput(f"np.{function.__name__} takes one array of values here; the rest must be plain numbers")
-        if function not in _SPLITS:
+        if function not in SPLITS:
             return a.viewed(lambda part: function(part, *args, **kwargs))
         count = len(function(a.value, *args, **kwargs))
         return [a.viewed(lambda part, i=i: function(part, *args, **kwargs)[i]) for i in range(count)]  # type: ignore[misc]
@@ -50,7 +50,7 @@ def _filling(number: float) -> Callable[..., Inexact]:
     return lambda a, dtype=None, *, shape=None: full_like(a, number, dtype, shape=shape)
 
 
-RULES.update({each: _moving(each) for each in (*_MOVES, *_SPLITS)})
+RULES.update({each: _moving(each) for each in (*MOVES, *SPLITS)})
 RULES.update({each: _joining(each) for each in (np.concatenate, np.stack, np.hstack, np.vstack)})
 RULES.update({np.zeros_like: _filling(0.0), np.empty_like: _filling(0.0), np.ones_like: _filling(1.0)})
 RULES.update({np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim})

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.bounds.array import Inexact, lift_all
+from refimpl.bounds.depth import note_sum
 from refimpl.bounds.model import Model
 from refimpl.bounds.rules.elementwise import unbounded
 from refimpl.bounds.rules.reductions import summed
@@ -64,6 +65,7 @@ def _product(contract: Contraction, first: Any, second: Any) -> Inexact:
         terms = a.shape[-1]
     else:
         terms = int(np.max(contract(np.ones(a.shape), np.ones(b.shape)), initial=0))
+    note_sum(is_exact=a.is_exact and b.is_exact, product_terms=terms)
     value, is_long = contract(a.value, b.value), a.model.spread and terms >= FEWEST_TERMS
     with_variance = is_long and signs_are_mixed(value, contract(np.square(a.value), np.square(b.value)))
     result = _contracted(contract, a, b, value, terms, terms, with_variance)

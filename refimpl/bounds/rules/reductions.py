@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.bounds.array import Inexact, check_index, lift_all
+from refimpl.bounds.depth import note_sum
 from refimpl.bounds.model import LONGEST_SUM
 from refimpl.bounds.rules.elementwise import unbounded
 from refimpl.bounds.rules.indexing import target
@@ -19,6 +20,7 @@ from refimpl.core.errors import InvalidInput
 def summed(x: Inexact, add_up: Callable[[Array], Any], terms: int, *, with_variance: bool | None = None) -> Inexact:
     """Sums of so many terms each. Unless told, they have a variance if the spread test applies to them."""
     model, value = x.model, np.asarray(add_up(x.value))
+    note_sum(is_exact=x.is_exact)
     if with_variance is None:
         with_variance = model.spread and terms >= FEWEST_TERMS and signs_are_mixed(value, np.square(x.value))
     variance = None

@@ -14,6 +14,7 @@ from scipy import special
 
 from refimpl.bounds import model as constants
 from refimpl.bounds.array import Inexact
+from refimpl.bounds.depth import note_sum
 from refimpl.bounds.model import Model
 from refimpl.bounds.rules.elementwise import unbounded, with_value
 from refimpl.bounds.rules.reductions import from_axis_zero
@@ -83,6 +84,7 @@ class Rows:
 
 def along(x: Inexact, axis: Any, of_rows: Callable[[Rows], Inexact]) -> Inexact:
     """One of the results of `Rows`, for rows that lie along an axis, along several, or with None along all."""
+    note_sum(is_exact=x.is_exact)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None or not x.ndim else axis, x.ndim)
     last = range(x.ndim - len(axes), x.ndim)
     lined_up = x.moved(lambda array: np.moveaxis(array, axes, last))

@@ -1,0 +1,312 @@
+"""The noisy array: a formula that is run on it is computed as one honest kernel might, in float64 with noise.
+
+It passes for the error-carrying array, and takes the same calls. But it carries no error beside its value: each step's
+is drawn and added at once, so errors meet, cancel and reinforce each other as they do in a kernel.
+"""
+
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from refimpl.bounds.array import Inexact, check_index, constant
+from refimpl.bounds.rules.indexing import MOVES, SPLITS
+from refimpl.bounds.rules.softmax import EXPONENT
+from refimpl.bounds.sampled import steps
+from refimpl.bounds.sampled.noise import Noise, Tape
+from refimpl.bounds.table import apply_rule
+from refimpl.core.dtypes import Array, round_to
+
+TAPE: contextvars.ContextVar[Tape | None] = contextvars.ContextVar("tape", default=None)  # of the run under way
+
+_STAIRS = (np.sign, np.floor, np.ceil, np.rint, np.trunc, np.round, np.around, np.heaviside, np.copysign)
+_SIGNS: dict[Any, tuple[float, ...]] = {np.add: (1.0, 1.0), np.subtract: (1.0, -1.0)}  # of an addition's terms
+_EXACT = (np.negative, np.positive, np.absolute, np.fabs, np.maximum, np.minimum)
+
+
+def _operator(function: np.ufunc, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    return lambda a, b: _call(a.tape, function, (b, a) if reflected else (a, b), {})
+
+
+@dataclass(eq=False, repr=False)
+class Noisy(Inexact):
+    """Its bound is always 0. `is_stored` and `chain` matter in a tape's first run only."""
+
+    tape: Any = None
+
+    def like(self, value: Any, *, is_stored: bool = False) -> "Noisy":
+        return Noisy(self.model, np.asarray(value), is_setting=self.is_setting, is_stored=is_stored, tape=self.tape)
+
+    def disturbed(self, find: Callable[[], Noise | None], *, is_stored: bool = False) -> "Noisy":
+        return self.like(self.tape.step(self.value, find), is_stored=is_stored)
+
+    def rounded(self, units: Any = 1.0, absolute: Any = 0.0) -> "Noisy":
+        def find() -> Noise | None:
+            local = _exact(self).rounded(units, absolute)
+            return steps.of_rule(self.value, replace(local, bound=np.where(np.isinf(self.value), 0.0, local.bound)))
+
+        return self.disturbed(find, is_stored=self.model.narrow_intermediates)
+
+    def stored(self) -> "Noisy":
+        if not self.model.is_narrow:
+            return self
+        return self.disturbed(lambda: steps.of_storing(self.model, self.value), is_stored=True)
+
+    def fed(self) -> "Noisy":
+        """As a matrix unit reads it."""
+        x = self.astype(np.float64) if self.dtype == bool else self
+        x = x.disturbed(functools.partial(steps.of_feeding, x.model, x.value, x.is_stored), is_stored=True)
+        if not x.model.flushes_subnormals:
+            return x
+        return x.disturbed(functools.partial(steps.of_flushing, x.model, x.value), is_stored=True)
+
+    def moved(self, move: Callable[[Array], Any]) -> "Noisy":
+        return self.like(move(self.value), is_stored=self.is_stored)
+
+    viewed = moved
+
+    def copy(self, order: Any = "C") -> "Noisy":
+        """Most formulas write to nothing, and a layer's weights take longer to copy than to multiply by."""
+        is_needed = self.tape.is_recording or self.tape.has_write
+        return replace(self, value=self.value.copy(order) if is_needed else self.value)
+
+    def snapshot(self) -> "Noisy":
+        return self.copy("K")
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        if np.dtype(dtype) == bool:
+            return self != 0
+        return self.copy("K") if self.dtype == np.float64 else self.like(self.value.astype(np.float64))
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        if isinstance(index, Inexact):
+            index, new = ..., np.where(index, new, self)
+        check_index(index)
+        new = lift(self.tape, new)
+        self.prepare_write()
+        self.value[index] = new.value
+        self.chain = new.chain if index is ... and new.shape == self.shape else None
+
+    def prepare_write(self) -> None:
+        self.tape.has_write, self.is_stored, self.is_setting = True, False, False
+        if not self.value.flags.writeable:
+            self.value = self.value.copy()
+
+    def __array_ufunc__(self, function: Any, method: Any, *operands: Any, out: Any = None, **options: Any) -> Any:
+        chosen = options.pop("where", True) if out else True
+        result = _call(self.tape, function if method == "__call__" else (function, method), operands, options)
+        return _written(result if chosen is True else np.where(chosen, result, out[0]), out and out[0])
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        options = {name: value for name, value in kwargs.items() if name != "out"}
+        return _written(_call(self.tape, function, args, options), kwargs.get("out"))
+
+    __add__, __radd__ = _operator(np.add), _operator(np.add, reflected=True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, reflected=True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, reflected=True)
+    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, reflected=True)
+    __matmul__, __rmatmul__ = _operator(np.matmul), _operator(np.matmul, reflected=True)
+
+
+def _written(result: Any, out: Any) -> Any:
+    if out is None:
+        return result
+    out[...] = result
+    return out
+
+
+def operand(tape: Tape, value: Array) -> Noisy:
+    return Noisy(tape.model, np.asarray(value), is_stored=True, tape=tape)
+
+
+def made(x: Inexact) -> Inexact:
+    """A new array that a formula may write into. During a noisy run it must be a noisy one."""
+    tape = TAPE.get()
+    return x if tape is None else replace(lift(tape, x), is_stored=False)
+
+
+def lift(tape: Tape, x: Any, *, is_cast: bool = False) -> Noisy:
+    """A constant, or what was computed from options alone, with its error drawn. A scalar `is_cast` to storage."""
+    if isinstance(x, Noisy):
+        return x
+    value = np.asarray(x.value if isinstance(x, Inexact) else x)
+    value = value if value.dtype == bool else value.astype(np.float64)
+
+    def find() -> Noise | None:
+        carried = x if isinstance(x, Inexact) else constant(tape.model, x)
+        if value.dtype == bool:
+            return None
+        is_rounded = is_cast and carried.is_setting and not carried.is_stored
+        if is_rounded and (round_to(value, tape.model.storage.name) != value).any():
+            carried = carried.stored()
+        return steps.of_constant(carried)
+
+    is_setting = x.is_setting if isinstance(x, Inexact) else value.ndim == 0
+    return Noisy(tape.model, tape.step(value, find), is_setting=is_setting, is_stored=is_setting, tape=tape)
+
+
+def _exact(x: Noisy) -> Inexact:
+    return Inexact(x.model, x.value, is_setting=x.is_setting, is_stored=x.is_stored, chain=x.chain)
+
+
+def replaced(tree: Any, change: Callable[[Inexact], Any]) -> Any:
+    """A call's arguments, with something else in the place of each array that carries errors."""
+    if isinstance(tree, Inexact):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {name: replaced(each, change) for name, each in tree.items()}
+    return type(tree)(replaced(each, change) for each in tree) if type(tree) in (list, tuple) else tree
+
+
+def _values(tree: Any) -> Any:
+    return replaced(tree, lambda x: x.value)
+
+
+def _call(tape: Tape, key: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    options = {name: value for name, value in options.items() if name != "dtype" or key not in _WRITTEN_OUT}
+    if key in _WRITTEN_OUT:
+        return _WRITTEN_OUT[key](*args, **options)
+    if key in MOVES:
+        return args[0].moved(lambda value: key(value, *args[1:], **options))
+    if key in SPLITS:
+        return [args[0].like(part, is_stored=args[0].is_stored) for part in key(args[0].value, *args[1:], **options)]
+    if key in _PRODUCTS or (key is np.einsum and len(args) == 3):
+        return _product(tape, key, args, options)
+    if isinstance(key, np.ufunc):
+        return _elementwise(tape, key, args)
+    return _by_rule(tape, key, tuple(args), options)
+
+
+def _elementwise(tape: Tape, function: np.ufunc, args: Sequence[Any]) -> Noisy:
+    operands = [lift(tape, x, is_cast=tape.model.narrow_intermediates) for x in args]
+    value = np.asarray(function(*(x.value for x in operands)))
+    is_setting = all(x.is_setting for x in operands)
+    result = Noisy(tape.model, value if value.dtype == bool else value.astype(np.float64, copy=False), tape=tape)
+    result.is_setting = is_setting
+    if value.dtype == bool or function in _STAIRS:
+        tape.has_branch = True
+        return result
+    if function in _EXACT:
+        result.is_stored = all(x.is_stored for x in operands)
+        result.chain = operands[0].chain if function is np.negative else None
+        return result
+
+    def find() -> Noise | None:
+        local = apply_rule(function, [_exact(x) for x in operands])
+        result.is_stored, result.chain = local.is_stored, local.chain
+        signs = _SIGNS.get(function, ())
+        return steps.of_rule(result.value, local, [sign * x.value for sign, x in zip(signs, operands)])
+
+    result.value = tape.step(result.value, find)
+    return result
+
+
+def _by_rule(tape: Tape, key: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Any other function. Its value is numpy's, and its noise is what its rule gives."""
+    function = getattr(*key) if isinstance(key, tuple) else key
+    value = function(*_values(args), **_values(options))
+    if not isinstance(value, np.ndarray | np.generic):  # a shape or a size
+        return value
+    tape.has_branch |= key in _STAIRS
+    result = Noisy(tape.model, np.asarray(value, bool if value.dtype == bool else np.float64), tape=tape)
+
+    def find() -> Noise | None:
+        local = apply_rule(key, *replaced((args, options), lambda x: _exact(x) if isinstance(x, Noisy) else x))
+        result.is_stored = local.is_stored
+        return steps.of_rule(result.value, local)
+
+    result.value = tape.step(result.value, find)
+    return result
+
+
+def _product(tape: Tape, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    before, after = (args[:1], args[3:]) if function is np.einsum else ((), args[2:])
+    a, b = (lift(tape, x).fed() for x in args[len(before) : len(before) + 2])
+
+    def contract(first: Array, second: Array) -> Array:
+        return np.asarray(function(*before, first, second, *after, **options))
+
+    def find() -> Noise | None:
+        is_plain = function is np.matmul
+        terms = a.shape[-1] if is_plain else int(np.max(contract(np.ones(a.shape), np.ones(b.shape)), initial=0))
+        return steps.of_sum(tape.model, value, contract(np.abs(a.value), np.abs(b.value)), terms, matrix=True)
+
+    value = contract(a.value, b.value)
+    return Noisy(tape.model, tape.step(value, find), tape=tape).as_intermediate()
+
+
+def _sum(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
+    total = a.like(np.sum(a.value, axis, np.float64, keepdims=keepdims))
+    if a.dtype == bool:
+        return total
+
+    def find() -> Noise | None:
+        size = np.abs(a.value).sum(axis, keepdims=keepdims)
+        return steps.of_sum(a.model, total.value, size, _count(a, axis), matrix=False)
+
+    return total.disturbed(find).as_intermediate()
+
+
+def _count(a: Noisy, axis: Any) -> int:
+    return int(a.size if axis is None else math.prod(a.shape[each] for each in np.atleast_1d(axis)))
+
+
+def _mean(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return _sum(a, axis, keepdims=keepdims) / _count(a, axis)
+
+
+def _variance(a: Noisy, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    centred = a - _mean(a, axis, keepdims=True)
+    return _sum(centred * centred, axis, keepdims=keepdims) / max(_count(a, axis) - ddof, 0)
+
+
+def _log_sum_exp(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
+    top = a.moved(lambda x: np.nan_to_num(x.max(axis, keepdims=True, initial=-np.inf), nan=np.nan, neginf=0.0))
+    total = _sum(np.exp(a - top), axis, keepdims=True)
+    is_empty = total.value == 0  # a row of −∞, whose logarithm has no error
+    result = np.log(total.moved(lambda x: x + is_empty)) + top
+    result = result.moved(lambda x: np.where(is_empty, -np.inf, x))
+    return result if keepdims else result.moved(lambda x: x.squeeze(axis))
+
+
+def _log_softmax(x: Noisy, axis: Any = None) -> Any:
+    """The coarsest honest way: the logits are scaled to base 2 first, and the log-sum-exp is subtracted in one step."""
+    x = x.rounded(EXPONENT)
+    return x - _log_sum_exp(x, axis, keepdims=True)
+
+
+def _add_at(array: Noisy, index: Any, values: Any) -> None:
+    terms, size, count = lift(array.tape, values).value, np.abs(array.value), np.ones(array.shape)
+    array.prepare_write()
+    for sums, each in ((array.value, terms), (size, np.abs(terms)), (count, 1.0)):
+        np.add.at(sums, index, each)
+    find = functools.partial(steps.of_sum, array.model, array.value, size, int(count.max(initial=1)), matrix=False)
+    array.value[...] = np.where(count > 1, array.disturbed(find).as_intermediate().value, array.value)
+
+
+def _put_along_axis(arr: Noisy, indices: Any, values: Any, axis: int) -> None:
+    new = lift(arr.tape, values)
+    arr.prepare_write()
+    np.put_along_axis(arr.value, np.asarray(indices), new.value, axis)
+
+
+_PRODUCTS = (np.matmul, np.dot, np.inner, np.vecdot, np.tensordot)
+_WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
+    np.sum: _sum,
+    (np.add, "reduce"): lambda a, axis=0, **options: _sum(a, axis, **options),
+    np.mean: _mean,
+    np.var: _variance,
+    np.std: lambda *args, **options: np.sqrt(_variance(*args, **options)),
+    np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: np.sqrt(_sum(x * x, axis, keepdims=keepdims)),
+    special.logsumexp: _log_sum_exp,
+    special.log_softmax: _log_softmax,
+    special.softmax: lambda x, axis=None: np.exp(_log_softmax(x, axis)),
+    np.empty_like: lambda a, dtype=None, *, shape=None: np.zeros_like(a, shape=shape),
+    (np.add, "at"): _add_at,
+    np.put_along_axis: _put_along_axis,
+}

@@ -1,0 +1,87 @@
+"""Rounding errors as noise, and the tape that remembers how much of it each step of a formula gets."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refimpl.bounds.model import Model
+from refimpl.core.dtypes import Array, Format
+from refimpl.core.errors import InvalidInput
+
+_FRACTION_BITS = 52  # of float64
+_FINE_BITS = 12  # a number's place is kept to this many bits below the last one that is rounded to
+_MOST_ELEMENTS = 1 << 28  # on one tape, at 8 to 12 bytes each
+
+
+class TooLarge(InvalidInput):
+    """The formula's intermediates do not fit on a tape."""
+
+
+class Noise(NamedTuple):
+    """The error of one step: `own` times a sawtooth of the value, and `shared` times one number for all elements.
+
+    A rounding error is a sawtooth of the value too, with a period of one ulp. Each run draws another phase and a
+    slightly different period. So equal numbers get equal errors and nearly equal ones nearly equal errors, which add up
+    in a later sum as they do in a kernel. Independent random numbers would cancel there.
+    """
+
+    places: Array
+    own: Array
+    shared: Array | None
+
+    @classmethod
+    def of(cls, value: Array, held_in: Format, own: Any, shared: Any = None) -> "Noise":
+        """`own` is the largest error of each element by itself. `shared` has the sign of a common bias."""
+        size = np.atleast_1d(np.abs(value) + held_in.smallest_normal)  # below that, the ulp shrinks no further
+        fraction = size.view(np.uint64) & np.uint64((1 << _FRACTION_BITS) - 1)
+        kept = round(-math.log2(held_in.unit)) - 1 + _FINE_BITS
+        places = (fraction >> np.uint64(_FRACTION_BITS - kept)).astype(np.uint32)
+        bias = None if shared is None or not np.any(shared) else np.asarray(shared, np.float32)
+        return cls(places, np.asarray(np.copysign(own, value), np.float32), bias)
+
+    def added_to(self, value: Array, period: int, phase: int, common: float, gain: float) -> Array:
+        turns = self.places * np.uint32(period)  # it wraps round, which makes the sawtooth
+        turns += np.uint32(phase)
+        error = turns.view(np.int32).astype(np.float32)
+        error *= gain * 2.0**-31
+        error *= self.own
+        if self.shared is not None:
+            error += self.shared * (gain * common)
+        return np.asarray(value + error.reshape(value.shape))
+
+
+class Tape:
+    """The first run of a formula has no noise, and finds each step's. The later runs take the same steps in order.
+
+    They do, because a formula's control flow cannot depend on values.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.is_recording = True
+        self.has_branch = False  # a comparison or a staircase, at which a result may jump
+        self.has_write = False
+        self._steps: list[Noise | None] = []
+        self._elements, self._at, self._gain = 0, 0, 0.0
+        self._draws: list[tuple[int, int, float]] = []
+
+    def rewind(self, seed: int, gain: float) -> None:
+        """Begin a run. One seed gives the same noise again, times the gain."""
+        rng, count, one_ulp = np.random.default_rng(seed), len(self._steps), 1 << (32 - _FINE_BITS)
+        periods = rng.integers(one_ulp * 2 // 3, one_ulp * 5 // 3, count).tolist()
+        phases, commons = rng.integers(1 << 32, size=count).tolist(), rng.uniform(-1, 1, count).tolist()
+        self.is_recording, self._at, self._gain, self._draws = False, 0, gain, list(zip(periods, phases, commons))
+
+    def step(self, value: Array, find: Callable[[], Noise | None]) -> Array:
+        """The result of a step, with its noise. `find` is called in the first run only."""
+        if self.is_recording:
+            self._steps.append(noise := find() if value.size else None)
+            self._elements += 0 if noise is None else value.size
+            if self._elements > _MOST_ELEMENTS:
+                raise TooLarge("the formula's intermediates are too large to sample its rounding")
+            return value
+        noise, draw = self._steps[self._at], self._draws[self._at]
+        self._at += 1
+        return value if noise is None else noise.added_to(value, *draw, self._gain)

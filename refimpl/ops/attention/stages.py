@@ -1,0 +1,96 @@
+"""Attention as a kernel computes it, for the noisy array. A deep formula that has attention in it is sampled on this.
+
+`stores_scores` is for eager code, in which the scores and their gradients are the results of kernels of their own.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from refimpl.bounds.operands import value_of
+from refimpl.bounds.rules.softmax import EXPONENT
+from refimpl.bounds.sampled.array import Noisy
+from refimpl.core.arrays import sum_to_shape
+from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads, spread_heads
+from refimpl.ops.attention.row_bounds import prescalings
+
+
+def scaled_dot_product_attention_in_stages(query: Noisy, key: Noisy, value: Noisy, **options: Any) -> Any:
+    rules = _rules(options)
+    attention = Attention(query, key, value, rules)
+    return (attention.out, attention.lse[..., 0]) if rules.return_lse else attention.out
+
+
+def scaled_dot_product_attention_backward_in_stages(
+    grad_output: Noisy, query: Noisy, key: Noisy, value: Noisy, **options: Any
+) -> AttentionGradients:
+    rules = _rules(options)
+    *gradients, dm = Attention(query, key, value, rules).gradients(grad_output)
+    dq, dk, dv = (
+        gradient if gradient.shape == x.shape else gather_heads(gradient.stored(), x.shape, rules)
+        for gradient, x in zip(gradients, (query, key, value))
+    )
+    mask = rules.additive_mask
+    return AttentionGradients(dq, dk, dv, None if mask is None else sum_to_shape(dm.stored(), mask.shape))
+
+
+def _rules(options: dict[str, Any]) -> Rules:
+    """The masks are exact."""
+    return Rules(**{name: value_of(x) for name, x in options.items()})
+
+
+class Attention:
+    """The forward pass: the probabilities `p`, `lse` and `out`."""
+
+    def __init__(self, query: Noisy, key: Noisy, value: Noisy, rules: Rules, *, stores_scores: bool = False) -> None:
+        self.rules, self.scale, self._stores_scores = rules, rules.scale_for(query.shape[-1]), stores_scores
+        operands: list[Any] = [x.fed() for x in (query, key, value)]
+        self.q, self.k, self.v = spread_heads(operands[0], operands[1], operands[2], rules)
+        self._prescalings = prescalings(query.model)
+        s = self._masked(self._scores()).rounded(EXPONENT)
+        self.lse = s.by_rule(special.logsumexp, -1, keepdims=True)
+        self.p = np.exp(s - self.lse.moved(lambda x: np.where(x == -np.inf, 0.0, x)))
+        self.out = self._weights(self.p.stored()) @ self.v
+
+    def _scores(self) -> Any:
+        q: Any = self.q
+        k: Any = self.k
+        s = (q.stored() if self._prescalings else q) @ (k.stored() if self._prescalings > 1 else k).mT
+        s = self._handed_on(s if self.scale == 1 else s * self.scale)
+        if self.rules.softcap is None:
+            return s
+        self._capped = np.tanh(s / self.rules.softcap)
+        return self._capped * self.rules.softcap
+
+    def _masked(self, s: Any) -> Any:
+        bias = self.rules.bias(s.shape[-2], s.shape[-1], self.rules.attn_mask)
+        if self.rules.additive_mask is not None:
+            return s + bias
+        return s.moved(lambda x: x + bias) if bias.any() else s
+
+    def _handed_on(self, x: Any) -> Any:
+        return x.stored() if self._stores_scores and not x.model.narrow_intermediates else x
+
+    def _dropped(self, x: Any) -> Any:
+        """The gain may be kept in the storage type."""
+        if not self.rules.dropout_p:
+            return x
+        return x * x.like(self.rules.dropout(self.rules.dropout_mask)).stored()
+
+    def _weights(self, stored_p: Any) -> Any:
+        return self._dropped(stored_p).stored() if self.rules.dropout_p else stored_p
+
+    def gradients(self, grad_output: Noisy) -> tuple[Any, Any, Any, Any]:
+        """Of each head's q, k and v, and of the scores. The probabilities are computed anew, and so rounded anew."""
+        g: Any = grad_output.fed()
+        p = self.p.rounded(EXPONENT).stored()
+        dp = self._dropped(self._handed_on(g @ self.v.mT))
+        # From the stored output, this row sum shares none of dP's errors. As rowsum(P ∘ dP) it would cancel some.
+        dm = p * (dp - (g * self.out.stored()).sum(-1, keepdims=True))
+        ds = dm if self.rules.softcap is None else dm * (1 - self._capped * self._capped)
+        ds = ds.stored() if self.scale == 1 else (ds.stored() * self.scale).stored()
+        q: Any = self.q
+        k: Any = self.k
+        q, k = (q.stored(), k.stored()) if self._prescalings else (q, k)
+        return ds @ k, ds.mT @ q, self._weights(p).mT @ g, dm
