@@ -28,6 +28,7 @@ from accel.validation.settings import DEFAULT_TIMEOUT, parse_settings
 def replay(
     case: Annotated[Path, typer.Argument(help="A case that `accel validate` saved.")],
     target: Target = None,
+    reference: Annotated[str | None, typer.Option(help="Its torch reference, if that is not where it says.")] = None,
     device: Device = None,
     allow: Allow = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -42,7 +43,7 @@ def replay(
 
         errors = Console(stderr=True)
         kernel, place, outcome = replaying.replay(
-            case, target, device, words(allow) or [], settings, lambda text: say(errors, printable(text))
+            case, target, device, words(allow) or [], settings, lambda text: say(errors, printable(text)), reference
         )
     word = {"pass": "PASS", "fail": "FAIL"}.get(outcome.status, "NOTHING JUDGED")
     passing = ["raised, as it should"] if outcome.case.invalid else outcome.verdict.lines

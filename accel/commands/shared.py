@@ -45,6 +45,13 @@ Clobber = Annotated[list[str] | None, typer.Option(help="An input that it may ov
 NoGrad = Annotated[bool, typer.Option("--no-grad", help="It has no backward.")]
 Json = Annotated[Path | None, typer.Option(help="Also write the report to this file.")]
 Definition = Annotated[list[str] | None, typer.Option(help="A file.py or module that defines an operator of yours.")]
+ReferenceCode = Annotated[
+    str | None, typer.Option(help="torch code that says what is right: file.py:name, or a KernelBench task file.")
+]
+Inputs = Annotated[
+    str | None, typer.Option(help="file.py:name of the reference's example arguments, or of their maker.")
+]
+Sizes = Annotated[str | None, typer.Option(help="any: vary the example's sizes. given: keep them, as for a task file.")]
 Flags = list[str] | None
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

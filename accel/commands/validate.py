@@ -17,6 +17,7 @@ from accel.commands.shared import (
     Clobber,
     Dtype,
     Examples,
+    Inputs,
     Isolate,
     Json,
     Layout,
@@ -24,7 +25,9 @@ from accel.commands.shared import (
     Op,
     Option,
     Quick,
+    ReferenceCode,
     Seed,
+    Sizes,
     Target,
     Timeout,
     import_definitions,
@@ -45,6 +48,9 @@ from refimpl.core.files import check_writable, write_atomically
 def validate(
     target: Target = None,
     op: Op = None,
+    reference: ReferenceCode = None,
+    inputs: Inputs = None,
+    sizes: Sizes = None,
     device: Annotated[
         list[str] | None, typer.Option(help="Any that torch takes. Several of a type share the work.")
     ] = None,
@@ -79,7 +85,7 @@ def validate(
 ) -> None:
     """Validate kernels; with no TARGET, the built-in backends. Exits 0 on a pass, 1 on findings, 2 on bad usage."""
     with usage_errors():
-        if known:  # the list may name operators that the target defines
+        if known and not reference:  # the list may name operators that the target defines
             import_definitions([target])
         flags = {"strict": strict, "isolate": isolate, "forbid_torch": forbid_torch}
         flags |= {"quick": quick, "fail_fast": fail_fast}
@@ -89,7 +95,7 @@ def validate(
             examples=examples,
             timeout=timeout,
             jobs=jobs,
-            known=known,
+            known=None if reference else known,
             scheduler=scheduler,
             budget=budget,
             **flags,
@@ -103,11 +109,13 @@ def validate(
 
         with connect(scheduler) as cluster:
             from accel.validation.api import run_request
+            from accel.validation.references import reference_of
             from accel.validation.run import Interrupted
 
             try:
                 settings = replace(settings, is_fresh_import=True, heat_maps=html is not None)
-                report = run_request(target, words(op) or [], words(device), limits, settings, cluster)
+                code = reference_of(reference, inputs, sizes, op)
+                report = run_request(target, code or words(op) or [], words(device), limits, settings, cluster, known)
             except Interrupted as interrupted:
                 report = interrupted.report
         wanted = {path: render for path, render in ((json, as_json), (junit, as_junit), (html, as_html)) if path}

@@ -165,6 +165,7 @@ def _some(rows: Sequence[int]) -> str:
 
 def _judged(sampled: Sampled, results: Tensors, allow: frozenset[str]) -> Verdict:
     arrays = {slot: to_numpy(y) for slot, y in results.items()}
+    sampled.check_usable()
     verdict = sampled.judge(arrays, allow)
     note = sampled.allowance_for(arrays, allow) if verdict.status == "fail" else sampled.remark
     return Verdict(verdict.outputs, note)

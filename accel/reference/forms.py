@@ -156,13 +156,19 @@ class Caller:
         full = {name: folding.operand(name, x, is_short=self.is_short) for name, x in operands.items()}
         for name in () if self.is_short else form.strides:
             full[name] = _strided(full[name], form.strides[name])
-        found = named_outputs(self._call(full))
-        found = matched(found, form.outputs) if form.outputs else found
-        found |= {name + AFTER: full[name].detach() for name in form.updated}
+        found = self.outputs(full) | {name + AFTER: full[name].detach() for name in form.updated}
         return {name: folding.result(name, y, is_short=self.is_short) for name, y in found.items()}
 
+    def outputs(self, operands: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For operands at full size. A buffer that the module replaces is replaced among them too."""
+        found = named_outputs(self._call(operands))
+        if self.form.outputs:
+            return matched(found, self.form.outputs)
+        if self.form.updated:  # a kernel that works in place may as well return what it has updated
+            return {}
+        return named_outputs(list(found.values())) if found.keys() & operands.keys() else found
+
     def _call(self, operands: dict[str, Tensor]) -> Any:
-        """A buffer that the module replaces is replaced among the operands too."""
         form, first = self.form, operands[self.form.operands[0]]
         function = self.code.on(first.device)
         args, kwargs = map_leaves((form.args, form.kwargs), Slot, operands.__getitem__)

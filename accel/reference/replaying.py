@@ -52,11 +52,13 @@ class Noise:
         if rounding.absolute:
             y.add_(self._errors(y) * scale, alpha=self.gain * rounding.absolute)
 
-    def store(self, y: Tensor, place: Place, size: float) -> None:
+    def store(self, y: Tensor, place: Place, size: float, *, is_final: bool = False) -> None:
         """Round it by so much, in place, and let it underflow."""
         self.scale(y, size)
         if y.is_complex():
             return
+        if self.gain > 1 and not is_final:  # what follows an overflow has no agreed answer
+            y.masked_fill_((y.abs() > torch.finfo(place.dtype).max) & y.isfinite(), math.nan)
         if place.dtype == torch.float16 or self.model.is_all_half:
             y.copy_(self._underflowed(y, _HALF.smallest_normal * (1 if self.model.flushes else _HALF.eps / 2)))
         elif self.gain > 1:  # hardware may flush the wider types' subnormals
@@ -167,7 +169,7 @@ class Player:
                 unrounded[place.storage] = _whole(memory[place.storage]).clone()
                 noise.store(y, place, storing)
             else:
-                noise.store(y, place, math.hypot(storing, rounding.arithmetic))
+                noise.store(y, place, math.hypot(storing, rounding.arithmetic), is_final=place in rounding.final)
 
 
 def _run(step: Step, args: Any, kwargs: Any) -> Any:

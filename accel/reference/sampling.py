@@ -13,7 +13,7 @@ from accel.core.devices import absent_dtypes
 from accel.core.placement import to_numpy
 from accel.reference.replaying import Diverged, Noise, Player, widest
 from accel.reference.roundings import Model, settings_allowances, unit_of
-from accel.reference.tape import Program, Tensors, record
+from accel.reference.tape import Program, Tensors, UnusableReference, record
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import widen
 from refimpl.core.dtypes import FORMATS, Array, name_of
@@ -93,6 +93,20 @@ class Sampled:
     def values_at(self, inputs: Tensors) -> dict[str, Array]:
         """The truth at other inputs of the same shapes, along the same path."""
         return _to_host(self._replayed(self._widened(inputs)))
+
+    def disputed(self, slot: str) -> Array:
+        """The elements that are finite in the truth or in the reference's own run, but not in both."""
+        truth, own = self._truth[slot], self._own[0][slot]
+        return to_numpy(own.isfinite().to(truth.device) != truth.to(own.dtype).isfinite())
+
+    def check_usable(self) -> None:
+        """Raise if the recorded operators are not all that the reference did."""
+        Model(self.tape, self.dtype, frozenset())
+        for slot, place in self.tape.results.items():
+            is_unseen = place.is_real and place.storage in self.tape.constants
+            lost = self._truth[slot].isnan().cpu() & self._own[0][slot].isfinite().cpu()
+            if lost.sum() > lost.numel() / 2 or (is_unseen and not self.tape.steps):
+                raise UnusableReference(f"it cannot run in float64: torch's operators do not compute its {slot}.")
 
     def look_closer(self, placed: dict[str, Tensor] | None = None) -> bool:
         """Take more samples. `placed` are the inputs as the kernel had them, for another run of the reference's own."""

@@ -67,14 +67,18 @@ def _search_working_folder() -> None:
 
 
 def load_function(target: str) -> Callable[..., Any]:
+    return as_function(find_named(target), target)
+
+
+def find_named(target: str) -> Any:
+    """Whatever `place:name` names."""
     place, _, name = target.rpartition(":")
     module = import_place(place)
     try:
-        found = functools.reduce(getattr, name.split("."), module)
+        return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise unknown("function", name, own[:40], f"in {place}") from None
-    return as_function(found, target)
 
 
 def as_function(found: Any, label: str) -> Callable[..., Any]:
@@ -167,7 +171,9 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def origin(operator: Operator) -> SavedKernel:
-    """For a saved case: the file or module that defines its operator, which a notebook has not."""
+    """For a saved case: where its operator's definition or its reference is, which a notebook has no name for."""
+    if operator.oracle:
+        return {"reference": operator.oracle.target, "form": operator.oracle.form.as_text()}
     return {"definition": place_of(operator.origin.module, operator.origin.file)} if operator.origin else {}
 
 
@@ -179,7 +185,7 @@ def load_definitions(target: object) -> None:
 
 def define_for_case(path: Path, target: str | None, announce: Callable[[str], None]) -> None:
     """Make a saved case's operator known. The code that the user names is tried before any that the case names."""
-    op, about = _peek(path)
+    op, about = peek(path)
     if "definition" not in about or is_known(op):
         return
     load_definitions(target)
@@ -193,7 +199,7 @@ def define_for_case(path: Path, target: str | None, announce: Callable[[str], No
         )
 
 
-def _peek(path: Path) -> tuple[Any, dict[str, Any]]:
+def peek(path: Path) -> tuple[Any, dict[str, Any]]:
     """A case's operator, and what it says about its kernel. `load_case` explains a file that is not a case."""
     try:
         if not path.is_file():

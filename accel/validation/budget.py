@@ -22,6 +22,7 @@ _COMPILING = 60.0  # of compiling. Past it the search ends, though not the const
 _COMPILING_SIZES = 15.0  # of compiling, past which a kernel that does so for each size gets no new sizes
 _IN_ALL = 45.0  # past which the search ends, as with a formula that is slow
 _FEWEST_CASES = 30  # that are run however slow they are
+_FEWEST_SAMPLED = 6
 _SLOW = 0.02  # for a typical case
 _SOME = 3
 _RECENT, _MOSTLY = 20, 0.9  # a kernel compiles for each size if it did so for this share of the last new ones
@@ -60,11 +61,13 @@ def parse_budget(given: Any) -> Budget | None:
 class Meter:
     """What one unit has spent."""
 
-    def __init__(self, budget: Budget | None) -> None:
+    def __init__(self, budget: Budget | None, sampling: float = math.inf) -> None:
+        """`sampling` are the seconds after which a run against a torch reference ends, whose truths are dear."""
+        self.sampling = sampling
         self.budget, self.started = budget, time.monotonic()
         self.cases, self.running, self.compiling = 0, 0.0, 0.0
         self.sizes: dict[tuple[int, ...], None] = {}  # that the kernel has met
-        self.keeps_sizes = False
+        self.keeps_sizes, self._loading = False, 0.0
         self._compiled_anew, self._recent = deque[bool](maxlen=_RECENT), deque[float](maxlen=_RECENT)
         self._quickest = math.inf  # seconds for each unit of a case's cost
 
@@ -72,6 +75,7 @@ class Meter:
         """`seconds` are those of a case's calls. A first that takes far longer than the second has compiled."""
         self.cases += 1
         if self.cases == 1 or not seconds:  # the first loads what any would need
+            self._loading += sum(seconds[:1])
             return
         compiling = seconds[0] - seconds[-1] if seconds[0] > 5 * seconds[-1] + _SLOW else 0.0
         self.compiling, self.running = self.compiling + compiling, self.running + sum(seconds) - compiling
@@ -103,6 +107,8 @@ class Meter:
         if self.budget:
             is_spent = self.cases >= self.budget.cases or (self.cases > 2 and self._elapsed >= self.budget.seconds)
             return "the budget was spent" if is_spent else None
+        if self.cases >= _FEWEST_SAMPLED and self._elapsed - self._loading - self.compiling > self.sampling:
+            return f"the cases and their sampled truths took {self.sampling:.0f} s"
         if self.cases < _FEWEST_CASES:
             return None
         if self.running > _RUNNING:

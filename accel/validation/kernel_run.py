@@ -171,6 +171,7 @@ def left_out(space: Space, dtypes: Collection[str], device: str, suites: Collect
     operator, spec, limits = space.operator, space.spec, space.limits
     yield from (_SUITES[suite] for suite in SUITES if suite not in suites)
     yield from (dtype for dtype in spec.dtypes if dtype not in dtypes)
+    yield from operator.oracle.remarks if operator.oracle else ()
     if not (operator.upstream or spec.in_place):
         yield "gradients, which the operator does not define"
     elif operator.upstream and not operator.is_backward and not space.has_gradients:

@@ -25,6 +25,7 @@ from refimpl.core.case import Case
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, all_operators
 from refimpl.core.spec import Shape
+from refimpl.defining.api import install
 
 LARGEST_COST = 1 << 32
 _FULL_SEARCHES = 4  # without a budget, a run of more kernels and dtypes shares out the effort of this many
@@ -35,8 +36,12 @@ BYTES, _BYTES_IF_SAMPLED = 48, 12
 
 
 def plan_runs(kernels: Sequence[tuple[Kernel, str]], asked: Settings) -> list[KernelRun]:
+    for kernel in (kernel for kernel, _ in kernels if kernel.operator.oracle):
+        install(kernel.operator)  # another run's reference may have taken its name meanwhile
     spaces = [[Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes] for kernel, _ in kernels]
     has_core, every = "core" in asked.suites, [space for own in spaces for space in own]
+    # With a reference's sizes given, random and crossed cases would differ from the constructed ones only in their seeds.
+    has_core &= bool(asked.budget) or not all(map(_is_fixed, every))
     drawn = iter(draw_recipes(every, asked.examples * has_core, asked.seed))
     share = min(_FULL_SEARCHES / max(len(every), 1), 1.0)
     aims = Aims(asked.seed, has_core and not asked.quick, share, "extreme" in asked.suites, asked.known is not None)
@@ -54,6 +59,10 @@ def plan_runs(kernels: Sequence[tuple[Kernel, str]], asked: Settings) -> list[Ke
     return runs
 
 
+def _is_fixed(space: Space) -> bool:
+    return bool(space.operator.oracle) and not space.free_axes
+
+
 def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, aims: Aims, drawn: Sequence[Recipe]) -> Unit:
     cases = plan(space, settings.suites, settings.seed, on_accelerator=not device.startswith("cpu"))
     if cases:
@@ -64,6 +73,8 @@ def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, aims: A
     ):
         _check_outputs(space, [each.recipe for each in cases if not each.recipe["invalid"]])
     cases += [Planned(recipe, "core", "random") for recipe in drawn]
+    if _is_fixed(space):
+        cases = list({repr(each.recipe | {"seed": 0}): each for each in reversed(cases)}.values())[::-1]
     return Unit(space, cases, aims, may_refuse=kernel.backend is None)
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from accel.core.devices import usable_device
 from accel.dispatch.registry import Kernel, make_kernel
-from accel.runtime.targets import define_for_case
+from accel.runtime.targets import define_for_case, peek
 from accel.validation.outcome import Outcome
 from accel.validation.planning import check_case
+from accel.validation.references import kernel_for_case
 from accel.validation.runners import make_runner
 from accel.validation.selection import find
 from accel.validation.settings import Settings
@@ -28,19 +29,34 @@ def replay(
     allow: list[str],
     settings: Settings,
     announce: Callable[[str], None],
+    reference: str | None = None,
 ) -> tuple[Kernel, str, Outcome]:
     """The kernel, its device and how it did. Code that only the case names is announced before it is loaded."""
+
+    def code(given: str | None, key: str, role: str, how: str) -> str:
+        if given is None:
+            if not isinstance(given := about.get(key), str):
+                raise InvalidInput(
+                    f"{path} does not say where its {role} is. Give it as {how}, for example file.py:name."
+                )
+            announce(f"loading and running {given}, which the case names")
+        return given
+
+    op, about = peek(path)
+    if has_reference := "form" in about:
+        place = str(usable_device(device or about.get("device", "cpu")))
+        named = code(target, "target", "kernel", "TARGET"), code(reference, "reference", "reference", "--reference")
+        kernel = kernel_for_case(path, str(op), about, *named, place, allow)
     define_for_case(path, target, announce)
-    case, about = load_case(path)
+    case, _ = load_case(path)
+    if reference and not has_reference:
+        raise InvalidInput(f"{path} is a case of the operator {case.op}, which needs no --reference.")
     place = str(usable_device(device or about.get("device", "cpu")))
     check_case(case, place, str(path))
-    if target is None:
-        if not isinstance(target := about.get("target"), str):
-            raise InvalidInput(f"{path} does not say where its kernel is. Give it as TARGET, for example file.py:name.")
-        announce(f"loading and running {target}, which the case names")
-    claims = {word: about.get(word) for word in ("clobbers", "batch_invariant")}
-    limits = parse_limits(case.operator, allow=[*about.get("allow", ()), *allow], **claims)
-    kernel = _kernel(target, case, limits)
+    if not has_reference:
+        claims = {word: about.get(word) for word in ("clobbers", "batch_invariant")}
+        limits = parse_limits(case.operator, allow=[*about.get("allow", ()), *allow], **claims)
+        kernel = _kernel(code(target, "target", "kernel", "TARGET"), case, limits)
     runner = make_runner(kernel, place, replace(settings, forbid_torch=bool(about.get("forbid_torch"))))
     try:
         return kernel, place, Examiner(kernel, runner, settings.timeout).examine(case)

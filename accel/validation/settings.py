@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,13 +82,8 @@ def parse_settings(
         raise InvalidInput("a scheduler's workers are the jobs, so it goes with neither jobs= nor isolate=False.")
     if quick and budget is not None:
         raise InvalidInput("quick runs only the constructed cases, and a budget is for searching on. Give one of them.")
-    if fail_fast and known is not None:
-        raise InvalidInput(
-            "known failures are told by their causes, which fail_fast does not look for. Give one of them."
-        )
     switches = bool(isolate), bool(forbid_torch)
-    listed = None if known is None else load_known(known)
-    return Settings(
+    settings = Settings(
         int(seed),
         names,
         bool(strict),
@@ -96,10 +91,20 @@ def parse_settings(
         min(timeout, 1e6),
         *switches,
         jobs,
-        known=listed,
         scheduler=scheduler,
         budget=parse_budget(budget),
         quick=bool(quick),
         fail_fast=bool(fail_fast),
         may_add_huge=suites is None and not (quick or scheduler),
     )
+    return with_known(settings, known)
+
+
+def with_known(settings: Settings, known: Any) -> Settings:
+    if known is None:
+        return settings
+    if settings.fail_fast:
+        raise InvalidInput(
+            "known failures are told by their causes, which fail_fast does not look for. Give one of them."
+        )
+    return replace(settings, known=load_known(known))

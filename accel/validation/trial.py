@@ -112,7 +112,13 @@ class Examiner:
         self, case: Case, poisons: tuple[Poison, ...] = BOTH_POISONS, meanwhile: Callable[[], None] | None = None
     ) -> Outcome:
         self._response = Response()
-        outcome, response = self._outcome(case, poisons, meanwhile), self._response
+        try:
+            outcome = self._outcome(case, poisons, meanwhile)
+        except Untestable as error:
+            outcome = Outcome("untested", case, text=str(error))
+        if outcome.status == "fail" and case.operator.oracle and (reason := case.operator.oracle.why_not(case)):
+            outcome = Outcome("untested", case, text=reason)
+        response = self._response
         outcome.activity = response.activity
         if outcome.status != "pass" or case.invalid:
             return outcome
@@ -135,8 +141,6 @@ class Examiner:
     ) -> Outcome:
         try:
             learned = {} if case.invalid else self._probe(case)
-        except Untestable as error:
-            return Outcome("untested", case, text=str(error))
         except Wrong as error:
             return Outcome("fail", case, "wrong", str(error))
         except _ProbeFailed as failed:
@@ -146,8 +150,12 @@ class Examiner:
         self._send(Request(case, poisons[: 1 if _is_huge(case) or case.invalid else None], saved, is_traced))
         samples = [] if case.invalid else [Sample(case)] if learned else samples_to_judge(case)
         keys = [(AnswerKey(sample.case, learned, self.recall), sample) for sample in samples]
-        for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
-            key.truths(self.allow)
+        try:
+            for key, _ in [] if case.operator.spec.learned or self._was_refused else keys:
+                key.truths(self.allow)
+        except Untestable:
+            self._receive()
+            raise
         if meanwhile:
             meanwhile()
         self._response = response = self._receive()

@@ -29,6 +29,7 @@ from refimpl.core.case import Case
 from refimpl.verdict.recall import Recall
 
 _MOST_LOST = 45.0  # seconds that may go to hangs and restarts, beyond one time-out, before the rest are dropped
+_SAMPLING = {False: 12.0, True: 25.0}  # seconds for a torch reference, by whether its sizes vary
 _DROPPED = "cases dropped after repeated crashes or hangs"
 
 
@@ -90,7 +91,7 @@ class Unit:
 class _Running:
     def __init__(self, unit: Unit, examiner: Examiner, budget: Budget | None, isolate: bool) -> None:
         self.unit, self.space, self.examiner, self.isolate = unit, unit.space, examiner, isolate
-        self.meter = Meter(budget)
+        self.meter = Meter(budget, _SAMPLING[bool(unit.space.free_axes)] if unit.space.operator.oracle else math.inf)
         self.search = Search(
             unit.space, unit.aims, self.meter, Steering(unit.space, unit.thinnest) if unit.may_refuse else None
         )

@@ -42,6 +42,8 @@ def specials(p: Planner) -> Iterator[Recipe | None]:
 
 
 def invalid(p: Planner) -> Iterator[Recipe | None]:
+    if p.space.operator.oracle:  # torch code does not say which calls must be refused
+        return
     forward = {"grad": ()}
     for name, constraint in p.spec.constraints.items():
         pins = next(p.combinations(Named({knob: (value,) for knob, value in constraint.broken_by.items()})))

@@ -30,6 +30,7 @@ BROADCAST_FORMS: dict[str, tuple[int | None, tuple[int, ...]]] = {
     "0-d": (0, ()),
 }
 _LONGEST = 70_000
+_MOST_GRADIENTS = 5  # of a torch reference with more, only each alone and all but each are tried
 _MEMBERS = ("same", "mixed", "empty first", "empty middle", "empty last")
 # Knobs that only constructed cases turn, at rest.
 RESTING: Recipe = {"special": None, "earlier": (), "invalid": None, "huge": None, "offset": True, "seed": 0}
@@ -140,6 +141,7 @@ class Space:
     def tie_pairs(self) -> list[tuple[str, str]]:
         """Operands of one shape, of which the second may take the first one's values."""
         operands = [(name, x) for name, x in self.spec.operands.items() if not (x.control or x.count or x.dtypes)]
+        operands = [(name, x) for name, x in operands if not x.parameter]
         return [
             (a, b)
             for (a, first), (b, second) in itertools.combinations(operands, 2)
@@ -222,6 +224,7 @@ class Space:
             takes_part = (
                 self.operator.is_backward or self.has_gradients if name == UPSTREAM else not operand.oracle_only
             )
+            takes_part &= not operand.parameter
             if takes_part and self.knobs.get(name) != (None,) and (operand.shape.terms or operand.shape.star):
                 knobs[f"layout:{name}"] = self._layouts(name, operand)
                 knobs |= {f"shape:{name}": tuple(BROADCAST_FORMS)} if operand.broadcasts else {}
@@ -243,6 +246,11 @@ class Space:
     def _gradient_sets(self) -> tuple[Any, ...]:
         """No gradient, `no_grad`, then every subset of the differentiable operands, with all of them last."""
         names = [name for name in self.spec.differentiable if set(self.knobs.get(name, [""])) - {None, "bool"}]
-        sizes = range(1, len(names) + 1) if self.has_gradients else ()
-        subsets = [subset for size in sizes for subset in itertools.combinations(names, size)]
+        held = [name for name in names if self.spec.operands[name].parameter]
+        groups = [*([name] for name in names if name not in held), *filter(None, [held])]
+        sizes = range(1, len(groups) + 1) if self.has_gradients else []
+        if len(sizes) > _MOST_GRADIENTS and self.operator.oracle:
+            sizes = [1, len(groups) - 1, len(groups)]
+        chosen = ({*itertools.chain(*each)} for size in sizes for each in itertools.combinations(groups, size))
+        subsets = [tuple(name for name in names if name in each) for each in chosen]
         return ((), NO_GRAD, *subsets) if subsets else ((), NO_GRAD, ())

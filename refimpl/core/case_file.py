@@ -1,8 +1,9 @@
 """Cases on disk: a safetensors file, with everything but the values as JSON in its metadata."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -38,6 +39,8 @@ class SavedKernel(TypedDict, total=False):
     forbid_torch: bool
     batch_invariant: bool
     definition: str | None
+    reference: str | None
+    form: str | None
     suite: str
     causes: Sequence[str] | None
 
@@ -76,18 +79,34 @@ def _encode_call(case: Case, prefix: str, tensors: dict[str, Array]) -> dict[str
 
 def load_case(path: Path) -> tuple[Case, SavedKernel]:
     """A saved case, and what it says about its kernel. Nothing that it names is run."""
-    try:
+    with _explained(path):
         header, tensors = _read(path)
         earlier = tuple(_decode_call(each, tensors) for each in header["earlier"])
         return replace(_decode_call(header["call"], tensors), earlier=earlier), cast(
             SavedKernel, dict(header["kernel"])
         )
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InvalidInput as error:
         raise InvalidInput(f"{path}: {error}") from None
     except OSError as error:
         raise InvalidInput(f"{path}: cannot be read: {error.strerror or error}.") from None
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise InvalidInput(f"{path}: not a whole case file ({type(error).__name__}: {error}).") from None
+
+
+def peek_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of a saved case's last call by slot, before its operator is known."""
+    with _explained(path):
+        header, tensors = _read(path)
+        pairs = header["call"].get("complex", ())
+        return {
+            key: from_pairs(x) if key in pairs else x for key, x in tensors.items() if not key.startswith("earlier.")
+        }
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:

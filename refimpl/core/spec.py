@@ -74,6 +74,7 @@ class Operand:
     minus_infinity: bool = False  # whether −inf is an ordinary value of it
     control: bool = False  # it steers the call (lengths, steps), so NaN is never planted in it
     nullable: bool = False
+    parameter: bool = False  # a module holds it: it is contiguous, and has a gradient when the other parameters do
     draw: Draw = Draw()
     layouts: tuple[str, ...] = ()  # further layouts, which the family's `shape` function builds
     extension: bool = False

@@ -1,0 +1,145 @@
+"""A reference's answers to the validator's cases."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel.core.placement import from_numpy, tensors
+from accel.reference.forms import AFTER, Caller, Code, Form
+from accel.reference.sampling import Sampled, undisturbed
+from accel.reference.tape import Program, UnusableReference
+from refimpl.cases.probing import Untestable
+from refimpl.core.arrays import slots
+from refimpl.core.calls import Call
+from refimpl.core.case import Case
+from refimpl.core.dtypes import FORMATS, Array, name_of
+from refimpl.core.operators import UPSTREAM
+from refimpl.verdict.expected import Expectation, Truth
+
+REFUSED = "cases that the reference does not take"
+TOO_LARGE = "cases whose truth does not fit in memory"
+_LARGEST_PLACED = 1 << 28  # elements that an operand's strides may span, for the reference to be given those strides
+
+
+@dataclass(frozen=True, eq=False)
+class Oracle:
+    code: Code
+    form: Form
+    device: str
+    target: str | None = None  # how the command line finds the reference again
+    remarks: tuple[str, ...] = ()  # what its cases leave out
+
+    def expectation(self, call: Call) -> Expectation:
+        return _SampledExpectation(call, self)
+
+    def program(self, is_backward: bool, *, is_short: bool = False) -> Program:
+        caller = Caller(self.code, self.form, is_short)
+        return caller.gradients if is_backward else torch.no_grad()(caller.results)
+
+    def sampled(self, arrays: Mapping[str, Array], is_backward: bool) -> Sampled:
+        inputs, repeats = self.on_device(arrays), self.form.folding.repeats
+        dtype = max((x.dtype for x in inputs.values() if name_of(x.dtype) in FORMATS), key=lambda x: torch.finfo(x).eps)
+        shortcut = self.program(is_backward, is_short=True)
+        with _untestable():
+            return Sampled(self.program(is_backward), inputs, dtype, shortcut, repeats)
+
+    def on_device(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        return {slot: from_numpy(x).to(self.device) for slot, x in arrays.items()}
+
+    def placed(self, case: Case) -> dict[str, Tensor] | None:
+        """A case's tensors with its strides, unless those span too much memory."""
+        if any(case.view(slot, x.shape).span(x.shape) > _LARGEST_PLACED for slot, x in slots(case.values)):
+            return None
+        upstream = self.on_device(dict(slots({UPSTREAM: case.values.get(UPSTREAM)})))
+        return dict(zip(self.form.operands, tensors(case, self.device)[0])) | upstream
+
+    def why_not(self, case: Case) -> str | None:
+        """A kernel need not take what its reference does not, such as strides that `view` refuses."""
+        try:
+            with _untestable(), undisturbed(torch.device(self.device)):
+                if placed := self.placed(case):
+                    self.program(bool(case.requires_grad) and not case.no_grad)(placed)
+        except Untestable as error:
+            return str(error)
+        return None
+
+
+@contextlib.contextmanager
+def _untestable() -> Iterator[None]:
+    """Whatever goes wrong with the reference is no finding against the kernel."""
+    try:
+        yield
+    except Untestable:
+        raise
+    except (torch.OutOfMemoryError, MemoryError):
+        raise Untestable(TOO_LARGE) from None
+    except UnusableReference as error:
+        raise Untestable(f"cases in which the reference gives no truth, since {str(error).rstrip('.')}") from None
+    except Exception:
+        raise Untestable(REFUSED) from None
+
+
+class _SampledExpectation(Expectation):
+    def __init__(self, call: Call, oracle: Oracle) -> None:
+        super().__init__(call)
+        self._oracle, self._arrays = oracle, dict(slots(call.arguments))
+        self._found: dict[frozenset[str], dict[str, Truth]] = {}
+        self._looked_at: list[tuple[Any, ...]] = []
+
+    @functools.cached_property
+    def _sampled(self) -> Sampled:
+        return self._oracle.sampled(self._arrays, self.operator.is_backward)
+
+    @functools.cached_property
+    def _finite(self) -> Sampled:
+        """Errors are sampled with zeros in the place of NaN and infinity, as bounds are derived."""
+        if not self._odd:
+            return self._sampled
+        arrays = {slot: x.astype(self._arrays[slot].dtype) for slot, x in slots(self._with_odd(0.0))}
+        return self._oracle.sampled(arrays, self.operator.is_backward)
+
+    def _evaluate(self, arguments: Mapping[str, Any]) -> Any:
+        with _untestable():
+            is_own = arguments is self.arguments
+            inputs = {} if is_own else {slot: from_numpy(x) for slot, x in slots(arguments)}
+            inputs = {s: x if x.is_floating_point() else from_numpy(self._arrays[s]) for s, x in inputs.items()}
+            values = self._sampled.values if is_own else self._sampled.values_at(inputs)
+        return tuple(values.get(slot) for slot in self.operator.outputs)
+
+    def dtype_of(self, slot: str) -> str:
+        return self._sampled.dtypes[slot]
+
+    def look_closer(self, case: Case) -> bool:
+        if (layout := (case.lazy, *case.views.items())) in self._looked_at:
+            return False
+        self._looked_at.append(layout)
+        with _untestable():
+            placed = self._oracle.placed(case) if (case.views or case.lazy) and not self._odd else None
+            if is_new := self._finite.look_closer(placed):
+                self._found.clear()
+        return is_new
+
+    def truths(self, dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
+        if allow not in self._found:
+            with _untestable(), np.errstate(all="ignore"):
+                self._found[allow] = {slot: self._truth(slot, x) for slot, x in self._finite.truths(allow).items()}
+        return self._found[allow]
+
+    def _truth(self, slot: str, truth: Truth) -> Truth:
+        # NaN from finite inputs, as of 0 / 0, means that they are outside what the reference takes.
+        truth = replace(truth, undefined=truth.undefined | np.isnan(truth.value))
+        if slot.endswith(AFTER) and (before := self.arguments.get(slot.removesuffix(AFTER))) is not None:
+            truth = replace(truth, before=before if before.shape == truth.value.shape else None)
+        if not self._odd:
+            return truth
+        value = self.values[slot]
+        # An infinity can lead to a finite number, whose error was sampled for another.
+        moved = np.isfinite(value) & (value != truth.value)
+        truth = replace(truth, value=value, undefined=truth.undefined | moved | self._sampled.disputed(slot))
+        return self._near_odd_inputs(slot, truth)
