@@ -25,7 +25,7 @@ from refimpl.defining.derived_bounds import errors_of
 # Sampling costs some twenty runs of the formula. So it is for outputs whose typical element may be off by more than
 # this many roundings to the storage type, and by more than half a rounding to TF32.
 _COARSE_UNITS, _COARSE = 8.0, 2.0**-12
-_NEARLY_USELESS = 1 / 8  # with short sums only, it is for outputs whose every element may be this far off
+_LONG, _VERY = 64, 4  # where no product has so many terms, every element must be this many times as coarse
 _LOOKED_AT = 4096  # elements, to tell how coarse an output is
 _SPREAD_LIMIT = 1.5  # the judge's
 
@@ -40,8 +40,11 @@ def sharpest_errors(operator: Operator, model: Model, arguments: Mapping[str, An
         carried = errors_of(operator, model, arguments)
     finally:
         DEPTH.reset(token)
+    # A run has hundreds of tiny cases, whose worst cases lose little. It has its resolution from the others.
+    if not depth.is_deep or (model.is_one_of_many and depth.longest_product < FEWEST_TERMS):
+        return carried, ()
     derived = flatten(operator, carried)
-    coarse = [slot for slot, x in derived.items() if depth.is_deep and _is_coarse(x, model, depth)]
+    coarse = [slot for slot, x in derived.items() if _is_coarse(x, model, depth)]
     if not coarse:
         return carried, ()
     noisy = replace(model, is_formula=True, spread=False)
@@ -83,9 +86,8 @@ def _widths(x: Inexact) -> Array:
 def _is_coarse(x: Inexact, model: Model, depth: Depth) -> bool:
     if not x.size or not (widths := _widths(x)).size:
         return False
-    if depth.longest_product < FEWEST_TERMS:
-        return not widths.min() < _NEARLY_USELESS
-    return not np.median(widths) < max(_COARSE_UNITS * model.storage.unit, _COARSE)
+    width = np.median(widths) if depth.longest_product >= _LONG else widths.min() / _VERY
+    return not width < max(_COARSE_UNITS * model.storage.unit, _COARSE)
 
 
 def _narrowed(operator: Operator, derived: Inexact, estimates: list[Estimate]) -> Inexact:

@@ -1,5 +1,7 @@
 """Sampled rounding, for formulas so deep that their worst case says nothing.
 
-`noise.py` imitates one rounding, `array.py` adds that at each step of a formula, `steps.py` says how much each kind of
-step gets, and `estimate.py` turns many such runs into a bound and a variance.
+`noise.py` imitates one rounding, and `steps.py` says how much of that each kind of step gets. `array.py` and `sums.py`
+add it at each step of a formula. `estimate.py` turns many such runs into a bound and a variance.
 """
+
+from refimpl.bounds.sampled import sums  # noqa: F401

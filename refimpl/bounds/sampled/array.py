@@ -6,23 +6,21 @@ is drawn and added at once, so errors meet, cancel and reinforce each other as t
 
 import contextvars
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from refimpl.bounds.array import Inexact, check_index, constant
 from refimpl.bounds.rules.indexing import MOVES, SPLITS
-from refimpl.bounds.rules.softmax import EXPONENT
 from refimpl.bounds.sampled import steps
 from refimpl.bounds.sampled.noise import Noise, Tape
 from refimpl.bounds.table import apply_rule
 from refimpl.core.dtypes import Array, round_to
 
 TAPE: contextvars.ContextVar[Tape | None] = contextvars.ContextVar("tape", default=None)  # of the run under way
+OWN_WAYS: dict[Any, Callable[..., Any]] = {}  # for the functions whose noise is not simply their rule's bound
 
 _STAIRS = (np.sign, np.floor, np.ceil, np.rint, np.trunc, np.round, np.around, np.heaviside, np.copysign)
 _SIGNS: dict[Any, tuple[float, ...]] = {np.add: (1.0, 1.0), np.subtract: (1.0, -1.0)}  # of an addition's terms
@@ -168,18 +166,15 @@ def _values(tree: Any) -> Any:
 
 
 def _call(tape: Tape, key: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    options = {name: value for name, value in options.items() if name != "dtype" or key not in _WRITTEN_OUT}
-    if key in _WRITTEN_OUT:
-        return _WRITTEN_OUT[key](*args, **options)
+    if key in OWN_WAYS:  # the error-carrying array has seen to it that a dtype is float64
+        return OWN_WAYS[key](*args, **{name: value for name, value in options.items() if name != "dtype"})
     if key in MOVES:
         return args[0].moved(lambda value: key(value, *args[1:], **options))
     if key in SPLITS:
         return [args[0].like(part, is_stored=args[0].is_stored) for part in key(args[0].value, *args[1:], **options)]
-    if key in _PRODUCTS or (key is np.einsum and len(args) == 3):
-        return _product(tape, key, args, options)
     if isinstance(key, np.ufunc):
         return _elementwise(tape, key, args)
-    return _by_rule(tape, key, tuple(args), options)
+    return by_its_rule(tape, key, tuple(args), dict(options))
 
 
 def _elementwise(tape: Tape, function: np.ufunc, args: Sequence[Any]) -> Noisy:
@@ -206,7 +201,7 @@ def _elementwise(tape: Tape, function: np.ufunc, args: Sequence[Any]) -> Noisy:
     return result
 
 
-def _by_rule(tape: Tape, key: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def by_its_rule(tape: Tape, key: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Any other function. Its value is numpy's, and its noise is what its rule gives."""
     function = getattr(*key) if isinstance(key, tuple) else key
     value = function(*_values(args), **_values(options))
@@ -224,89 +219,11 @@ def _by_rule(tape: Tape, key: Any, args: tuple[Any, ...], options: dict[str, Any
     return result
 
 
-def _product(tape: Tape, function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
-    before, after = (args[:1], args[3:]) if function is np.einsum else ((), args[2:])
-    a, b = (lift(tape, x).fed() for x in args[len(before) : len(before) + 2])
-
-    def contract(first: Array, second: Array) -> Array:
-        return np.asarray(function(*before, first, second, *after, **options))
-
-    def find() -> Noise | None:
-        is_plain = function is np.matmul
-        terms = a.shape[-1] if is_plain else int(np.max(contract(np.ones(a.shape), np.ones(b.shape)), initial=0))
-        return steps.of_sum(tape.model, value, contract(np.abs(a.value), np.abs(b.value)), terms, matrix=True)
-
-    value = contract(a.value, b.value)
-    return Noisy(tape.model, tape.step(value, find), tape=tape).as_intermediate()
-
-
-def _sum(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
-    total = a.like(np.sum(a.value, axis, np.float64, keepdims=keepdims))
-    if a.dtype == bool:
-        return total
-
-    def find() -> Noise | None:
-        size = np.abs(a.value).sum(axis, keepdims=keepdims)
-        return steps.of_sum(a.model, total.value, size, _count(a, axis), matrix=False)
-
-    return total.disturbed(find).as_intermediate()
-
-
-def _count(a: Noisy, axis: Any) -> int:
-    return int(a.size if axis is None else math.prod(a.shape[each] for each in np.atleast_1d(axis)))
-
-
-def _mean(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _sum(a, axis, keepdims=keepdims) / _count(a, axis)
-
-
-def _variance(a: Noisy, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    centred = a - _mean(a, axis, keepdims=True)
-    return _sum(centred * centred, axis, keepdims=keepdims) / max(_count(a, axis) - ddof, 0)
-
-
-def _log_sum_exp(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
-    top = a.moved(lambda x: np.nan_to_num(x.max(axis, keepdims=True, initial=-np.inf), nan=np.nan, neginf=0.0))
-    total = _sum(np.exp(a - top), axis, keepdims=True)
-    is_empty = total.value == 0  # a row of −∞, whose logarithm has no error
-    result = np.log(total.moved(lambda x: x + is_empty)) + top
-    result = result.moved(lambda x: np.where(is_empty, -np.inf, x))
-    return result if keepdims else result.moved(lambda x: x.squeeze(axis))
-
-
-def _log_softmax(x: Noisy, axis: Any = None) -> Any:
-    """The coarsest honest way: the logits are scaled to base 2 first, and the log-sum-exp is subtracted in one step."""
-    x = x.rounded(EXPONENT)
-    return x - _log_sum_exp(x, axis, keepdims=True)
-
-
-def _add_at(array: Noisy, index: Any, values: Any) -> None:
-    terms, size, count = lift(array.tape, values).value, np.abs(array.value), np.ones(array.shape)
-    array.prepare_write()
-    for sums, each in ((array.value, terms), (size, np.abs(terms)), (count, 1.0)):
-        np.add.at(sums, index, each)
-    find = functools.partial(steps.of_sum, array.model, array.value, size, int(count.max(initial=1)), matrix=False)
-    array.value[...] = np.where(count > 1, array.disturbed(find).as_intermediate().value, array.value)
-
-
 def _put_along_axis(arr: Noisy, indices: Any, values: Any, axis: int) -> None:
     new = lift(arr.tape, values)
     arr.prepare_write()
     np.put_along_axis(arr.value, np.asarray(indices), new.value, axis)
 
 
-_PRODUCTS = (np.matmul, np.dot, np.inner, np.vecdot, np.tensordot)
-_WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
-    np.sum: _sum,
-    (np.add, "reduce"): lambda a, axis=0, **options: _sum(a, axis, **options),
-    np.mean: _mean,
-    np.var: _variance,
-    np.std: lambda *args, **options: np.sqrt(_variance(*args, **options)),
-    np.linalg.norm: lambda x, ord=None, axis=None, keepdims=False: np.sqrt(_sum(x * x, axis, keepdims=keepdims)),
-    special.logsumexp: _log_sum_exp,
-    special.log_softmax: _log_softmax,
-    special.softmax: lambda x, axis=None: np.exp(_log_softmax(x, axis)),
-    np.empty_like: lambda a, dtype=None, *, shape=None: np.zeros_like(a, shape=shape),
-    (np.add, "at"): _add_at,
-    np.put_along_axis: _put_along_axis,
-}
+OWN_WAYS[np.put_along_axis] = _put_along_axis
+OWN_WAYS[np.empty_like] = lambda a, dtype=None, *, shape=None: np.zeros_like(a, dtype, shape=shape)

@@ -12,6 +12,7 @@ from refimpl.core.errors import InvalidInput
 
 _FRACTION_BITS = 52  # of float64
 _FINE_BITS = 12  # a number's place is kept to this many bits below the last one that is rounded to
+_PIECE = 1 << 15  # elements whose temporaries stay in cache
 _MOST_ELEMENTS = 1 << 28  # on one tape, at 8 to 12 bytes each
 
 
@@ -38,18 +39,26 @@ class Noise(NamedTuple):
         fraction = size.view(np.uint64) & np.uint64((1 << _FRACTION_BITS) - 1)
         kept = round(-math.log2(held_in.unit)) - 1 + _FINE_BITS
         places = (fraction >> np.uint64(_FRACTION_BITS - kept)).astype(np.uint32)
-        bias = None if shared is None or not np.any(shared) else np.asarray(shared, np.float32)
-        return cls(places, np.asarray(np.copysign(own, value), np.float32), bias)
+        bias = None if shared is None or not np.any(shared) else _flat(shared, value.shape)
+        return cls(places.reshape(-1), _flat(np.copysign(own, value), value.shape), bias)
 
     def added_to(self, value: Array, period: int, phase: int, common: float, gain: float) -> Array:
-        turns = self.places * np.uint32(period)  # it wraps round, which makes the sawtooth
-        turns += np.uint32(phase)
-        error = turns.view(np.int32).astype(np.float32)
-        error *= gain * 2.0**-31
-        error *= self.own
-        if self.shared is not None:
-            error += self.shared * (gain * common)
-        return np.asarray(value + error.reshape(value.shape))
+        flat, result = value.reshape(-1), np.empty(value.size)
+        for start in range(0, value.size, _PIECE):
+            piece = slice(start, start + _PIECE)
+            turns = self.places[piece] * period  # it wraps round, which makes the sawtooth
+            turns += phase
+            error = turns.view(np.int32).astype(np.float32)
+            error *= gain * 2.0**-31
+            error *= self.own[piece]
+            if self.shared is not None:
+                error += self.shared[piece] * (gain * common)
+            np.add(flat[piece], error, out=result[piece])
+        return result.reshape(value.shape)
+
+
+def _flat(errors: Any, shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(errors, shape).astype(np.float32, "C").reshape(-1)
 
 
 class Tape:

@@ -6,11 +6,10 @@
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from refimpl.bounds.operands import value_of
-from refimpl.bounds.rules.softmax import EXPONENT
 from refimpl.bounds.sampled.array import Noisy
+from refimpl.bounds.sampled.sums import Exponentials
 from refimpl.core.arrays import sum_to_shape
 from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads, spread_heads
 from refimpl.ops.attention.row_bounds import prescalings
@@ -48,9 +47,8 @@ class Attention:
         operands: list[Any] = [x.fed() for x in (query, key, value)]
         self.q, self.k, self.v = spread_heads(operands[0], operands[1], operands[2], rules)
         self._prescalings = prescalings(query.model)
-        s = self._masked(self._scores()).rounded(EXPONENT)
-        self.lse = s.by_rule(special.logsumexp, -1, keepdims=True)
-        self.p = np.exp(s - self.lse.moved(lambda x: np.where(x == -np.inf, 0.0, x)))
+        self._rows = Exponentials(self._masked(self._scores()), -1)
+        self.p, self.lse = self._rows.by_the_total(), self._rows.lse
         self.out = self._weights(self.p.stored()) @ self.v
 
     def _scores(self) -> Any:
@@ -84,7 +82,7 @@ class Attention:
     def gradients(self, grad_output: Noisy) -> tuple[Any, Any, Any, Any]:
         """Of each head's q, k and v, and of the scores. The probabilities are computed anew, and so rounded anew."""
         g: Any = grad_output.fed()
-        p = self.p.rounded(EXPONENT).stored()
+        p = (self.p if g.model.narrow_intermediates else self._rows.by_the_lse()).stored()
         dp = self._dropped(self._handed_on(g @ self.v.mT))
         # From the stored output, this row sum shares none of dP's errors. As rowsum(P ∘ dP) it would cancel some.
         dm = p * (dp - (g * self.out.stored()).sum(-1, keepdims=True))
