@@ -29,10 +29,10 @@ _TAKEN |= {"inf", "CASE", "zip", "list", "tuple", "isinstance", "open", "int", "
 _TAKEN |= {"updated"}
 
 _PLACE = '''
-def place(values, strides, offset):
-    """The values in a buffer whose other elements are NaN, or have every bit set."""
+def place(values, strides, offset, fill=nan):
+    """The values in a buffer whose other elements are `fill`, or have every bit set."""
     span = offset + sum((size - 1) * stride for size, stride in zip(values.shape, strides) if size) + 1
-    gap = complex(nan, nan) if values.is_complex() else nan if values.is_floating_point() else -1
+    gap = complex(fill, fill) if values.is_complex() else fill if values.is_floating_point() else -1
     buffer = torch.tensor(gap, device=device).to(values.dtype).repeat(span + 1024)
     once = tuple(slice(None if stride else 1) for stride in strides)
     buffer.as_strided(values.shape, strides, offset)[once] = values[once]
@@ -112,7 +112,8 @@ def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, see
             values += f".repeat({case.tiling.times}, *[1] * {array.ndim - 1})"
         view, name = case.view(slot, array.shape), _variable(slot)
         if (view != View(dense_strides(array.shape)) or case.offset or keep_copies) and not case.tiling:
-            values = f"place({values}, {view.strides}, {view.offset + 256 * case.offset})"
+            fill = ", fill=0.0" if keep_copies and operator.spec.in_place else ""  # an update leaves NaN as it is
+            values = f"place({values}, {view.strides}, {view.offset + 256 * case.offset}{fill})"
         values += f".{'conj' if is_complex(array) else '_neg_view'}().detach()" if slot == case.lazy else ""
         form = (array.shape, array.dtype, view, slot == case.lazy)
         if seen.get(slot) == form and 0 not in view.strides and slot != case.lazy:  # new values at the same address

@@ -207,7 +207,7 @@ def test_the_script_of_an_update_in_place_shows_a_stray_write(monkeypatch, write
         plain(params, *lists, **options)
         for x in params:
             if writes_in_gaps and x.numel() > 1 and x.stride(-1) > 1:
-                x.as_strided((1,), (1,), x.storage_offset() + 1).zero_()
+                x.as_strided((1,), (1,), x.storage_offset() + 1).add_(1)
 
     monkeypatch.setattr(torch, "_fused_adagrad_", step)
     limits = TINY | {"layouts": ["sliced"], "dtypes": ["float32"], "axes": TINY["axes"] | {"T": [1]}}
