@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from accel.benchmarks.reference_session import ReferenceSession
 from accel.benchmarks.results import COPY, Benchmark, Race, Result
 from accel.benchmarks.running import Mark, Part, judge, worst
 from accel.benchmarks.session import Session, StepFailed
@@ -35,7 +36,8 @@ class Driver:
         save: Callable[[], None] = lambda: None,
     ) -> None:
         self.benchmark, self.timeout, self.progress, self.save = benchmark, timeout, progress, save
-        self.worker, self._started = _worker(Session, benchmark.request), time.monotonic()
+        session = ReferenceSession if benchmark.request.reference else Session
+        self.worker, self._started = _worker(session, benchmark.request), time.monotonic()
 
     def run(self, *, only_plan: bool = False) -> None:
         with contextlib.suppress(KeyboardInterrupt):
@@ -85,8 +87,11 @@ class Driver:
             for index, result in enumerate(results):
                 self._show("running", index)
                 try:
-                    parts, result.backend, result.races = self._ask("check", index)
-                    pending[index] = [submit(part, result.allow) for part in parts]
+                    parts, result.backend, result.races, mark = self._ask("check", index)
+                    if mark:
+                        result.status, result.detail = mark.status, mark.text
+                    else:
+                        pending[index] = [submit(part, result.allow) for part in parts]
                 except StepFailed as failed:
                     result.status, result.detail = "refused" if failed.is_refusal else "fail", failed.text
             for index, marks in pending.items():

@@ -23,6 +23,8 @@ class Request:
     compile: bool = True
     seconds: float = 0.0  # for each contender and direction
     seed: int = 0
+    reference: str | None = None
+    inputs: str | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import platform
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import torch
 
 from accel.benchmarks.planning import Entry, plan
 from accel.benchmarks.results import BACKWARD, FORWARD, Machine, Race, Request, Result, Timing
-from accel.benchmarks.running import Operands, Part, Run, WrongResult
+from accel.benchmarks.running import Mark, Operands, Part, Run, WrongResult
 from accel.benchmarks.timing import Timer, copy_rate, product_rate, timer_for
 from accel.core.devices import synchronize
 from accel.dispatch.cache import CACHE
@@ -24,6 +24,7 @@ class Checked(NamedTuple):
     parts: list[Part]
     backend: str | None
     races: dict[str, Race]
+    mark: Mark | None = None  # if it has been judged already
 
 
 class StepFailed(Exception):
@@ -36,10 +37,17 @@ class Session:
     def __init__(self, request: Request) -> None:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool starts too slowly for these small graphs
         warnings.simplefilter("ignore")  # torch warns at length of each backend that refuses a call
-        self.request, self.entries = request, plan(request)
+        self.request = request
         self._timers: dict[torch.device, Timer] = {}
         self._held: dict[int, Operands] = {}
         self._device = torch.device("cpu")
+        self._plan()
+
+    def _plan(self) -> None:
+        self.entries = plan(self.request)
+
+    def _device_of(self, index: int) -> torch.device:
+        return self.entries[index].device
 
     def take(self, step: str, *args: Any) -> Any:
         """One of the methods below. Whatever goes wrong in it is a StepFailed."""
@@ -52,8 +60,9 @@ class Session:
             raise StepFailed(problem.text, problem.symptom == "refusal", not self.device_works()) from None
 
     def describe(self) -> tuple[Machine, list[Result]]:
-        devices = {str(each): _name_of(each) for each in dict.fromkeys(entry.device for entry in self.entries)}
-        return Machine(devices, torch.get_num_threads(), _versions()), [_blank_result(each) for each in self.entries]
+        return describe_machine([entry.device for entry in self.entries]), [
+            _blank_result(each) for each in self.entries
+        ]
 
     def check(self, index: int) -> Checked:
         """Run the kernel once, and take the slices to judge."""
@@ -95,7 +104,7 @@ class Session:
 
     def rate(self, index: int, dtype: str | None) -> float:
         """Of a matrix product in the dtype or, with none, of a copy, on a workload's device."""
-        device, seconds = self._use(self.entries[index].device), self.request.seconds
+        device, seconds = self._use(self._device_of(index)), self.request.seconds
         timer = self._timer(device)
         return product_rate(timer, device, dtype, seconds) if dtype else copy_rate(timer, device, seconds)
 
@@ -134,6 +143,10 @@ class Session:
         is_fed = peer is not None or entry.is_public
         args, kwargs = operands.split(entry.workload.feed(operands.arguments) if is_fed else operands.arguments)
         return (entry.own if peer is None else entry.peers[peer]).prepare(*args, **kwargs)
+
+
+def describe_machine(devices: Sequence[torch.device]) -> Machine:
+    return Machine({str(each): _name_of(each) for each in dict.fromkeys(devices)}, torch.get_num_threads(), _versions())
 
 
 def _blank_result(entry: Entry) -> Result:

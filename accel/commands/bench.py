@@ -1,6 +1,7 @@
 """`accel bench`."""
 
 import os
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -13,11 +14,13 @@ from accel.commands.shared import (
     Clobber,
     Device,
     Dtype,
+    Inputs,
     Json,
     Layout,
     NoGrad,
     Op,
     Option,
+    ReferenceCode,
     Seed,
     Target,
     Timeout,
@@ -35,6 +38,8 @@ from refimpl.core.files import check_writable, write_atomically
 def bench(
     target: Target = None,
     op: Op = None,
+    reference: ReferenceCode = None,
+    inputs: Inputs = None,
     device: Device = None,
     dtype: Dtype = None,
     axis: Annotated[list[str] | None, typer.Option(help="Sizes to time (L=1000,2000), or a range to keep to.")] = None,
@@ -58,6 +63,8 @@ def bench(
         settings = parse_settings(seed=seed, timeout=timeout)
         if not 0 <= time < float("inf"):
             raise InvalidInput(f"--time {time:g}; it must be a number of milliseconds from 0 up.")
+        if inputs and not reference:
+            raise InvalidInput("--inputs are the arguments of a reference. Give --reference too.")
         if json:
             check_writable(json, "the report")
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad)
@@ -83,7 +90,7 @@ def bench(
         request = Request(
             target, ops, device, limits, only, skip, peers, not no_compile, time / 1e3, settings.seed % 2**32
         )
-        benchmark = Benchmark(request)
+        benchmark = Benchmark(replace(request, reference=reference, inputs=inputs))
         Driver(benchmark, settings.timeout, progress, save).run(only_plan=names)
     (tables.show_names if names else tables.show)(benchmark, Console())
     if unwritten:

@@ -102,7 +102,7 @@ class _Finder:
         def takes(size: int) -> bool:
             return self._tried({dim: self._size(dim) // common * size for dim in group}) is not None
 
-        if not takes(2 * common):
+        if not (takes(2 * common) and takes(3 * common)):  # one alone may match another dimension by chance
             return None
         steps = (step for step in _STEPS if common % step == 0 and step < common)
         return next((step for step in steps if takes(common + step) and takes(common + 2 * step)), common)

@@ -31,6 +31,7 @@ _UNSEEN = 8.0  # a jump of more deviations than this is one that the noisy runs 
 _ROOM = 1.25  # on the spread, beyond the widest that any noisy run had
 _CPU = torch.device("cpu")
 TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
+_FLOAT64_SHARE = 1e-6  # of a bound in float32, of which the truth's own error is about 2⁻²⁹
 _NEAR = 2.0**-4  # eight units in the last place of bfloat16
 _DIVERGED = "cases in which rounding decides the reference's control flow"
 
@@ -69,6 +70,7 @@ class Sampled:
             self.tape = record(shortcut or program, _on(inputs, place))
         self.dtypes = {slot: name_of(x.dtype) for slot, x in self._own[0].items()}
         self.by_settings = frozenset(settings_allowances(self.tape, self.device) if dtype == torch.float32 else ())
+        self._plain = Model(self.tape, dtype, self.by_settings, repeats)  # it refuses some tapes
         self._player = Player(self.tape, place)
         self._inputs = self._widened(inputs)
         self._truth = self._replayed(self._inputs)
@@ -101,7 +103,6 @@ class Sampled:
 
     def check_usable(self) -> None:
         """Raise if the recorded operators are not all that the reference did."""
-        Model(self.tape, self.dtype, frozenset())
         for slot, place in self.tape.results.items():
             is_unseen = place.is_real and place.storage in self.tape.constants
             lost = self._truth[slot].isnan().cpu() & self._own[0][slot].isfinite().cpu()
@@ -120,7 +121,7 @@ class Sampled:
 
     def truths(self, allow: frozenset[str]) -> dict[str, Truth]:
         if allow not in self._truths:
-            model = Model(self.tape, self.dtype, allow | self.by_settings, self.repeats)
+            model = Model(self.tape, self.dtype, allow | self.by_settings, self.repeats) if allow else self._plain
             # Most allowances change nothing for a given program.
             alike = (truths for other, truths in self._truths.values() if other.is_like(model))
             found = next(alike, None) or {s: self._as_truth(s, x, model) for s, x in self._sample(model).items()}
@@ -173,6 +174,9 @@ class Sampled:
             full = full + (size < info.smallest_normal) * size.square()
         variance = full * (_ROOM * widest_run * sloppiness) ** 2 - lasts.square() / 3
         undefined = ~bound.isfinite()
+        # What is zero in mathematics, as is the gradient of a bias before a norm, leaves only float64's own rounding.
+        if dtype != torch.float64 and (truth.abs() <= _FLOAT64_SHARE * bound).all() and not undefined.any():
+            value = np.zeros_like(value)
         error = to_numpy(bound.masked_fill(undefined, math.inf))
         return Truth(value, error, to_numpy(variance), to_numpy(undefined), is_sampled=True)
 

@@ -131,7 +131,7 @@ class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
             result = operator(*args, **kwargs)
         made = tuple(None if self.knows(x) else self.place_of(x, is_made=True) for x in leaves(result, Tensor))
         written = tuple(map(self.place_of, written_by(operator, args, kwargs)))
-        answer = result if isinstance(result, bool | int | float) else None
+        answer = result if isinstance(result, bool | int | float) and any(leaves(placed, Place)) else None
         if any(made) or written or answer is not None:
             self.steps.append(Step(operator, *placed, made, written, answer))
         return result

@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 from accel.backends.native import Native
 from accel.core.text import printable
 from accel.dispatch.registry import BUILT_IN, Kernel
+from accel.reference.forms import Caller, Slot
+from accel.reference.trees import map_leaves
 from refimpl.core.arrays import as_pairs, is_complex, map_slots, owner, slots
 from refimpl.core.case import Case
 from refimpl.core.dtypes import FORMATS, Array, name_of
@@ -26,6 +29,7 @@ _MOST_INLINE = 600  # numbers; a larger case is read from its file
 # The script's own names, which an operator of a user's may have given to an operand.
 _TAKEN = {"kernel", "device", "result", "outputs", "inputs", "before", "pairs", "place", "load", "torch", "json", "nan"}
 _TAKEN |= {"inf", "CASE", "zip", "list", "tuple", "isinstance", "open", "int", "sum", "abs", "slice", "print"}
+_TAKEN |= {"code", "tensors_in", "getattr"}
 _TAKEN |= {"updated"}
 
 _PLACE = '''
@@ -38,6 +42,11 @@ def place(values, strides, offset, fill=nan):
     buffer.as_strided(values.shape, strides, offset)[once] = values[once]
     return buffer.as_strided(values.shape, strides, offset).detach()
 '''
+_TENSORS_IN = """
+def tensors_in(x):
+    parts = x.values() if isinstance(x, dict) else x if isinstance(x, (tuple, list)) else ()
+    return [x] if torch.is_tensor(x) else [each for part in parts for each in tensors_in(part)]
+"""
 _LOAD = '''
 def load(name, dtype):
     """A tensor from the saved case, which is a safetensors file."""
@@ -69,6 +78,7 @@ def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Pat
     text = "\n".join(body)
     head = [f"# {printable(f'{case.op} · {kernel.name}: {outcome.text}')}", *["import json"] * (not inline)]
     head += ["from math import inf, nan", "", "import torch", *_import(kernel), f"device = {device!r}"]
+    head += _calling(kernel.function, case) if isinstance(kernel.function, Caller) else []
     head += [f"CASE = {str(path.resolve())!r}", "", _LOAD] * (not inline) + ["", _PLACE] * ("place(" in text)
     return "\n".join([*head, text, ""])
 
@@ -97,6 +107,35 @@ def _import(kernel: Kernel) -> list[str]:
     else:
         lines = ["import importlib", "", f"kernel = importlib.import_module({place!r}).{name}"]
     return lines + ["kernel = kernel() if isinstance(kernel, type) else kernel"] * hasattr(kernel.function, "forward")
+
+
+def _calling(caller: Caller, case: Case) -> list[str]:
+    """For a kernel with a torch reference: from the case's operands to the arguments and the module's own tensors."""
+    form, init = caller.form, caller.code.init
+    if form.folding.shapes or form.as_text() is None:
+        return ['raise SystemExit("This call is too large or too odd to write out. Use `accel replay` on its case.")']
+    names = {name: _Code(_variable(name)) for name in form.operands}
+    args, kwargs = map_leaves((form.args, form.kwargs), Slot, names.__getitem__)
+    lines = [
+        "",
+        f"code = kernel(*{init or ()!r}) if isinstance(kernel, type) else kernel",
+        "code = getattr(code, 'apply', code) if isinstance(code, torch.autograd.Function) else code",
+    ]
+    lines += ["", "", f"def kernel({', '.join(names.values())}):"]
+    lines += [f"    {names[n]} = {names[n]}.clone()" for n in form.updated if n in case.requires_grad]
+    lines += [
+        f"    {names[n]} = {names[n]}.new_empty_strided({names[n]}.shape, {x}).copy_({names[n]})"
+        for n, x in form.strides.items()
+        if all(x)
+    ]
+    if isinstance(caller.code.source, nn.Module) or init is not None:
+        state = {dotted: names[name] for name, dotted in form.state.items()}
+        module = f"getattr(code, '_orig_mod', code).to(device, {names[form.operands[0]]}.dtype)"
+        lines += [f"    result = torch.func.functional_call({module}, {state!r}, {args!r}, {kwargs!r})"]
+    else:
+        lines += [f"    result = code(*{args!r}, **{kwargs!r})"]
+    found = "*tensors_in(result), " * bool(form.outputs) + "".join(f"{names[name]}, " for name in form.updated)
+    return [*lines, f"    return [{found.removesuffix(', ')}]", "", _TENSORS_IN]
 
 
 def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, seen: dict[str, Any]) -> list[str]:
@@ -137,7 +176,9 @@ def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, see
         lines.append("outputs = result if isinstance(result, (tuple, list)) else [result]")
     if case.requires_grad and not case.no_grad:
         upstream = ", ".join(_variable(slot) for slot, _ in slots({UPSTREAM: case.values[UPSTREAM]}))
-        lines += [f"pairs = [(y, g) for y, g in zip(outputs, [{upstream}]) if y.requires_grad]"]
+        places = [list(operator.outputs).index(name) for name in operator.upstream]
+        roots = "outputs" if places == list(range(len(places))) else f"[outputs[i] for i in {places}]"
+        lines += [f"pairs = [(y, g) for y, g in zip({roots}, [{upstream}]) if y.requires_grad]"]
         lines += ['assert pairs, "the result has no gradient"', "torch.autograd.backward(*zip(*pairs))"]
     return lines
 

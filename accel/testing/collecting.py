@@ -14,12 +14,12 @@ from accel.core.devices import device_type, usable_device
 from accel.core.errors import BackendUnavailable
 from accel.core.text import printable
 from accel.dispatch.registry import Kernel, name_of_function
-from accel.runtime.targets import load_definitions
 from accel.testing.declaring import Declaration
 from accel.testing.running import KernelTest
 from accel.validation.api import validate
+from accel.validation.references import reference_kernel, reference_of
 from accel.validation.selection import gather, place
-from accel.validation.settings import Settings, parse_settings
+from accel.validation.settings import Settings, parse_settings, with_known
 from refimpl.core.errors import InvalidInput, unknown
 from refimpl.core.limits import WORDS
 
@@ -31,13 +31,20 @@ def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, st
         keywords |= {other: None} if word in given and other not in given else {}
     device = keywords.get("device")
     try:
-        if keywords.get("known") is not None:  # the list may name operators that the target defines
-            load_definitions(declaration.kernel)
+        code = reference_of(*(keywords.pop(word, None) for word in ("reference", "inputs", "sizes")), declaration.op)
+        known = keywords.pop("known", None)
         settings = _settings(keywords, seed, start)
         if device is not None:  # a device that a test names may be absent, but not one that was asked for
             (usable_device if "device" in given else device_type)(device)
         limits: Any = {word: value for word, value in keywords.items() if word in WORDS}
-        kernels, label = gather(declaration.kernel, [] if declaration.op is None else [declaration.op], limits)
+        if code:
+            if (reason := _why_absent(device)) is not None:
+                return [_skipped("reference", reason)]
+            kernel, device = reference_kernel(declaration.kernel, code, device and str(usable_device(device)), limits)
+            kernels, label = [kernel], kernel.name
+        else:
+            kernels, label = gather(declaration.kernel, [] if declaration.op is None else [declaration.op], limits)
+        settings = with_known(settings, known)  # the list may name operators that have only now been defined
     except BackendUnavailable as error:
         return [_skipped("unavailable", error)]
     except InvalidInput as error:
@@ -47,6 +54,14 @@ def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, st
         for kernel, name in zip(kernels, _names(kernels))
         for dtype in kernel.dtypes
     ]
+
+
+def _why_absent(device: Any) -> InvalidInput | None:
+    try:
+        usable_device(device or "cpu")
+    except InvalidInput as error:
+        return error
+    return None
 
 
 def _settings(keywords: Mapping[str, Any], seed: int, start: Path) -> Settings:

@@ -17,6 +17,7 @@ from accel.validation.known import Ledger
 from accel.validation.known_file import Entry
 from accel.validation.outcome import Outcome
 from accel.validation.run import run_campaign
+from accel.validation.planning import claim_name
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.trial import Examiner
@@ -44,6 +45,7 @@ class KernelTest:
         """Return on a pass, and otherwise raise pytest's outcome. `properties` go to the summary and to JUnit."""
         __tracebackhide__ = True
         try:
+            claim_name(self.kernel)
             if finding := replay_saved(self.kernel, self.device, self.settings):
                 pytest.fail(str(finding), pytrace=False)
             properties.append(("accel_seed", self.settings.seed))

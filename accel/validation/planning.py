@@ -36,8 +36,8 @@ BYTES, _BYTES_IF_SAMPLED = 48, 12
 
 
 def plan_runs(kernels: Sequence[tuple[Kernel, str]], asked: Settings) -> list[KernelRun]:
-    for kernel in (kernel for kernel, _ in kernels if kernel.operator.oracle):
-        install(kernel.operator)  # another run's reference may have taken its name meanwhile
+    for kernel, _ in kernels:
+        claim_name(kernel)
     spaces = [[Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes] for kernel, _ in kernels]
     has_core, every = "core" in asked.suites, [space for own in spaces for space in own]
     # With a reference's sizes given, random and crossed cases would differ from the constructed ones only in their seeds.
@@ -57,6 +57,12 @@ def plan_runs(kernels: Sequence[tuple[Kernel, str]], asked: Settings) -> list[Ke
             )
         runs.append(KernelRun(kernel, device, units, settings))
     return runs
+
+
+def claim_name(kernel: Kernel) -> None:
+    """Another torch reference of the same name may have been given since the kernel's was."""
+    if kernel.operator.oracle:
+        install(kernel.operator)
 
 
 def _is_fixed(space: Space) -> bool:

@@ -99,7 +99,7 @@ class AnswerKey:
         found: Judgement = truth.judged[bits]
         if found.status == "fail" and (shared := self._shared_dimensions(slot)) and result.shape == truth.value.shape:
             averaged = judge(slot, result, _averaged(truth, shared, format_of(wanted)))
-            return averaged if averaged.status == "pass" else found
+            return found if averaged.status == "fail" else averaged
         return found
 
     def _shared_dimensions(self, slot: str) -> tuple[int, ...]:

@@ -1,0 +1,60 @@
+"""A task file with smaller sizes. KernelBench's own are meant to fill a large GPU."""
+
+import ast
+import re
+import runpy
+
+import torch
+
+SPATIAL = re.compile(r"height|width|depth|^[DHW]$|^dim[123]$|image_size|length|seq_len")
+# The most for a batch, for a spatial size, and for any other. The first under which the task runs is taken.
+CAPS = [(4, 12, 64), (4, 24, 64), (4, 32, 128), (4, 32, 512), (2, 32, None), (2, 64, None), (2, None, None)]
+MOST_NUMBERS = 1 << 21
+
+
+class Capping(ast.NodeTransformer):
+    def __init__(self, most):
+        self.most = most
+
+    def visit_Constant(self, node):
+        return ast.Constant(min(node.value, self.most)) if type(node.value) is int and self.most else node
+
+    def visit_BinOp(self, node):
+        if any(isinstance(each, ast.Name) for each in ast.walk(node)):
+            return node
+        return self.visit(ast.Constant(eval(ast.unparse(node))))
+
+
+def cut_source(text, caps):
+    batch, spatial, other = caps
+    tree = ast.parse(text)
+    for node in tree.body:
+        if isinstance(node, ast.Assign):
+            name = ast.unparse(node.targets[0])
+            most = batch if name == "batch_size" else spatial if SPATIAL.search(name) else other
+            node.value = Capping(most).visit(node.value)
+        elif isinstance(node, ast.FunctionDef) and node.name == "get_inputs":
+            Capping(spatial).visit(node)
+    return ast.unparse(tree)
+
+
+def cut_task(path, folder):
+    """The path of a copy that runs, with inputs of a modest size if there is such a one."""
+    copy, runnable = folder / f"{path.parent.name}_{path.name}", []
+    for caps in CAPS:
+        copy.write_text(text := cut_source(path.read_text(), caps))
+        try:
+            with torch.device("meta"):
+                task = runpy.run_path(str(copy))
+                size = sum(x.numel() for x in task["get_inputs"]() if torch.is_tensor(x))
+            if size > 16 * MOST_NUMBERS:
+                continue
+            with torch.no_grad():
+                task["Model"](*task["get_init_inputs"]())(*task["get_inputs"]())
+        except Exception:
+            continue
+        runnable.append((size, text))
+        if size <= MOST_NUMBERS:
+            break
+    copy.write_text(min(runnable)[1] if runnable else cut_source(path.read_text(), CAPS[-1]))
+    return copy

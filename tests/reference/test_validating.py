@@ -1,0 +1,334 @@
+"""`accel.validate(reference=...)`: any torch function or module says what is right."""
+
+import json
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import python
+from torch import nn
+
+import accel
+import refimpl
+from accel.reference import batches
+from accel.validation.references import Reference, reference_kernel
+
+BRIEF = dict(seed=0, isolate=False, device="cpu", suites=["core"], budget=120)
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def layer(x, w, b):
+    return F.gelu(x @ w.T + b)
+
+
+def fused(x, w, b):
+    return layer(x.float(), w.float(), b.float()).to(x.dtype)
+
+
+def example(dtype=torch.float32):
+    return tuple(torch.randn(shape).to(dtype) for shape in ((8, 32), (16, 32), (16,)))
+
+
+def shapes_of(reference, inputs):
+    kernel, _ = reference_kernel(reference, Reference(reference, inputs), "cpu", {})
+    return {name: str(each.shape) for name, each in kernel.operator.spec.operands.items()}, kernel.operator.spec
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_a_right_kernel_passes_in_the_examples_dtype(dtype):
+    report = accel.validate(fused if dtype != torch.float64 else layer, reference=layer, inputs=example(dtype), **BRIEF)
+    assert report.ok and report.dtypes == [str(dtype)[6:]] and "sampled rounding" in str(report), report
+    assert report.resolution < {torch.bfloat16: 0.03, torch.float16: 0.004}.get(dtype, 1e-5)
+
+
+def test_a_lost_tail_is_shrunk_to_its_size():
+    def kernel(x, w, b):
+        k = x.shape[1] if x.shape[1] < 64 else x.shape[1] // 32 * 32
+        return fused(x[:, :k], w[:, :k], b)
+
+    (finding,) = accel.validate(kernel, reference=layer, inputs=example(), **BRIEF).findings
+    assert finding.case.values["x"].shape == (1, 65) and "x_1" in " ".join(finding.causes), finding
+
+
+def test_a_stride_that_is_ignored_is_named():
+    def kernel(x, w, b):
+        return fused(x, w, b.as_strided(b.shape, (1,)))
+
+    report = accel.validate(kernel, reference=layer, inputs=example(), **BRIEF | {"budget": 200})
+    assert any("`b`" in cause for finding in report.findings for cause in finding.causes), report
+
+
+def test_strides_that_the_reference_refuses_are_no_finding():
+    def reference(x):
+        return x.view(-1).softmax(0)
+
+    report = accel.validate(reference, reference=reference, inputs=torch.randn(4, 6), **BRIEF)
+    assert report.ok and "cases that the reference does not take" in str(report), report
+
+
+def test_dimensions_vary_together_only_where_they_must():
+    def attention(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    q = torch.randn(2, 8, 8)
+    shapes, _ = shapes_of(attention, (q, q + 1, q + 2, torch.rand(1, 8, 8) > 0.3))
+    assert shapes == {"q": "(q_0, q_1, q_2)", "k": "(q_0, k_1, q_2)", "v": "(q_0, k_1, v_2)", "mask": "(1, q_1, k_1)"}
+
+
+def test_a_dimension_that_is_split_varies_in_multiples():
+    def gated(x, weight):
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up * weight
+
+    assert shapes_of(gated, (torch.randn(5, 24), torch.randn(12)))[0] == {"x": "(x_0, 2*x_1)", "weight": "(x_1)"}
+
+
+def test_a_convolution_keeps_its_channels_and_its_least_size():
+    shapes, spec = shapes_of(nn.Conv2d(3, 4, 5), torch.randn(2, 3, 9, 11))
+    assert shapes["input"] == "(input_0, 3, input_2, input_3)" and spec.axes["input_2"].least == 5
+
+
+def test_labels_stay_within_the_classes_and_reach_the_last():
+    seen = []
+
+    def kernel(logits, labels):
+        seen.append((logits.shape[1], labels.clone()))
+        return F.cross_entropy(logits, labels)
+
+    labels = torch.tensor([0, 3, -100, 2, 1, 7, -100, 4])
+    assert accel.validate(kernel, reference=F.cross_entropy, inputs=(torch.randn(8, 10), labels), **BRIEF).ok
+    assert all((each < classes).all() for classes, each in seen if classes)
+    assert any(classes > 100 and classes - 1 in each for classes, each in seen) and any(-100 in x for _, x in seen)
+
+
+def test_probabilities_and_triangles_stay_what_they_are():
+    seen = []
+
+    def reference(p, target, triangle):
+        return F.binary_cross_entropy(p, target) + triangle.sum()
+
+    def kernel(p, target, triangle):
+        seen.append(bool((p >= 0).all() and (p <= 1).all() and torch.equal(triangle, triangle.tril())))
+        return reference(p, target, triangle)
+
+    inputs = torch.rand(4, 6), torch.rand(4, 6), torch.randn(5, 5).tril()
+    assert accel.validate(kernel, reference=reference, inputs=inputs, sizes="given", **BRIEF | {"budget": None}).ok
+    assert len(seen) > 20 and all(seen)
+
+
+class Block(nn.Module):
+    def __init__(self, eps=1e-5, momentum=0.1):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6, eps, momentum)
+
+    def forward(self, x):
+        return F.max_pool2d(self.norm(self.conv(x)).relu_(), 2)
+
+
+class NoGain(Block):
+    def forward(self, x):
+        y = self.conv(x)
+        y = F.batch_norm(y, self.norm.running_mean, self.norm.running_var, None, self.norm.bias, True)
+        return F.max_pool2d((y + 0 * self.norm.weight[:, None, None]).relu(), 2)
+
+
+GIVEN = BRIEF | {"sizes": "given", "budget": None, "fail_fast": True}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("kernel", "wrong"),
+    [(Block, None), (NoGain, "out"), (lambda: Block(eps=1e-3), "out"), (lambda: Block(momentum=0.2), "norm_running")],
+)
+def test_a_modules_parameters_and_buffers_are_operands(kernel, wrong, dtype):
+    reference, kernel = Block(), kernel()
+    before = {name: x.clone() for name, x in reference.state_dict().items()}
+    report = accel.validate(kernel, reference=reference, inputs=torch.rand(4, 3, 10, 10), dtypes=[dtype], **GIVEN)
+    assert report.ok if wrong is None else report.findings[0].summary.startswith(wrong), report
+    torch.testing.assert_close(reference.state_dict(), before, rtol=0, atol=0)
+    assert all(x.grad is None for x in (*kernel.parameters(), *reference.parameters()))
+
+
+def test_a_parameters_gradient_is_judged():
+    class Halved(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias / 2 + self.bias.detach() / 2)
+
+    report = accel.validate(Halved(8, 16), reference=nn.Linear(8, 16), inputs=torch.randn(4, 8), **BRIEF)
+    assert "bias.grad is 0.5 × the truth" in report.findings[0].causes, report
+
+
+def test_recurrence_and_several_outputs():
+    settings = GIVEN | {"inputs": torch.randn(5, 2, 4), "reference": nn.LSTM(4, 8, 2)}
+
+    class StaleCell(nn.LSTM):
+        def forward(self, x):
+            return (found := super().forward(x))[0], (found[1][0], super().forward(x[:-1])[1][1])
+
+    assert accel.validate(nn.LSTM(4, 8, 2), **settings).ok
+    assert accel.validate(StaleCell(4, 8, 2), **settings).findings[0].summary.startswith("out3")
+
+
+def test_whole_numbers_must_be_right_unless_rounding_decides_them():
+    def reference(x, w):
+        return (x @ w).argmax(-1)
+
+    settings = GIVEN | {"inputs": (torch.randn(64, 16).bfloat16(), torch.randn(16, 40).bfloat16())}
+    assert accel.validate(lambda x, w: reference(x.float(), w.float()), reference=reference, **settings).ok
+    assert accel.validate(lambda x, w: reference(x, w[:, :-1]), reference=reference, **settings).findings
+
+
+def test_an_update_in_place():
+    def step(param, grad, lr):
+        param.sub_(lr * grad)
+
+    settings = GIVEN | {"reference": step, "inputs": (torch.randn(6, 40), torch.randn(6, 40), 0.1)}
+    assert accel.validate(lambda param, grad, lr: param.add_(grad, alpha=-lr), **settings).ok
+    assert (
+        accel.validate(lambda param, grad, lr: param - lr * grad, **settings)
+        .findings[0]
+        .summary.startswith("param_after")
+    )
+    spoiling = accel.validate(lambda param, grad, lr: param.sub_(grad.data.mul_(lr)), **settings)
+    assert spoiling.findings[0].symptom == "memory", spoiling
+
+
+class Pooled(nn.Module):
+    def __init__(self, spoil=lambda y: y):
+        super().__init__()
+        self.linear, self.norm, self.spoil = nn.Linear(150, 160), nn.BatchNorm1d(160), spoil
+
+    def forward(self, x):
+        y = self.spoil(self.norm(self.linear(x)).tanh())
+        return y, y.mean(), y.square().sum(0)
+
+
+def one_element(y):
+    return y.index_put((torch.tensor(333), torch.tensor(159)), y.new_tensor(3.0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("spoil", "ok"),
+    [(lambda y: y, True), (one_element, False), (lambda y: y.roll(64, 0), False), (lambda y: y * 1.03, False)],
+)
+def test_a_large_example_is_folded_and_still_judged_in_every_element(spoil, ok, dtype, monkeypatch):
+    monkeypatch.setattr(batches, "WHOLE", 20_000)
+    monkeypatch.setattr(batches, "_ROWS_AT_ONCE", 5_000)
+    monkeypatch.setattr(batches, "POOLS", (4093,))
+    report = accel.validate(Pooled(spoil), reference=Pooled(), inputs=torch.randn(512, 150), dtypes=[dtype], **GIVEN)
+    assert report.ok == ok and "batches of more than 64 distinct rows" in str(report), report
+    assert not ok or report.resolution < 0.1
+
+
+def through_numpy(x):
+    return torch.from_numpy(x.detach().numpy() * 2)
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keywords", "message"),
+    [
+        (F.relu, {"reference": F.dropout}, "it is random: it calls bernoulli"),
+        (F.relu, {"reference": Counting()}, "two calls on the same inputs gave different results"),
+        (F.relu, {"reference": through_numpy}, "cannot run in float64: it takes numbers out of torch with numpy"),
+        (F.relu, {"reference": lambda x: x / x.std().item()}, "cannot run in float64: it reads a computed number"),
+        (F.relu, {"reference": lambda x: (x.view(torch.int32) >> 1).view(x.dtype)}, "reads the bits of a float"),
+        (F.relu, {"reference": lambda x: x @ x}, "the reference <lambda> raised RuntimeError on these inputs"),
+        (F.relu, {"reference": lambda x, y: x}, "the inputs do not fit the reference's parameters"),
+        (lambda: 0, {"reference": F.relu}, "does not take the reference's arguments"),
+        (
+            nn.Sequential(nn.Linear(6, 2)),
+            {"reference": nn.Linear(6, 2)},
+            "only the reference has weight and bias, and only",
+        ),
+        (nn.Linear(6, 3), {"reference": nn.Linear(6, 2)}, r"weight has shape \(3, 6\) in the kernel's module"),
+        (F.relu, {"reference": F.relu, "inputs": None}, "a reference needs example arguments"),
+        (F.relu, {"reference": F.relu, "inputs": [3]}, "no real floats"),
+        (F.relu, {"reference": F.relu, "op": "gelu"}, "Give one of them"),
+        (F.relu, {"reference": F.relu, "sizes": "all"}, "unknown value of sizes"),
+        (F.relu, {"op": "gelu"}, "inputs and sizes describe the calls of a reference"),
+    ],
+)
+def test_a_reference_that_cannot_serve_gets_one_message(kernel, keywords, message):
+    with pytest.raises(refimpl.InvalidInput, match=message):
+        accel.validate(kernel, **BRIEF | {"inputs": torch.randn(4, 6)} | keywords)
+
+
+TASK = """
+import torch
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x, scale):
+        return self.linear(x).sigmoid() * scale
+
+class Wrong(Model):
+    def forward(self, x, scale):
+        return (x @ self.linear.weight.T + self.linear.bias.flip(0)).sigmoid() * scale
+
+def get_init_inputs():
+    return [12]
+
+def get_inputs():
+    return [torch.rand(4, 12), 2.0]
+"""
+
+
+def accel_command(*words):
+    return python("-m", "accel", *words)
+
+
+def test_a_task_file_from_its_first_failure_to_a_replay_a_script_and_a_known_list(tmp_path):
+    (tmp_path / "7_Task.py").write_text(TASK)
+    flags = ["--reference", "7_Task.py", "--seed", "0", "--device", "cpu"]
+    done = accel_command("validate", "7_Task.py:Wrong", *flags, "--json", "report.json", "--html", "report.html")
+    assert done.returncode == 1, done.stdout + done.stderr
+    finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
+    assert accel_command("replay", finding["path"]).returncode == 1
+    assert accel_command("replay", finding["path"], "7_Task.py:Model").returncode == 0
+    assert "AssertionError" in (script := python("-c", finding["script"])).stderr, script.stderr
+    assert python("-c", finding["script"].replace("['Wrong']", "['Model']")).returncode == 0
+    (tmp_path / "known.toml").write_text("format = 1\n" + finding["entry"].replace('reason = ""', 'reason = "flipped"'))
+    done = accel_command("validate", "7_Task.py:Wrong", *flags, "--known", "known.toml", "--suite", "core")
+    assert done.returncode == 0 and "1 known" in done.stdout, done.stdout + done.stderr
+
+
+def test_bench_judges_and_then_times_beside_the_reference(tmp_path):
+    (tmp_path / "task.py").write_text(TASK)
+    flags = ["--reference", "task.py", "--device", "cpu", "--time", "1", "--json", "bench.json"]
+    assert (done := accel_command("bench", "task.py:Model", *flags)).returncode == 0, done.stdout + done.stderr
+    assert "eager" in done.stdout and "backward" in (tmp_path / "bench.json").read_text()
+    assert accel_command("bench", "task.py:Wrong", *flags).returncode == 1
+
+
+def test_as_tests_and_jobs(tmp_path):
+    text = """
+    import accel, torch
+    def plain(x): return x.softmax(-1)
+    def wrong(x): return x.softmax(0)
+    keywords = dict(reference=plain, inputs=lambda: torch.randn(3, 5), sizes="given", device="cpu")
+    test_right = accel.as_tests(plain, dtypes=["float32", "bfloat16"], **keywords)
+    test_wrong = accel.as_tests(wrong, fail_fast=True, **keywords)
+    def test_jobs(): assert accel.validate(plain, dtypes=["float32", "float16"], jobs=2, **keywords).ok
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(text))
+    done = python("-m", "pytest", "-q", "test_it.py")
+    assert "1 failed, 3 passed" in done.stdout and "test_wrong[plain-float32]" in done.stdout, done.stdout
