@@ -5,6 +5,7 @@ The safe paths are slower, or see less, but give right results. Triton's private
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,46 @@ def written_arguments(operator: Any) -> dict[int, str]:
 
 def in_forward_mode() -> bool:
     return not _KNOWS_FORWARD_LEVEL or torch.autograd.forward_ad._current_level >= 0
+
+
+active_dispatch_modes: Callable[[], list[Any]] = _probe(
+    "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list
+)
+autograd_node: Callable[[], Any] = _probe("torch:_C._current_autograd_node", lambda: None)  # whose backward is running
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call of an aten operator, with every argument under its name in the schema, and defaults filled in."""
+    arguments = getattr(getattr(operator, "_schema", None), "arguments", ())
+    defaults = {each.name: each.default_value for each in arguments}
+    return defaults | dict(zip(defaults, args)) | kwargs
+
+
+# Modules
+
+MODULE_STATE = ("_parameters", "_buffers")  # the dicts in which a module keeps its own tensors
+COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile`'s wrapper holds a module
+
+
+def divert_calls(module: Any, handle: Callable[..., Any]) -> None:
+    """Have a call of the module go to `handle(call, *args, **kwargs)`, where `call` runs its hooks and its forward."""
+    if hasattr(module, "_compiled_call_impl"):
+        call = module._compiled_call_impl or module._call_impl
+        vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: handle(call, *args, **kwargs)
+    else:
+        forward = module.forward
+        vars(module)["forward"] = lambda *args, **kwargs: handle(forward, *args, **kwargs)
+
+
+def is_compiled(module: Any) -> bool:
+    """Whether `torch.compile` was given the module or its forward."""
+    is_in_place = getattr(module, "_compiled_call_impl", None) is not None
+    return is_in_place or hasattr(module, COMPILED_CHILD) or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+def uncompiled() -> Any:
+    """A block in which compiled code runs eagerly. It does not load the compiler."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
 
 
 # Special tensors

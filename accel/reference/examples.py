@@ -82,7 +82,11 @@ class _Watching(private_torch.DispatchMode):  # type: ignore[misc]
 def read_example(code: Code, inputs: Any, device: torch.device) -> Example:
     """`inputs` are the arguments in a tuple, a list or a dict, or one tensor, or a function that gives them."""
     with undisturbed(device):
-        args, kwargs = _arguments(inputs, device)
+        return example_of(code, *_arguments(inputs, device), device)
+
+
+def example_of(code: Code, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Example:
+    with undisturbed(device):
         function = code.on(device)
         slots, tensors = _named(function, args, kwargs)
         held = state_of(function)
