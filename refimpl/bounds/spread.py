@@ -10,6 +10,8 @@ import numpy as np
 
 from refimpl.core.dtypes import Array
 
+SPREAD_LIMIT = 1.5  # torch's attention kernels reach 1.26 on an H200
+FEWEST_ERRORS = 256  # the root mean square of fewer distinct errors passes that limit by chance
 FEWEST_TERMS = 16  # with fewer, the worst case is less than four times the typical one, and the bound is test enough
 _MOST_ALIGNED = 2.0  # Σ sum² ÷ Σ term². Independent signs give 1, and equal terms give their number
 _MOST_OFFSET = 2.0  # ‖mean‖ ÷ ‖standard deviation‖. Past it, torch's own attention kernels leave the limit

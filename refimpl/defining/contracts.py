@@ -43,6 +43,11 @@ def zero_rows(draft: Draft, shape: Dims, dtype: str) -> Array:
     return np.where(kept, normal(draft, shape, dtype), 0.0)
 
 
+def unit_gain(draft: Draft, shape: Dims, dtype: str) -> Array:
+    """A layer's weights, so small that a product with them keeps about its input's size."""
+    return normal(draft, shape, dtype, std=1 / math.sqrt(max(*shape, 1)))
+
+
 def _sprinkled(draft: Draft, values: Array, points: Sequence[float]) -> Array:
     return np.where(draft.rng.random(values.shape) < 0.2, draft.rng.choice(points, values.shape), values)
 
@@ -75,7 +80,7 @@ def _of_dimensions(table: Table) -> list[Function]:
 
 def gather_contracts(table: Table, constraints: Sequence[Function]) -> dict[str, Function]:
     """The functions by name. The table gets an entry for each constraint, and the name of each `scalar_when`."""
-    found: dict[str, Function] = {each.__name__: each for each in (integers, hidden, with_ends, zero_rows)}
+    found: dict[str, Function] = {each.__name__: each for each in (integers, hidden, with_ends, zero_rows, unit_gain)}
     found |= _of_family(table["family"])
     stated = typed(table.setdefault("constraints", {}), dict, "constraints")
     names = [name_of_function(each) for each in constraints]

@@ -47,7 +47,7 @@ def add_defaults(table: Table, optional: Collection[str], learned: Learned) -> N
     }
     squared = {axis for axes in learned.intermediates for axis in axes if axes.count(axis) > 1}
     _add_axes(table, shapes, learned.never_empty, squared)
-    _add_values(table)
+    _add_values(table, shapes)
     _add_aims(table, optional)
     held = [sorted(_axes(shape)) for key, shape in shapes.items() if key.startswith("operands.")]
     made = {tuple(sorted(axes)) for axes in (*map(_axes, shapes.values()), *learned.intermediates) if axes}
@@ -71,7 +71,10 @@ def _add_workloads(table: Table) -> None:
 
 
 def _add_aims(table: Table, optional: Collection[str]) -> None:
-    """Long sums of one sign along each axis: as a call is by default, and with every operand and every gradient."""
+    """Long sums of one sign along each axis: as a call is by default, and with every operand and every gradient.
+
+    And wide layers, if the operator has weights.
+    """
     operands, aims = table["operands"], {}
     first = next(iter(operands))
     words = {name: operands[name].get("dtypes", [first])[0] for name in optional}
@@ -81,6 +84,8 @@ def _add_aims(table: Table, optional: Collection[str]) -> None:
         aims[f"long_sums_{name}"] = plain = {"values": "one_sign", name: _LONG_SUMS}
         if full:
             aims[f"long_sums_{name}_in_full"] = plain | full | ({"grad": [gradients]} if gradients else {})
+        if "layers" in table["values"]:
+            aims[f"wide_layers_{name}"] = {"values": "layers", name: _LONG_SUMS[:1]}
     table["aims"] = aims | typed(table.get("aims", {}), dict, "aims")
 
 
@@ -154,7 +159,7 @@ def _check_independent(table: Table, shapes: dict[str, Shape]) -> None:
             typed(table.setdefault("huge", {}), dict, "huge").setdefault("along", axis)
 
 
-def _add_values(table: Table) -> None:
+def _add_values(table: Table, shapes: dict[str, Shape]) -> None:
     """An operand with a `domain` or a `draw` of its own keeps to that."""
     operands = table["operands"]
     free = [name for name, each in operands.items() if is_real(each, operands) and not each.keys() & {"domain", "draw"}]
@@ -167,9 +172,11 @@ def _add_values(table: Table) -> None:
         if not is_real(operand, operands):
             operand.setdefault("control", "bool" not in operand["dtypes"])
     hiding = [name for name in free if operands[name].get("minus_infinity")]
+    weights = [name for name in free if _is_weight(shapes[f"operands.{name}"], next(iter(shapes.values())))]
     upstream = [UPSTREAM] * any("gradient" in each for each in operands.values())
     kinds: dict[str, tuple[str, dict[str, Any]]] = {
         "normal": ("ordinary values", {}),
+        "layers": ("weights that keep their input's size", {name: {"name": "unit_gain"} for name in weights}),
         "one_sign": ("values of one sign, so that sums grow", dict.fromkeys(free + upstream, _ONE_SIGN)),
         "zeros": ("exact zeros of both signs", dict.fromkeys(free, _ZEROS)),
         "zero_rows": ("rows that are all zero", {name: {"name": "zero_rows"} for name in free}),
@@ -186,6 +193,11 @@ def _add_values(table: Table) -> None:
         if draws or kind == "normal"
     }
     table["values"] = usual | section(table, "values")
+
+
+def _is_weight(shape: Shape, first: Shape) -> bool:
+    """A further matrix. Were its numbers near 1, a wide layer would drive each activation and softmax to its limits."""
+    return len(shape.terms) == 2 and not shape.star and shape != first
 
 
 def _draw_for(name: str, operand: Table, is_real: bool) -> Table:

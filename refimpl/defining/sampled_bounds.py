@@ -14,7 +14,7 @@ from refimpl.bounds.operands import setting
 from refimpl.bounds.sampled.array import lift, operand
 from refimpl.bounds.sampled.estimate import Estimate, estimate
 from refimpl.bounds.sampled.noise import Tape
-from refimpl.bounds.spread import FEWEST_TERMS
+from refimpl.bounds.spread import FEWEST_ERRORS, FEWEST_TERMS, SPREAD_LIMIT
 from refimpl.core.arrays import map_slots
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
@@ -27,7 +27,6 @@ from refimpl.defining.derived_bounds import errors_of
 _COARSE_UNITS, _COARSE = 8.0, 2.0**-12
 _LONG, _VERY = 64, 4  # where no product has so many terms, every element must be this many times as coarse
 _LOOKED_AT = 4096  # elements, to tell how coarse an output is
-_SPREAD_LIMIT = 1.5  # the judge's
 
 
 def sharpest_errors(operator: Operator, model: Model, arguments: Mapping[str, Any]) -> tuple[Any, Collection[str]]:
@@ -37,7 +36,8 @@ def sharpest_errors(operator: Operator, model: Model, arguments: Mapping[str, An
         return errors_of(operator, model, arguments), ()
     token = DEPTH.set(depth := Depth())
     try:
-        carried = errors_of(operator, model, arguments)
+        # The variances have a say in what is sampled, and the bounds must be the same whether or not they are wanted.
+        carried = errors_of(operator, model if model.spread else replace(model, spread=True), arguments)
     finally:
         DEPTH.reset(token)
     # A run has hundreds of tiny cases, whose worst cases lose little. It has its resolution from the others.
@@ -78,8 +78,8 @@ def _widths(x: Inexact) -> Array:
         return np.asarray(np.atleast_1d(x.in_full(part))[chosen])
 
     size, error = np.abs(some(x.value)), some(x.bound)
-    if x.variance is not None and x.size >= 256:
-        error = np.fmin(error, _SPREAD_LIMIT * np.sqrt(some(x.variance)))
+    if x.variance is not None and x.size >= FEWEST_ERRORS:
+        error = np.fmin(error, SPREAD_LIMIT * np.sqrt(some(x.variance)))
     return np.asarray((error / size)[(size > 0) & np.isfinite(size)])
 
 

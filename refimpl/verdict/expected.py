@@ -125,6 +125,10 @@ class Expectation:
         """The dtype that a result must have."""
         return result_dtype(self.operator, slot, self.call.dtypes)
 
+    def is_beyond_doubt(self, case: Case, usages: Mapping[str, float]) -> bool:
+        """Whether a failure with these errors ÷ bounds stands, whatever a closer look would show."""
+        return True
+
     def look_closer(self, case: Case) -> bool:
         """Before a failure stands. True if the bounds have changed, as only sampled ones can."""
         return False
@@ -210,4 +214,4 @@ class Expectation:
 
 def expectation_of(call: Call, *, is_one_of_many: bool = False) -> Expectation:
     oracle = call.operator.oracle
-    return oracle.expectation(call) if oracle else Expectation(call, is_one_of_many=is_one_of_many)  # type: ignore[no-any-return]
+    return oracle.expectation(call) if oracle else Expectation(call, is_one_of_many=is_one_of_many)

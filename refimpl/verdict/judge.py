@@ -8,6 +8,8 @@ from typing import Literal
 
 import numpy as np
 
+from refimpl.bounds.spread import FEWEST_ERRORS
+from refimpl.bounds.spread import SPREAD_LIMIT as SPREAD_LIMIT
 from refimpl.core.arrays import is_complex, widen
 from refimpl.core.dtypes import COMPLEX, FORMATS, INTEGERS, Array, Format, format_of, name_of
 from refimpl.verdict.expected import Truth
@@ -15,8 +17,6 @@ from refimpl.verdict.expected import Truth
 Status = Literal["pass", "fail", "inconclusive"]
 Method = Literal["derived", "sampled"]
 
-SPREAD_LIMIT = 1.5  # torch's attention kernels reach 1.26 on an H200
-_FEWEST_ERRORS = 256  # the root mean square of fewer distinct errors passes that limit by chance
 COARSEST = 0.25  # an output that could be so far off and pass is no evidence
 SAMPLED = "errors from sampled rounding"
 
@@ -223,7 +223,7 @@ def _short_of_overflow(result: Array, value: Array, storage: Format) -> Array:
 
 def _weights(truth: Truth, bound: Array, storage: Format) -> Array | None:
     """1 ÷ each element's predicted standard deviation, or 0 where the spread test leaves it out."""
-    if truth.variance is None or truth.value.size < _FEWEST_ERRORS:
+    if truth.variance is None or truth.value.size < FEWEST_ERRORS:
         return None
     variance = truth.variance + np.maximum(storage.unit * np.abs(truth.value), storage.underflow) ** 2 / 3
     return np.where(np.isfinite(bound) & (truth.value != 0) & (variance > 0), 1 / np.sqrt(variance), 0.0)
@@ -233,7 +233,7 @@ def _spread(result: Array, truth: Truth, weights: Array | None) -> float | None:
     if weights is None:
         return None
     errors = (np.abs(result - truth.value) * weights)[(weights > 0) & np.isfinite(result)]
-    if errors.size < _FEWEST_ERRORS:
+    if errors.size < FEWEST_ERRORS:
         return None
     spread = _root_mean_square(errors)
     return spread if spread <= SPREAD_LIMIT or _are_distinct(errors) else None
@@ -245,7 +245,7 @@ def _root_mean_square(x: Array) -> float:
 
 def _are_distinct(errors: Array) -> bool:
     """Whether enough of them differ. The first few usually settle that, which saves sorting them all."""
-    return any(np.unique(some).size >= _FEWEST_ERRORS for some in (errors[: 2 * _FEWEST_ERRORS], errors))
+    return any(np.unique(some).size >= FEWEST_ERRORS for some in (errors[: 2 * FEWEST_ERRORS], errors))
 
 
 def _resolution(truth: Truth, bound: Array, weights: Array | None, storage: Format) -> float | None:
@@ -257,7 +257,7 @@ def _resolution(truth: Truth, bound: Array, weights: Array | None, storage: Form
     sharpest = float(np.fmax.reduce(size / bound, None, initial=0.0, where=has_size))
     if sharpest == 0:
         return math.inf if bound.size and not np.isfinite(bound).any() else None
-    if weights is not None and (errors := (size * weights)[(weights > 0) & has_size]).size >= _FEWEST_ERRORS:
+    if weights is not None and (errors := (size * weights)[(weights > 0) & has_size]).size >= FEWEST_ERRORS:
         by_spread = _root_mean_square(errors) / SPREAD_LIMIT
         if by_spread > sharpest and _are_distinct(errors):
             sharpest = by_spread

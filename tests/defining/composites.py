@@ -142,7 +142,7 @@ def _one_by_one(a, b):
 
 
 def run(name, way, *operands, **changes):
-    """`wide` keeps float32, `fed` rounds the products' operands, `chained` adds in another order, `eager` stores all."""
+    """`wide` keeps float32, `fed` rounds the products' operands, `chained` adds backwards, `eager` stores all."""
     dtype = operands[0].dtype
     linear = {
         "wide": lambda a, b: a @ b.mT,

@@ -27,6 +27,9 @@ from refimpl import (
     transform_bias_rescale_qkv,
     transform_bias_rescale_qkv_backward,
 )
+from refimpl.core.arrays import as_numpy
+from refimpl.core.case import Case
+from refimpl.verdict.answer_key import AnswerKey
 
 OPS = ["transform_bias_rescale_qkv", "multi_head_attention"]
 G, *TOKENS = normal(*[(3, 5, 4)] * 4)
@@ -169,3 +172,50 @@ def test_an_empty_batch_or_sequence_gives_empty_results(B, T):
 def test_invalid_calls_are_refused(call):
     with pytest.raises(refimpl.InvalidInput):
         call()
+
+
+def bert_layer(dtype):
+    """Tokens, the sizes and dense weights, at BERT-base's width."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 48, 768)] * 3 + [(2304, 768), (2304,), (768, 768), (768,)]
+    scales = [1, 1, 1, 768**-0.5, 0.5, 768**-0.5, 0.5]
+    xs = [(torch.randn(shape, generator=generator) * scale).to(dtype) for shape, scale in zip(shapes, scales)]
+    return [*xs[:3], 768, 12, *xs[3:]]
+
+
+@pytest.mark.parametrize(("dtype", "coarsest"), [(torch.bfloat16, 0.015), (torch.float16, 2e-3), (torch.float32, 1e-4)])
+def test_the_verdict_at_berts_width(dtype, coarsest):
+    arguments = bert_layer(dtype)
+    out, weights = torch._native_multi_head_attention(*arguments)
+    verdict = refimpl.check((out, weights), "multi_head_attention", *arguments)
+    assert (verdict.status, verdict.method) == ("pass", "sampled") and verdict.resolution < coarsest
+    assert refimpl.check(out * (1 + coarsest), "multi_head_attention", *arguments).status == "fail"
+    last_key = torch.arange(48)[None] == 47
+    dropped = multi_head_attention(*arguments, last_key, mask_type=1)[0]
+    assert refimpl.check(torch.from_numpy(dropped).to(dtype), "multi_head_attention", *arguments).status == "fail"
+
+
+@pytest.mark.parametrize("need_weights", [True, False])  # without them, torch takes its fused attention
+def test_the_gradients_verdict_at_berts_width(need_weights):
+    arguments = bert_layer(torch.bfloat16)
+    xs, g = [x.requires_grad_() for x in (*arguments[:3], *arguments[5:])], arguments[0].detach().flip(1)
+    tokens, layers = [x.transpose(0, 1) for x in xs[:3]], (*xs[3:5], None, None, False, 0.0, *xs[5:])
+    out, _ = torch.nn.functional.multi_head_attention_forward(*tokens, 768, 12, *layers, need_weights=need_weights)
+    gradients = torch.autograd.grad(out.transpose(0, 1), xs, g)
+    verdict = refimpl.check(gradients, "multi_head_attention_backward", g, *arguments)
+    assert [each.status for each in verdict.outputs] == ["pass"] * 7 and verdict.resolution < 0.03
+    verdict = refimpl.check(tuple(1.04 * each for each in gradients), "multi_head_attention_backward", g, *arguments)
+    assert [each.status for each in verdict.outputs] == ["fail"] * 7
+
+
+def test_the_gradient_of_self_attentions_one_input_keeps_its_resolution():
+    x, _, _, *rest = bert_layer(torch.bfloat16)
+    values = dict(zip(("qkv_weight", "qkv_bias", "proj_weight", "proj_bias"), rest[2:]))
+    tokens = ("query", "key", "value")
+    arrays = {name: as_numpy(each) for name, each in (dict.fromkeys(tokens, x) | values).items()}
+    arrays |= {"grad_output": as_numpy(x.flip(1)), "embed_dim": 768, "num_head": 12, "need_weights": False}
+    key = AnswerKey(Case("multi_head_attention", arrays, requires_grad=tokens, same=tokens))
+    out = accel.multi_head_attention(x.requires_grad_(), x, x, *rest, need_weights=False)[0]
+    (gradient,) = torch.autograd.grad(out, x, x.detach().flip(1))
+    verdict = key.judge({"out": as_numpy(out), "dQ": as_numpy(gradient)}, frozenset())
+    assert verdict.ok and verdict.resolution < 0.04, verdict

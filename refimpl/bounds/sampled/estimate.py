@@ -9,6 +9,7 @@ import numpy as np
 from refimpl.bounds.model import Model
 from refimpl.bounds.sampled.array import TAPE
 from refimpl.bounds.sampled.noise import Tape
+from refimpl.bounds.spread import SPREAD_LIMIT
 from refimpl.core.dtypes import Array
 
 RUNS = 16
@@ -19,7 +20,6 @@ DEVIATIONS = 14.0
 _GAIN, _FEWEST_LOUD, _MOST_LOUD = 8.0, 2, 8
 _EXCESS_IN_BOUND, _EXCESS_IN_DEVIATION = 1.5, 2 / 3
 _TAIL = 16.0  # honest errors fail the spread test with a chance of about exp(−16)
-_SPREAD_LIMIT = 1.5  # the judge's
 _COMPARED = 1 << 15  # elements, from which the runs' correlation is estimated
 
 Run = Callable[[Tape], Mapping[str, Array]]  # computes the formula's results on noisy arrays of this tape
@@ -85,7 +85,7 @@ class _Errors:
         variance = self.squares / RUNS
         bound = DEVIATIONS * np.sqrt(variance) + _EXCESS_IN_BOUND * self.excess
         variance = variance + np.square(_EXCESS_IN_DEVIATION * self.excess)
-        variance = variance * max(self._highest_mean_square(variance) / _SPREAD_LIMIT**2, 1.0)
+        variance = variance * max(self._highest_mean_square(variance) / SPREAD_LIMIT**2, 1.0)
         return Estimate(*(np.where(np.isnan(each), np.inf, each) for each in (bound, variance)))
 
     def _highest_mean_square(self, variance: Array) -> float:

@@ -10,8 +10,7 @@ import numpy as np
 from refimpl.bounds.operands import value_of
 from refimpl.bounds.sampled.array import Noisy
 from refimpl.bounds.sampled.sums import Exponentials
-from refimpl.core.arrays import sum_to_shape
-from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads, spread_heads
+from refimpl.ops.attention.reference import AttentionGradients, Rules, spread_heads
 from refimpl.ops.attention.row_bounds import prescalings
 
 
@@ -26,12 +25,22 @@ def scaled_dot_product_attention_backward_in_stages(
 ) -> AttentionGradients:
     rules = _rules(options)
     *gradients, dm = Attention(query, key, value, rules).gradients(grad_output)
-    dq, dk, dv = (
-        gradient if gradient.shape == x.shape else gather_heads(gradient.stored(), x.shape, rules)
-        for gradient, x in zip(gradients, (query, key, value))
-    )
+    dq, dk, dv = (_gathered(each, x.shape, rules.enable_gqa) for each, x in zip(gradients, (query, key, value)))
     mask = rules.additive_mask
-    return AttentionGradients(dq, dk, dv, None if mask is None else sum_to_shape(dm.stored(), mask.shape))
+    return AttentionGradients(dq, dk, dv, None if mask is None else _gathered(dm, mask.shape, False))
+
+
+def _gathered(gradient: Any, shape: tuple[int, ...], is_grouped: bool) -> Any:
+    """Each head's gradient may be stored before those of a group, or of a broadcast batch, are added up."""
+    if gradient.shape == shape:
+        return gradient
+    gradient = gradient.stored()
+    if is_grouped:
+        *batch, heads, length, size = gradient.shape
+        gradient = gradient.reshape(*batch, shape[-3], heads // max(shape[-3], 1), length, size).sum(-3)
+    extra = gradient.ndim - len(shape)
+    axes = (*range(extra), *(extra + i for i, size in enumerate(shape) if size != gradient.shape[extra + i]))
+    return gradient.sum(axes).reshape(shape) if axes else gradient
 
 
 def _rules(options: dict[str, Any]) -> Rules:
