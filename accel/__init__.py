@@ -15,6 +15,7 @@ _MODULES = {
     "as_tests": "testing.declaring",
     "audit": "models.auditing",
     "check": "reference.checking",
+    "compare": "models.comparing",
     "patch": "models.patching",
     "pack_int4": "functions.int4",
     "torch_int4_matmul": "functions.int4",

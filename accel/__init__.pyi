@@ -11,7 +11,9 @@ from accel.dispatch.registry import register as register
 from accel.functions.int4 import pack_int4 as pack_int4
 from accel.functions.int4 import torch_int4_matmul as torch_int4_matmul
 from accel.models.auditing import audit as audit
+from accel.models.comparing import compare as compare
 from accel.models.patching import patch as patch
+from accel.reference.checking import check as check
 from accel.reports.report import Finding as Finding
 from accel.reports.report import Report as Report
 from accel.testing.declaring import as_tests as as_tests

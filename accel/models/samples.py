@@ -43,7 +43,7 @@ class HostSample:
         return replace(
             self.case,
             values={**self.case.values, UPSTREAM: to_numpy(part)},
-            views={**self.case.views, **_views({UPSTREAM: part})},
+            views={**self.case.views, **views_of({UPSTREAM: part})},
             requires_grad=Sample(self.case, self.cuts).gradients(wanted),
         )
 
@@ -63,7 +63,7 @@ def sample(call: Call, rng: random.Random, *, is_whole: bool) -> HostSample:
     if _size(inspect_call(operator, part.arguments)) > _MOST_WORK:
         raise Passed(f"it cannot be cut down to {_MOST_WORK:,} numbers")
     arrays = map_slots(part.values, lambda slot, x: to_numpy(x) if owner(slot) in operator.operands else x.item())
-    case = Case(operator.name, arrays, _views({name: part.values.get(name) for name in operator.operands}))
+    case = Case(operator.name, arrays, views_of({name: part.values.get(name) for name in operator.operands}))
     return HostSample(case, cuts, positions)
 
 
@@ -83,6 +83,6 @@ def _members(values: Mapping[str, Any], positions: tuple[int, ...]) -> dict[str,
     return {name: [end(x[i]) for i in positions] if isinstance(x, list) and x else x for name, x in values.items()}
 
 
-def _views(values: Mapping[str, Any]) -> dict[str, View]:
+def views_of(values: Mapping[str, Any]) -> dict[str, View]:
     views = {slot: View(x.stride(), x.data_ptr() % ALIGNMENT // x.element_size()) for slot, x in slots(values)}
     return {slot: views[slot] for slot, x in slots(values) if views[slot] != View(dense_strides(x.shape))}

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,7 @@ from accel.reference.roundings import Model, settings_allowances, unit_of
 from accel.reference.tape import Program, Tensors, UnusableReference, record
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import widen
-from refimpl.core.dtypes import FORMATS, Array, name_of
+from refimpl.core.dtypes import COMPLEX, FORMATS, Array, name_of
 from refimpl.verdict.check import allowance_note, curing_allowance
 from refimpl.verdict.expected import Truth
 from refimpl.verdict.judge import Judgement, Verdict, failure, judge
@@ -32,6 +32,7 @@ _ROOM = 1.25  # on the spread, beyond the widest that any noisy run had
 _CPU = torch.device("cpu")
 TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
 _FLOAT64_SHARE = 1e-6  # of a bound in float32, of which the truth's own error is about 2⁻²⁹
+_BEYOND_DOUBT = 20.0  # bounds. Eight runs give so low an estimate of a deviation for one element in 10¹⁶
 _NEAR = 2.0**-4  # eight units in the last place of bfloat16
 _DIVERGED = "cases in which rounding decides the reference's control flow"
 
@@ -52,19 +53,35 @@ def undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
+def storage_type(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The narrowest float dtype among them, which is what a kernel's matrix units and stored intermediates have."""
+    floats = [x for x in tensors if name_of(x.dtype) in (*FORMATS, *COMPLEX)]
+    dtypes = [x.dtype.to_real() for x in [x for x in floats if x.ndim] or floats]
+    return max(dtypes, key=unit_of, default=torch.float32)
+
+
 class Sampled:
     """The results of a program on some inputs, which lie on the kernel's device and are never changed.
 
     `dtype` is the kernel's storage type. If the program's batch is so many `repeats` of a smaller one, `shortcut` gives
-    the same results from that one.
+    the same results from that one. If the program `is_on_trial`, its own run gives the dtypes and widens no bound.
+    `place` is where the truth is computed, if that is not the kernel's device.
     """
 
     def __init__(
-        self, program: Program, inputs: Tensors, dtype: torch.dtype, shortcut: Program | None = None, repeats: int = 1
+        self,
+        program: Program,
+        inputs: Tensors,
+        dtype: torch.dtype,
+        shortcut: Program | None = None,
+        repeats: int = 1,
+        *,
+        is_on_trial: bool = False,
+        place: torch.device | None = None,
     ) -> None:
-        self.program, self.dtype, self.repeats = program, dtype, repeats
+        self.program, self.dtype, self.repeats, self.is_on_trial = program, dtype, repeats, is_on_trial
         self.device = max((x.device for x in inputs.values()), key=lambda each: each.type != "cpu", default=_CPU)
-        place = _CPU if "float64" in absent_dtypes(self.device) else self.device
+        place = place or (_CPU if "float64" in absent_dtypes(self.device) else self.device)
         with undisturbed(self.device):
             self._own = [self._own_run({name: x.detach().clone() for name, x in inputs.items()})]
             self.tape = record(shortcut or program, _on(inputs, place))
@@ -109,6 +126,10 @@ class Sampled:
             if lost.sum() > lost.numel() / 2 or (is_unseen and not self.tape.steps):
                 raise UnusableReference(f"it cannot run in float64: torch's operators do not compute its {slot}.")
 
+    def is_beyond_doubt(self, usages: Mapping[str, float]) -> bool:
+        """More samples cannot excuse an error of many bounds, unless a result can jump."""
+        return self._plain.is_continuous and any(usages.get(slot, 0.0) > _BEYOND_DOUBT for slot in self.values)
+
     def look_closer(self, placed: dict[str, Tensor] | None = None) -> bool:
         """Take more samples. `placed` are the inputs as the kernel had them, for another run of the reference's own."""
         if is_new := placed is not None or self._look != _CLOSER_LOOK:
@@ -147,7 +168,8 @@ class Sampled:
 
     def _as_truth(self, slot: str, errors: _Errors, model: Model) -> Truth:
         truth, value = self._truth[slot], self.values[slot]
-        owns = [each[slot].to(truth.device) for each in self._own if slot in each and each[slot].shape == truth.shape]
+        trusted = [] if self.is_on_trial else self._own
+        owns = [each[slot].to(truth.device) for each in trusted if slot in each and each[slot].shape == truth.shape]
         squares = sum(move.square() for move in errors.moves) + torch.zeros_like(errors.moves[0])
         jump = errors.jump + torch.zeros_like(squares)
         if not _is_real(truth):
@@ -188,7 +210,8 @@ class Sampled:
             return Verdict(tuple(self._judge(slot, result, truths[slot]) for slot, result in results.items()))
 
         verdict = judged()
-        return judged() if verdict.status == "fail" and self.look_closer() else verdict
+        usages = {each.slot: each.usage for each in verdict.outputs if each.status == "fail"}
+        return judged() if usages and not self.is_beyond_doubt(usages) and self.look_closer() else verdict
 
     @property
     def remark(self) -> str:
