@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from accel.benchmarks.planning import NO_PEERS
-from accel.benchmarks.results import BACKWARD, FORWARD, Machine, Race, Request, Result, Timing
+from accel.benchmarks.results import BACKWARD, FORWARD, Machine, Race, Result, Timing
 from accel.benchmarks.running import Mark, Run
 from accel.benchmarks.session import Checked, Session, describe_machine
 from accel.benchmarks.workload import COMPILE
@@ -90,7 +90,7 @@ class ReferenceSession(Session):
                 held[dotted].data, operands[name] = operands[name], held[dotted]
         for name, x in operands.items():
             x.requires_grad_(name in case.requires_grad)
-        args, kwargs = map_leaves((form.args, form.kwargs), Slot, operands.__getitem__)
+        args, kwargs = map_leaves((form.args, form.kwargs), Slot, (form.defaults | case.kwargs | operands).__getitem__)
         if compiled:
             torch.compiler.reset()
             function = torch.compile(function, dynamic=False)

@@ -12,12 +12,12 @@ from accel.core import private_torch
 from accel.core.placement import to_numpy
 from accel.dispatch.registry import name_of_function
 from accel.reference.forms import Caller, Code, Form, Slot, matched, named_outputs, state_of
-from accel.reference.sampling import Sampled, undisturbed
+from accel.reference.sampling import Sampled, storage_type, undisturbed
 from accel.reference.tape import Program, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
 from refimpl.cases.probing import Untestable
 from refimpl.core.allowances import parse_allowances
-from refimpl.core.dtypes import FORMATS, NAMES, name_of
+from refimpl.core.dtypes import NAMES, name_of
 from refimpl.core.errors import InvalidInput
 from refimpl.verdict.judge import Verdict, failure
 
@@ -110,12 +110,6 @@ def _refuse_overwritten(results: Tensors, before: Tensors, after: Tensors) -> No
 
 def _is_written(x: Tensor) -> bool:
     return not x.is_inference() and bool(private_torch.version_of(x))
-
-
-def storage_type(tensors: Iterable[Tensor]) -> torch.dtype:
-    """The narrowest float dtype among them, which is what a kernel's matrix units and stored intermediates have."""
-    floats = [x.dtype for x in tensors if name_of(x.dtype) in FORMATS and x.ndim]
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
 def judge_results(

@@ -16,8 +16,8 @@ from accel.reference.forms import Caller, Code, Form, Slot, state_of
 from accel.reference.sampling import undisturbed
 from accel.reference.tape import Tensors, UnusableReference, name_of_operator, written_by
 from accel.reference.trees import leaves, map_leaves
-from refimpl.core.dtypes import FORMATS, NAMES, name_of
-from refimpl.core.errors import InvalidInput, listing
+from refimpl.core.dtypes import NAMES, name_of
+from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.defining.drafting import check_name
 
 _USAGE = "inputs=(x, w), or a function that returns them"
@@ -79,28 +79,69 @@ class _Watching(private_torch.DispatchMode):  # type: ignore[misc]
         return result
 
 
-def read_example(code: Code, inputs: Any, device: torch.device) -> Example:
-    """`inputs` are the arguments in a tuple, a list or a dict, or one tensor, or a function that gives them."""
+def read_example(code: Code, inputs: Any, options: Mapping[str, Any], device: torch.device) -> Example:
+    """`inputs` are the arguments in a tuple, a list or a dict, or one tensor, or a function that gives them.
+
+    `options` lists the values that some other arguments are to take.
+    """
     with undisturbed(device):
-        return example_of(code, *_arguments(inputs, device), device)
+        return example_of(code, *_arguments(inputs, device), device, options)
 
 
-def example_of(code: Code, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Example:
+def example_of(
+    code: Code,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    device: torch.device,
+    options: Mapping[str, Any] | None = None,
+) -> Example:
     with undisturbed(device):
         function = code.on(device)
         slots, tensors = _named(function, args, kwargs)
         held = state_of(function)
         state = {_free_name(dotted, tensors, held[dotted]): dotted for dotted in held}
-        floats = [name for name, x in tensors.items() if name_of(x.dtype) in FORMATS]
+        floats = [name for name, x in tensors.items() if _is_real(x)]
         if not floats:
-            raise InvalidInput("the inputs hold no real floats, whose dtype a case has. accel.check takes such a call.")
+            raise InvalidInput("the inputs hold no floats, whose dtype a case has. accel.check takes such a call.")
         first = min(floats, key=lambda name: (name in state, not tensors[name].ndim))
         placed = map_leaves((args, kwargs), Tensor, lambda x: slots[id(x)])
         form = Form(
             (first, *(name for name in tensors if name != first)), *placed, name_of(tensors[first].dtype), state
         )
+        form = _with_options(function, form, options or {})
         wanted = [name for name, x in tensors.items() if x.requires_grad]
         return _completed(code, form, {name: _on(x, device) for name, x in tensors.items()}, wanted)
+
+
+def _with_options(function: Callable[..., Any], form: Form, options: Mapping[str, Any]) -> Form:
+    parameters = _signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    positions = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    args, kwargs, listed = list(form.args), dict(form.kwargs), {}
+    for name, values in options.items():
+        if name in form.operands or not (name in parameters or takes_any):
+            raise unknown(
+                "option", name, [each for each in parameters if each not in form.operands], "of the reference"
+            )
+        check_name(name, "an option")
+        values = values if isinstance(values, list | tuple | range) else [values]
+        if not values:
+            raise InvalidInput(f"options[{name!r}] is empty; list the values that the kernel takes.")
+        listed[name] = tuple(
+            sorted((tuple(x) if isinstance(x, list) else x for x in values), key=lambda x: x is not None)
+        )
+        if name in positions[: len(args)]:
+            args[positions.index(name)] = Slot(name)
+        else:
+            kwargs[name] = Slot(name)
+    return replace(form, args=tuple(args), kwargs=kwargs, options=listed)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):  # one of torch's own
+        return inspect.signature(lambda *input, **options: None)
 
 
 def _on(x: Tensor, device: torch.device) -> Tensor:
@@ -128,12 +169,9 @@ def _named(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[dict[int, Slot], dict[str, Tensor]]:
     """Each tensor takes its parameter's name. One that is passed twice is one operand."""
+    signature = _signature(function)
     try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):  # one of torch's own
-        signature = inspect.signature(lambda *input, **options: None)
-    try:
-        bound = signature.bind(*args, **kwargs).arguments
+        bound = signature.bind_partial(*args, **kwargs).arguments
     except TypeError as error:
         raise InvalidInput(f"the inputs do not fit the reference's parameters {signature}: {error}.") from None
     slots: dict[int, Slot] = {}

@@ -21,7 +21,7 @@ _MOST_NAMED = 6
 
 
 class Slot(str):
-    """Stands for an operand among a call's arguments, and is written as its name."""
+    """Stands for an operand or an option among a call's arguments, and is written as its name."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -40,10 +40,17 @@ class Form:
     upstream: tuple[str, ...] = ()  # and the outputs
     strides: dict[str, Dims] = field(default_factory=dict)  # those that every case keeps
     folding: Folding = field(default_factory=Folding)
+    options: dict[str, tuple[Any, ...]] = field(
+        default_factory=dict
+    )  # other arguments that vary, the usual value first
 
     @property
     def results(self) -> tuple[str, ...]:
         return (*self.outputs, *(name + AFTER for name in self.updated))
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: values[0] for name, values in self.options.items()}
 
     def as_text(self) -> str | None:
         """For a saved case. None if an argument has no literal."""
@@ -141,14 +148,15 @@ def matched(found: Mapping[str, Tensor], names: Sequence[str]) -> dict[str, Tens
 
 @dataclass(frozen=True, eq=False)
 class Caller:
-    """Takes a form's operands by position, and returns its results."""
+    """Takes a form's operands by position and its options by keyword, and returns its results."""
 
     code: Code
     form: Form
     is_short: bool = False  # whether it runs only the distinct rows of a repeated batch
+    options: Mapping[str, Any] = field(default_factory=dict)
 
-    def __call__(self, *operands: Tensor) -> tuple[Tensor | None, ...]:
-        found = self.results(dict(zip(self.form.operands, operands)))
+    def __call__(self, *operands: Tensor, **options: Any) -> tuple[Tensor | None, ...]:
+        found = dataclasses.replace(self, options=options).results(dict(zip(self.form.operands, operands)))
         return tuple(found.get(name) for name in self.form.results)
 
     def at_full_size(self, operands: Tensors) -> dict[str, Tensor]:
@@ -174,7 +182,9 @@ class Caller:
     def _call(self, operands: dict[str, Tensor]) -> Any:
         form, first = self.form, operands[self.form.operands[0]]
         function = self.code.on(first.device)
-        args, kwargs = map_leaves((form.args, form.kwargs), Slot, operands.__getitem__)
+        args, kwargs = map_leaves(
+            (form.args, form.kwargs), Slot, {**form.defaults, **self.options, **operands}.__getitem__
+        )
         if not (own := _named_state(function)):
             return function(*args, **kwargs)
         given = {dotted: name for name, dotted in form.state.items()}

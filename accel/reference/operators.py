@@ -17,13 +17,14 @@ from accel.reference.examples import Example
 from accel.reference.folding import Dims
 from accel.reference.forms import Caller, Form, gradient_name
 from accel.reference.oracle import Oracle
-from accel.reference.sampling import Sampled, undisturbed
+from accel.reference.sampling import Sampled, storage_type, undisturbed
 from accel.reference.tape import UnusableReference, record
 from accel.reference.values import AIMS, Source, read_sources, resized
-from refimpl.core.arrays import slots
-from refimpl.core.dtypes import FORMATS, name_of
+from refimpl.cases.probing import Untestable
+from refimpl.core.dtypes import COMPLEX, FORMATS, name_of
+from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, Origin, find_operator, is_known
-from refimpl.core.spec import Constraint, Draw, Named, Operand, Output, Shape, Spec, Term, Values
+from refimpl.core.spec import Constraint, Draw, Named, Operand, Option, Output, Shape, Spec, Term, Values
 from refimpl.core.spec_file import read_spec
 from refimpl.defining.api import install
 from refimpl.defining.defaults import Learned, add_defaults
@@ -31,6 +32,7 @@ from refimpl.defining.defaults import Learned, add_defaults
 _MOST_NUMBERS = {"cpu": 1 << 22, "cuda": 1 << 25}  # that the reference may make in one case, beyond the example's
 _LONGEST_LOOP = 40
 _SHARE = 8  # of the numbers that a reference makes, one in so many counts towards a case's cost
+_OPTION_TYPES = {bool: "bool", int: "int", float: "float", str: "string", tuple: "pair"}
 _FITS = "is_small_enough"
 
 
@@ -76,6 +78,7 @@ def operator_for_case(name: str, oracle: Oracle, arrays: Mapping[str, Any], upst
 
 
 def _installed(spec: Spec, oracle: Oracle, functions: dict[str, Any]) -> Operator:
+    spec = replace(spec, options={name: _option(name, values) for name, values in oracle.form.options.items()})
     formulas = (_Formula(oracle, False),), (_Formula(oracle, True),) * bool(oracle.form.gradients)
     install(operator := Operator(spec, *formulas, functions, Origin(None, None, uuid.uuid4().hex), oracle))
     return operator
@@ -91,10 +94,14 @@ class _Formula:
     @property
     def __signature__(self) -> inspect.Signature:
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return inspect.Signature([inspect.Parameter(name, kind) for name in self.oracle.form.operands])
+        options = [inspect.Parameter(name, kind, default=x) for name, x in self.oracle.form.defaults.items()]
+        return inspect.Signature([*(inspect.Parameter(name, kind) for name in self.oracle.form.operands), *options])
 
     def __call__(self, **arguments: Any) -> tuple[Any, ...]:
-        return tuple(self.oracle.sampled(dict(slots(arguments)), self.is_backward).values.values())
+        try:
+            return tuple(self.oracle.sampled(arguments, self.is_backward).values.values())
+        except Untestable as error:
+            raise InvalidInput(f"this is one of the {error}.") from None
 
 
 def _free_name(wish: str) -> str:
@@ -114,7 +121,7 @@ def _refuse_unrepeatable(example: Example) -> None:
 
 def _try_out(oracle: Oracle, tensors: Mapping[str, Tensor]) -> Iterator[str]:
     """Whatever would leave every case without a truth is raised here, once. It yields what the cases will leave out."""
-    sampled = Sampled(oracle.program(False, is_short=True), tensors, tensors[oracle.form.operands[0]].dtype)
+    sampled = Sampled(oracle.program(False, {}, is_short=True), tensors, storage_type(tensors.values()))
     sampled.check_usable()
     if sampled.by_settings:
         yield "float32 as finely as it can be, since torch's settings let the reference use TF32"
@@ -144,6 +151,16 @@ def _indexing(example: Example, axes: Axes, name: str, source: Source) -> Source
     return replace(source, below=tuple(term for size, term in dims if size == nearest and term.axes))
 
 
+def _option(name: str, values: tuple[Any, ...]) -> Option:
+    kinds = {_OPTION_TYPES.get(type(each)) for each in values if each is not None}
+    kinds -= {"int"} if "float" in kinds else set()
+    if len(kinds) > 1 or None in kinds:
+        raise InvalidInput(
+            f"options[{name!r}] must hold numbers, booleans, strings or pairs, all of one kind, or None."
+        )
+    return Option("", str(kinds.pop()) if kinds else "float", tries=values)
+
+
 def _constant(shape: Dims) -> Shape:
     return Shape(tuple(Term(size, ()) for size in shape))
 
@@ -168,14 +185,15 @@ def _spec(name: str, example: Example, form: Form, sources: Mapping[str, Source]
         slot: Output(
             "",
             shape_of(slot, y),
-            shaped_by=f"shape of {slot}" if axes.sizes else None,
+            shaped_by=f"shape of {slot}" if axes.sizes or form.options else None,
             complex=y.is_complex(),
             differentiable=slot in form.upstream,
         )
         for slot, y in example.results.items()
     }
     values = {name: Values(aim.about, suite=aim.suite) for name, aim in AIMS.items()}
-    spec = Spec(name, "reference", "", tuple(FORMATS), {}, operands, outputs, values=values, infinity_may_be_nan=True)
+    dtypes = tuple(FORMATS if form.dtype in FORMATS else COMPLEX)
+    spec = Spec(name, "reference", "", dtypes, {}, operands, outputs, values=values, infinity_may_be_nan=True)
     if not axes.sizes:
         return spec
     along = operands[example.inputs[0]].shape.terms[0].axes if has_rows else ()
@@ -217,15 +235,21 @@ class _Shapes:
     operands: Mapping[str, tuple[Shape, torch.dtype]]
 
     def of(self, slot: str, facts: Mapping[str, Any], leading: Dims) -> Dims:
-        return _shapes(self, tuple(shape.sizes(facts, ()) for shape, _ in self.operands.values())).get(slot, ())
+        sizes = tuple(shape.sizes(facts, ()) for shape, _ in self.operands.values())
+        return _shapes(self, sizes, tuple(facts[name] for name in self.oracle.form.options)).get(slot, ())
 
 
 @functools.lru_cache(maxsize=1024)
-def _shapes(shapes: _Shapes, sizes: tuple[Dims, ...]) -> dict[str, Dims]:
+def _shapes(shapes: _Shapes, sizes: tuple[Dims, ...], options: tuple[Any, ...]) -> dict[str, Dims]:
     device = torch.device(shapes.oracle.device)
     zeros = {n: torch.zeros(size, dtype=x[1], device=device) for (n, x), size in zip(shapes.operands.items(), sizes)}
     try:
         with undisturbed(device):
-            return {slot: tuple(y.shape) for slot, y in shapes.oracle.program(False)(zeros).items()}
+            return {
+                slot: tuple(y.shape)
+                for slot, y in shapes.oracle.program(False, dict(zip(shapes.oracle.form.options, options)))(
+                    zeros
+                ).items()
+            }
     except Exception:
         return {}

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from accel.core.placement import from_numpy, tensors
 from accel.reference.forms import AFTER, Caller, Code, Form
-from accel.reference.sampling import Sampled, undisturbed
+from accel.reference.sampling import Sampled, storage_type, undisturbed
 from accel.reference.tape import Program, UnusableReference
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import slots
 from refimpl.core.calls import Call
 from refimpl.core.case import Case
-from refimpl.core.dtypes import FORMATS, Array, name_of
+from refimpl.core.dtypes import Array
 from refimpl.core.operators import UPSTREAM
 from refimpl.verdict.expected import Expectation, Truth
 
 REFUSED = "cases that the reference does not take"
 TOO_LARGE = "cases whose truth does not fit in memory"
+_NO_DEPENDENCE = 1e-9  # a result that moves less when a NaN is replaced by a number need not be NaN
 _LARGEST_PLACED = 1 << 28  # elements that an operand's strides may span, for the reference to be given those strides
 
 
@@ -38,16 +39,18 @@ class Oracle:
     def expectation(self, call: Call) -> Expectation:
         return _SampledExpectation(call, self)
 
-    def program(self, is_backward: bool, *, is_short: bool = False) -> Program:
-        caller = Caller(self.code, self.form, is_short)
+    def program(self, is_backward: bool, values: Mapping[str, Any], *, is_short: bool = False) -> Program:
+        """With the options that are among the `values`."""
+        options = {name: values[name] for name in self.form.options if name in values}
+        caller = Caller(self.code, self.form, is_short, options)
         return caller.gradients if is_backward else torch.no_grad()(caller.results)
 
-    def sampled(self, arrays: Mapping[str, Array], is_backward: bool) -> Sampled:
-        inputs, repeats = self.on_device(arrays), self.form.folding.repeats
-        dtype = max((x.dtype for x in inputs.values() if name_of(x.dtype) in FORMATS), key=lambda x: torch.finfo(x).eps)
-        shortcut = self.program(is_backward, is_short=True)
+    def sampled(self, arguments: Mapping[str, Any], is_backward: bool) -> Sampled:
+        inputs, repeats = self.on_device(dict(slots(arguments))), self.form.folding.repeats
+        dtype = storage_type(inputs.values())
+        shortcut = self.program(is_backward, arguments, is_short=True)
         with _untestable():
-            return Sampled(self.program(is_backward), inputs, dtype, shortcut, repeats)
+            return Sampled(self.program(is_backward, arguments), inputs, dtype, shortcut, repeats)
 
     def on_device(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         return {slot: from_numpy(x).to(self.device) for slot, x in arrays.items()}
@@ -64,7 +67,7 @@ class Oracle:
         try:
             with _untestable(), undisturbed(torch.device(self.device)):
                 if placed := self.placed(case):
-                    self.program(bool(case.requires_grad) and not case.no_grad)(placed)
+                    self.program(bool(case.requires_grad) and not case.no_grad, case.values)(placed)
         except Untestable as error:
             return str(error)
         return None
@@ -94,15 +97,7 @@ class _SampledExpectation(Expectation):
 
     @functools.cached_property
     def _sampled(self) -> Sampled:
-        return self._oracle.sampled(self._arrays, self.operator.is_backward)
-
-    @functools.cached_property
-    def _finite(self) -> Sampled:
-        """Errors are sampled with zeros in the place of NaN and infinity, as bounds are derived."""
-        if not self._odd:
-            return self._sampled
-        arrays = {slot: x.astype(self._arrays[slot].dtype) for slot, x in slots(self._with_odd(0.0))}
-        return self._oracle.sampled(arrays, self.operator.is_backward)
+        return self._oracle.sampled(self.call.arguments, self.operator.is_backward)
 
     def _evaluate(self, arguments: Mapping[str, Any]) -> Any:
         with _untestable():
@@ -115,31 +110,30 @@ class _SampledExpectation(Expectation):
     def dtype_of(self, slot: str) -> str:
         return self._sampled.dtypes[slot]
 
+    def is_beyond_doubt(self, case: Case, usages: Mapping[str, float]) -> bool:
+        return not (case.views or case.lazy) and self._sampled.is_beyond_doubt(usages)
+
     def look_closer(self, case: Case) -> bool:
         if (layout := (case.lazy, *case.views.items())) in self._looked_at:
             return False
         self._looked_at.append(layout)
         with _untestable():
-            placed = self._oracle.placed(case) if (case.views or case.lazy) and not self._odd else None
-            if is_new := self._finite.look_closer(placed):
+            placed = self._oracle.placed(case) if case.views or case.lazy else None
+            if is_new := self._sampled.look_closer(placed):
                 self._found.clear()
         return is_new
 
     def truths(self, dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
         if allow not in self._found:
             with _untestable(), np.errstate(all="ignore"):
-                self._found[allow] = {slot: self._truth(slot, x) for slot, x in self._finite.truths(allow).items()}
+                self._found[allow] = {slot: self._truth(slot, x) for slot, x in self._sampled.truths(allow).items()}
         return self._found[allow]
 
     def _truth(self, slot: str, truth: Truth) -> Truth:
-        # NaN from finite inputs, as of 0 / 0, means that they are outside what the reference takes.
-        truth = replace(truth, undefined=truth.undefined | np.isnan(truth.value))
         if slot.endswith(AFTER) and (before := self.arguments.get(slot.removesuffix(AFTER))) is not None:
             truth = replace(truth, before=before if before.shape == truth.value.shape else None)
-        if not self._odd:
-            return truth
-        value = self.values[slot]
-        # An infinity can lead to a finite number, whose error was sampled for another.
-        moved = np.isfinite(value) & (value != truth.value)
-        truth = replace(truth, value=value, undefined=truth.undefined | moved | self._sampled.disputed(slot))
-        return self._near_odd_inputs(slot, truth)
+        is_nan = np.isnan(truth.value)
+        if self._odd and truth.value.dtype.kind in "fc":
+            return self._near_odd_inputs(slot, replace(truth, error=np.where(is_nan, _NO_DEPENDENCE, truth.error)))
+        # NaN from finite inputs, as of 0 / 0, means that they are outside what the reference takes.
+        return replace(truth, undefined=truth.undefined | is_nan)

@@ -19,8 +19,13 @@ from refimpl.core.dtypes import FORMATS
 _UNIFORM = 1 / math.sqrt(3)  # the deviation of an error that is spread evenly between −1 and 1
 _FUNCTION = 2.0  # in units of u: the hardware's division, exp and log are right to about two ulps
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # These move or choose numbers, and round none.
-_EXACT = frozenset(
+_EXACT = _names(
     """clone copy to_copy cat stack flip roll index index_select gather take embedding constant_pad_nd repeat relu abs neg
     sign sgn floor ceil round trunc max min amax amin aminmax maximum minimum fmax fmin where masked_fill masked_select
     masked_scatter tril triu clamp clamp_min clamp_max hardtanh threshold sort topk kthvalue median cummax cummin im2col
@@ -29,7 +34,10 @@ _EXACT = frozenset(
     new_full new_empty new_empty_strided empty_strided scalar_tensor lift_fresh_copy slice_backward select_backward
     diagonal_backward diag_embed slice_scatter select_scatter index_copy index_fill scatter copysign nan_to_num
     pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d resize complex conj_physical""".split()
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d resize complex conj_physical"""
+)
+_STEPPED = _names(
+    "floor ceil round trunc sign sgn frac remainder fmod floor_divide threshold hardshrink copysign atan2 angle"
 )
 _ONE_ROUNDING = frozenset(["mul", "reciprocal"])  # nothing cancels in these, so their operands need not move
 # Matrix products, each with the positions of its factors and of the term that is added afterwards.
@@ -40,9 +48,9 @@ _PRODUCTS: dict[str, tuple[tuple[int, ...], int | None]] = {
     "convolution_backward": ((0, 1, 2), None),
 }
 # Libraries compute these to an absolute error, which stays where the result is near 0.
-_ABSOLUTE = frozenset(
+_ABSOLUTE = _names(
     """tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp log_softmax binary_cross_entropy
-    binary_cross_entropy_with_logits""".split()
+    binary_cross_entropy_with_logits"""
 )
 _ABSOLUTE_TIMES_FIRST = frozenset(["gelu", "gelu_backward", "mish", "mish_backward"])
 _MADE_OF_TANH = frozenset(["tanh", "sigmoid", "silu", "silu_backward", *_ABSOLUTE_TIMES_FIRST])
@@ -85,13 +93,21 @@ class Model:
         # For each storage, the unit roundoff of the coarsest type that holds its numbers exactly.
         self._grid = {place.storage: unit_of(place.dtype) for place in tape.inputs.values() if place.is_real}
         self._grid |= {at: unit_of(x.dtype) for at, x in tape.constants.items() if x.is_floating_point()}
+        self._made = {x.storage for step in tape.steps if any(x.is_real for x in step.operands) for x in step.results}
+        self._made |= {x.storage for step in tape.steps for x in step.results if x.dtype == torch.bool}
         self._computed: set[int] = set()
         self._only_scaled: set[int] = set()
         self.roundings = [self._rounding(step) for step in tape.steps]
         self._mark_final()
+        self.is_continuous = not any(map(self._can_jump, tape.steps))
 
     def is_like(self, other: "Model") -> bool:
         return (self.roundings, self.flushes, self.is_all_half) == (other.roundings, other.flushes, other.is_all_half)
+
+    def _can_jump(self, step: Step) -> bool:
+        """Whether it decides something, or acts on a decision that an earlier step has made."""
+        decided = (x for x in step.operands if not x.is_real and x.storage in self._made)
+        return step.name in _STEPPED or "backward" in step.name or step.answer is not None or any(decided)
 
     def _rounding(self, step: Step) -> Rounding | None:
         operands, results = [x for x in step.operands if x.is_real], [x for x in step.results if x.is_real]

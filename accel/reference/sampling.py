@@ -113,11 +113,6 @@ class Sampled:
         """The truth at other inputs of the same shapes, along the same path."""
         return _to_host(self._replayed(self._widened(inputs)))
 
-    def disputed(self, slot: str) -> Array:
-        """The elements that are finite in the truth or in the reference's own run, but not in both."""
-        truth, own = self._truth[slot], self._own[0][slot]
-        return to_numpy(own.isfinite().to(truth.device) != truth.to(own.dtype).isfinite())
-
     def check_usable(self) -> None:
         """Raise if the recorded operators are not all that the reference did."""
         for slot, place in self.tape.results.items():

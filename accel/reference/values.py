@@ -42,6 +42,16 @@ def _by_row(factors: Sequence[float]) -> Draw:
     return draw
 
 
+def _hidden(draft: Draft, shape: Dims, dtype: str) -> Array:
+    """As a mask leaves logits. The last of each row stays."""
+    drawn = draws.normal(draft, shape, dtype)
+    return (
+        np.where(np.arange(shape[-1]) < draft.rng.integers(shape[-1], size=(*shape[:-1], 1)), -np.inf, drawn)
+        if drawn.ndim and drawn.size
+        else drawn
+    )
+
+
 @dataclass(frozen=True)
 class Aim:
     """A way to fill a case. Draws are in units of the example's own size, unless they are `absolute`."""
@@ -84,6 +94,7 @@ AIMS = {
         _normal(),
         is_absolute=True,
     ),
+    "hidden": Aim("rows that start with -inf", _hidden, _normal(), suite="extreme"),
     "enormous": Aim("magnitudes up to the type's largest", draws.enormous, _normal(), True, suite="extreme"),
 }
 
@@ -111,10 +122,10 @@ class Source:
         if self.kind == "fixed" or draw is None:
             drawn = self._own(draft, shape)
         elif self.kind == "among":
-            drawn = self._own(draft, shape) if draft.rng.random() < 0.3 else draft.rng.choice(self.values, shape)
+            drawn = self._mask(draft, shape)
         else:
             drawn = draw(draft, shape, dtype) * (1.0 if aim.is_absolute and self.is_first else self.size)
-            drawn = {"free": drawn, "positive": np.abs(drawn), "unit": np.abs(drawn) % 1}[self.kind]
+            drawn = drawn if self.kind == "free" else np.abs(drawn) if self.kind == "positive" else _unit(draft, drawn)
         drawn = np.array(drawn, np.float64)
         return STRUCTURES[self.structure](torch.from_numpy(drawn)).numpy() if self.structure and drawn.size else drawn
 
@@ -122,6 +133,16 @@ class Source:
         """The example itself if it fits, or else a stretch of it."""
         values = self.values.real.astype(np.float64) if self.values.size else np.zeros(1)
         return np.resize(values if shape == self.shape else np.roll(values, draft.rng.integers(len(values))), shape)
+
+    def _mask(self, draft: Draft, shape: Dims) -> Array:
+        """The example's values: scattered, or with one of them filling some rows, or the start or the end of each."""
+        rng, values = draft.rng, self.values.astype(np.float64)
+        drawn, pattern = rng.choice(values, shape), rng.integers(5)
+        if pattern == 0 or not drawn.ndim:
+            return self._own(draft, shape)
+        cut = rng.integers(shape[-1] + 1, size=(*shape[:-1], 1))
+        filled = [False, rng.random(cut.shape) < 0.3, np.arange(shape[-1]) < cut, np.arange(shape[-1]) >= cut]
+        return np.where(filled[pattern - 1], rng.choice([values.min(), values.min(), values.max()]), drawn)
 
     def _parameter(self, draft: Draft, shape: Dims, aim: Aim) -> Array:
         """Gains start as ones and biases as zeros, which would hide a kernel that ignores them."""
@@ -144,6 +165,12 @@ class Source:
             return self._own(draft, shape)
         drawn = draft.rng.integers(min(low, max(high, 0)), max(high, 0) + 1, shape)
         return np.where(own < 0, own, np.where(draft.rng.random(shape) < 0.1, max(high, 0), drawn))
+
+
+def _unit(draft: Draft, drawn: Array) -> Array:
+    """Between 0 and 1. Small magnitudes lie near either end, and zeros at it."""
+    near = np.abs(drawn) % 1
+    return np.where(draft.rng.random(near.shape) < 0.3, 1 - near, near)
 
 
 def resized(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -115,6 +115,7 @@ def _calling(caller: Caller, case: Case) -> list[str]:
     if form.folding.shapes or form.as_text() is None:
         return ['raise SystemExit("This call is too large or too odd to write out. Use `accel replay` on its case.")']
     names = {name: _Code(_variable(name)) for name in form.operands}
+    names |= {name: _Code(name) for name in form.options}
     args, kwargs = map_leaves((form.args, form.kwargs), Slot, names.__getitem__)
     lines = [
         "",

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -59,10 +59,12 @@ def reference_kernel(
     is_task = inputs is not None
     if reference.inputs is not None:
         inputs = _named(reference.inputs, "the inputs") if isinstance(reference.inputs, str) else reference.inputs
+    if not isinstance(options := limits.get("options") or {}, Mapping):
+        raise InvalidInput(f"options={options!r}; it must be a dict from names to lists of values.")
     device = device or _usual_device(code, inputs)
     here, vary_sizes = torch.device(device if is_here else "cpu"), (reference.sizes or _SIZES[is_task]) == "any"
     with blaming(name):
-        example = read_example(code, inputs, here)
+        example = read_example(code, inputs, options, here)
     own, label = _load_kernel(target, code)
     _check_kernel(own, label, code, example.form, here)
     with blaming(name):

@@ -73,9 +73,11 @@ class AnswerKey:
 
     def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
         verdict = self._verdict(results, truths or self.knowing(results).truths(allow))
-        if verdict.status == "fail" and not truths and sum(each.look_closer(self.case) for each in self.expectations):
-            return self._verdict(results, self.truths(allow))
-        return verdict
+        usages = {each.slot: each.usage for each in verdict.outputs if each.status == "fail"}
+        if not usages or truths or any(each.is_beyond_doubt(self.case, usages) for each in self.expectations):
+            return verdict
+        has_changed = [each.look_closer(self.case) for each in self.expectations]
+        return self._verdict(results, self.truths(allow)) if any(has_changed) else verdict
 
     def _verdict(self, results: _Results, truths: Mapping[str, Truth]) -> Verdict:
         judged = [self._judge(slot, results.get(slot), truth) for slot, truth in truths.items()]

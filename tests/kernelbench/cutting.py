@@ -7,8 +7,10 @@ import runpy
 import torch
 
 SPATIAL = re.compile(r"height|width|depth|^[DHW]$|^dim[123]$|image_size|length|seq_len")
-# The most for a batch, for a spatial size, and for any other. The first under which the task runs is taken.
-CAPS = [(4, 12, 64), (4, 24, 64), (4, 32, 128), (4, 32, 512), (2, 32, None), (2, 64, None), (2, None, None)]
+# The most for a batch, a spatial size, a number of channels and any other. The first under which it runs is taken.
+CAPS = [(16, 24, 16, 128), (16, 64, 64, 512), (8, 64, None, 1024), (2, None, None, None)]
+CONVOLVING = [(4, size, channels, 128) for channels in (16, 64) for size in (8, 12, 16, 32)]
+CONVOLVING += [(2, size, None, None) for size in (8, 16, 32, 64, None)]
 MOST_NUMBERS = 1 << 21
 
 
@@ -26,12 +28,20 @@ class Capping(ast.NodeTransformer):
 
 
 def cut_source(text, caps):
-    batch, spatial, other = caps
+    batch, spatial, channels, other = caps
     tree = ast.parse(text)
     for node in tree.body:
         if isinstance(node, ast.Assign):
             name = ast.unparse(node.targets[0])
-            most = batch if name == "batch_size" else spatial if SPATIAL.search(name) else other
+            most = (
+                batch
+                if name == "batch_size"
+                else spatial
+                if SPATIAL.search(name)
+                else channels
+                if "channel" in name
+                else other
+            )
             node.value = Capping(most).visit(node.value)
         elif isinstance(node, ast.FunctionDef) and node.name == "get_inputs":
             Capping(spatial).visit(node)
@@ -41,7 +51,7 @@ def cut_source(text, caps):
 def cut_task(path, folder):
     """The path of a copy that runs, with inputs of a modest size if there is such a one."""
     copy, runnable = folder / f"{path.parent.name}_{path.name}", []
-    for caps in CAPS:
+    for caps in CONVOLVING if "Conv" in path.read_text() else CAPS:
         copy.write_text(text := cut_source(path.read_text(), caps))
         try:
             with torch.device("meta"):

@@ -81,6 +81,19 @@ def test_dimensions_vary_together_only_where_they_must():
     assert shapes == {"q": "(q_0, q_1, q_2)", "k": "(q_0, k_1, q_2)", "v": "(q_0, k_1, v_2)", "mask": "(1, q_1, k_1)"}
 
 
+def test_listed_options_vary_and_are_named():
+    def kernel(x, dim, scale=1.0):
+        return (x * (scale if dim == -1 else 1.0)).softmax(dim)
+
+    def reference(x, dim, scale=1.0):
+        return (x * scale).softmax(dim)
+
+    settings = BRIEF | {"inputs": (torch.randn(3, 5), -1), "options": {"dim": [-1, 0], "scale": [1.0, 0.5]}}
+    (finding,) = accel.validate(kernel, reference=reference, **settings).findings
+    assert finding.case.kwargs == {"dim": 0, "scale": 0.5} and "ignores `scale`" in str(finding), finding
+    assert accel.validate(reference, reference=reference, **settings).ok
+
+
 def test_a_dimension_that_is_split_varies_in_multiples():
     def gated(x, weight):
         gate, up = x.chunk(2, -1)
@@ -248,7 +261,7 @@ class Counting(nn.Module):
         (F.relu, {"reference": lambda x: x / x.std().item()}, "cannot run in float64: it reads a computed number"),
         (F.relu, {"reference": lambda x: (x.view(torch.int32) >> 1).view(x.dtype)}, "reads the bits of a float"),
         (F.relu, {"reference": lambda x: x @ x}, "the reference <lambda> raised RuntimeError on these inputs"),
-        (F.relu, {"reference": lambda x, y: x}, "the inputs do not fit the reference's parameters"),
+        (F.relu, {"reference": lambda: 0}, "the inputs do not fit the reference's parameters"),
         (lambda: 0, {"reference": F.relu}, "does not take the reference's arguments"),
         (
             nn.Sequential(nn.Linear(6, 2)),
@@ -257,7 +270,7 @@ class Counting(nn.Module):
         ),
         (nn.Linear(6, 3), {"reference": nn.Linear(6, 2)}, r"weight has shape \(3, 6\) in the kernel's module"),
         (F.relu, {"reference": F.relu, "inputs": None}, "a reference needs example arguments"),
-        (F.relu, {"reference": F.relu, "inputs": [3]}, "no real floats"),
+        (F.relu, {"reference": F.relu, "inputs": [3]}, "hold no floats"),
         (F.relu, {"reference": F.relu, "op": "gelu"}, "Give one of them"),
         (F.relu, {"reference": F.relu, "sizes": "all"}, "unknown value of sizes"),
         (F.relu, {"op": "gelu"}, "inputs and sizes describe the calls of a reference"),
