@@ -62,6 +62,15 @@ def test_equal_and_nearly_equal_numbers_are_rounded_alike(centre, scatter):
     assert (abs(stored(np.tanh(x)) @ w - value) <= errors.bound / 4).all()
 
 
+def test_nearly_equal_numbers_may_be_rounded_apart():
+    """They lie about a tie, and their weights cancel, so that a common error would not show."""
+    rng = np.random.default_rng(0)
+    x, w = np.arctanh(0.75 + 2**-9) + 1e-5 * rng.standard_normal((64, 128)), stored(rng.standard_normal((64, 16)))
+    x, w = stored(x, np.float32), np.concatenate([w, -w])
+    value, errors = sampled(lambda x, w: np.tanh(x) @ w, "bfloat16", x, w)
+    assert (abs(stored(np.tanh(x)) @ w - value) <= errors.bound).all()
+
+
 def test_a_term_that_every_addition_loses_is_a_bias():
     x, w = stored(RNG.uniform(1, 2, (4, 4096)) * np.resize([1, -1], 4096)), np.ones((4096, 4))
     value, errors = sampled(lambda x, w: (x + 2**-9) @ w, "bfloat16", x, w, allow=["narrow_intermediates"])

@@ -208,6 +208,18 @@ def test_the_gradients_verdict_at_berts_width(need_weights):
     assert [each.status for each in verdict.outputs] == ["fail"] * 7
 
 
+def test_a_backward_may_compute_high_scores_anew():
+    """Their errors then differ from those in the saved lse, so a probability of 1 does not come out as 1."""
+    g, q, k, v = torch.from_numpy(np.stack(normal(*[(3, 33, 64)] * 4))).float()
+    layers = [x.float() / 8 for x in map(torch.from_numpy, normal((192, 64), (192,), (64, 64), (64,), seed=1))]
+    xs = [x.requires_grad_() for x in (12 * q, 12 * k, v, *layers)]
+    tokens, rest = [x.transpose(0, 1) for x in xs[:3]], (*xs[3:5], None, None, False, 0.0, *xs[5:])
+    out, _ = torch.nn.functional.multi_head_attention_forward(*tokens, 64, 1, *rest, need_weights=False)
+    gradients = torch.autograd.grad(out.transpose(0, 1), xs, g)
+    verdict = refimpl.check(gradients, "multi_head_attention_backward", g, *xs[:3], 64, 1, *xs[3:])
+    assert (verdict.status, verdict.method) == ("pass", "sampled") and verdict.usage < 0.4
+
+
 def test_the_gradient_of_self_attentions_one_input_keeps_its_resolution():
     x, _, _, *rest = bert_layer(torch.bfloat16)
     values = dict(zip(("qkv_weight", "qkv_bias", "proj_weight", "proj_bias"), rest[2:]))

@@ -11,7 +11,7 @@ from refimpl.core.dtypes import Array, Format
 from refimpl.core.errors import InvalidInput
 
 _FRACTION_BITS = 52  # of float64
-_FINE_BITS = 12  # a number's place is kept to this many bits below the last one that is rounded to
+_FINE_BITS = 16  # a number's place is kept to this many bits below the last one that is rounded to
 _PIECE = 1 << 15  # elements whose temporaries stay in cache
 _MOST_ELEMENTS = 1 << 28  # on one tape, at 8 to 12 bytes each
 
@@ -26,6 +26,9 @@ class Noise(NamedTuple):
     A rounding error is a sawtooth of the value too, with a period of one ulp. Each run draws another phase and a
     slightly different period. So equal numbers get equal errors and nearly equal ones nearly equal errors, which add up
     in a later sum as they do in a kernel. Independent random numbers would cancel there.
+
+    But nearly equal numbers may also lie on both sides of a tooth's edge, too rarely for a few runs to show. So every
+    other run has teeth so fine that only equal numbers share their error.
     """
 
     places: Array
@@ -42,11 +45,11 @@ class Noise(NamedTuple):
         bias = None if shared is None or not np.any(shared) else _flat(shared, value.shape)
         return cls(places.reshape(-1), _flat(np.copysign(own, value), value.shape), bias)
 
-    def added_to(self, value: Array, period: int, phase: int, common: float, gain: float) -> Array:
+    def added_to(self, value: Array, frequency: int, phase: int, common: float, gain: float) -> Array:
         flat, result = value.reshape(-1), np.empty(value.size)
         for start in range(0, value.size, _PIECE):
             piece = slice(start, start + _PIECE)
-            turns = self.places[piece] * period  # it wraps round, which makes the sawtooth
+            turns = self.places[piece] * frequency  # it wraps round, which makes the sawtooth
             turns += phase
             error = turns.view(np.int32).astype(np.float32)
             error *= gain * 2.0**-31
@@ -79,9 +82,11 @@ class Tape:
     def rewind(self, seed: int, gain: float) -> None:
         """Begin a run. One seed gives the same noise again, times the gain."""
         rng, count, one_ulp = np.random.default_rng(seed), len(self._steps), 1 << (32 - _FINE_BITS)
-        periods = rng.integers(one_ulp * 2 // 3, one_ulp * 5 // 3, count).tolist()
+        low, high = (1 << 28, 1 << 31) if seed % 2 else (one_ulp * 2 // 3, one_ulp * 5 // 3)
+        frequencies = (rng.integers(low, high, count) | 1).tolist()
         phases, commons = rng.integers(1 << 32, size=count).tolist(), rng.uniform(-1, 1, count).tolist()
-        self.is_recording, self._at, self._gain, self._draws = False, 0, gain, list(zip(periods, phases, commons))
+        self._draws = list(zip(frequencies, phases, commons))
+        self.is_recording, self._at, self._gain = False, 0, gain
 
     def step(self, value: Array, find: Callable[[], Noise | None]) -> Array:
         """The result of a step, with its noise. `find` is called in the first run only."""

@@ -89,8 +89,17 @@ class Exponentials:
         return self._times((1 / self.total).value)
 
     def by_the_lse(self) -> Any:
-        """The probabilities as exp(x − lse), which is coarser: the lse's rounding moves a whole row."""
-        return self._times(np.exp(self._top - self._lse.value))
+        """The probabilities as exp(x − lse), which is coarser.
+
+        The lse's rounding moves a whole row. And x may be scaled apart from it, or computed anew as in a backward, so
+        the error of a row's largest entry no longer cancels.
+        """
+        model, lse = self._lse.model, self._lse.value
+
+        def find() -> Noise:
+            return Noise.of(lse, model.working, EXPONENT * model.unit * (1 + 2 * np.abs(lse)))
+
+        return self._times(np.exp(self._top - self._lse.disturbed(find).value))
 
     def _times(self, factor: Array) -> Any:
         return self.each.like(self.each.value * factor).as_intermediate()

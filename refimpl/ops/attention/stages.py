@@ -56,7 +56,8 @@ class Attention:
         operands: list[Any] = [x.fed() for x in (query, key, value)]
         self.q, self.k, self.v = spread_heads(operands[0], operands[1], operands[2], rules)
         self._prescalings = prescalings(query.model)
-        self._rows = Exponentials(self._masked(self._scores()), -1)
+        self._s = self._scores()
+        self._rows = Exponentials(self._masked(self._s), -1)
         self.p, self.lse = self._rows.by_the_total(), self._rows.lse
         self.out = self._weights(self.p.stored()) @ self.v
 
@@ -91,7 +92,10 @@ class Attention:
     def gradients(self, grad_output: Noisy) -> tuple[Any, Any, Any, Any]:
         """Of each head's q, k and v, and of the scores. The probabilities are computed anew, and so rounded anew."""
         g: Any = grad_output.fed()
-        p = (self.p if g.model.narrow_intermediates else self._rows.by_the_lse()).stored()
+        p = self._rows.by_the_lse()
+        if self._prescalings:  # the backward may fold the scale in at another place than the forward did
+            p = p * np.exp(self._scores() - self._s)
+        p = p.stored()
         dp = self._dropped(self._handed_on(g @ self.v.mT))
         # From the stored output, this row sum shares none of dP's errors. As rowsum(P ∘ dP) it would cancel some.
         dm = p * (dp - (g * self.out.stored()).sum(-1, keepdims=True))
