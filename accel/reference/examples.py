@@ -255,7 +255,10 @@ def _with_gradients(code: Code, form: Form, tensors: Tensors, candidates: list[s
         gradients = torch.autograd.grad(list(roots.values()), list(wanted.values()), ones, allow_unused=True)
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError):  # it has no backward
-        return form
+    except (RuntimeError, ValueError):  # it has no backward, or none for some of its arguments
+        arguments = [name for name in candidates if name not in form.state] if len(candidates) > 1 else []
+        lacking = [name for name in arguments if not _with_gradients(code, form, tensors, [name]).gradients]
+        kept = [name for name in candidates if name not in lacking]
+        return _with_gradients(code, form, tensors, kept) if lacking and kept else form
     reached = {name for name, gradient in zip(wanted, gradients) if gradient is not None}
     return replace(form, gradients=tuple(name for name in form.operands if name in reached), upstream=tuple(roots))

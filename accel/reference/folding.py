@@ -109,14 +109,12 @@ def _standing_out(repeats: Tensor) -> Tensor:
 
 
 def _folded(y: Tensor, length: int) -> Tensor:
-    """With mixed signs, a sum is no larger than its errors' reach, and so hides less. A power of two scales it back."""
+    """With alternating signs, a sum is no larger than its errors' reach, and so hides less. A power of two scales it back."""
     flat, is_whole = y.reshape(-1), not (y.is_floating_point() or y.is_complex())
     count, rest = divmod(len(flat), length)
     if is_whole:
         return flat[torch.arange(length, device=y.device) * (len(flat) - 1) // (length - 1)]
-    signs = torch.tensor(random.Random(0).choices([-1.0, 1.0], k=count), dtype=y.dtype, device=y.device)
-    wide = torch.promote_types(y.dtype, torch.float32)
-    total = torch.where(signs.real[:, None] > 0, rows := flat[: count * length].view(count, length), -rows)
-    total = total.sum(0, dtype=wide)
+    rows, wide = flat[: count * length].view(count, length), torch.promote_types(y.dtype, torch.float32)
+    total = rows[::2].sum(0, dtype=wide) - rows[1::2].sum(0, dtype=wide)
     total[:rest] += flat[count * length :]
     return (total * 0.5 ** (count.bit_length() // 2)).to(y.dtype)

@@ -49,7 +49,7 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
         sources |= {name: replace(sources[name], structure=None) for name in structures}
         folding = replace(folding, structures={n: x for n, x in structures.items() if x != "probabilities"})
         strides = {n: x.stride() for n in example.inputs if not (x := example.tensors[n]).is_contiguous()}
-        gradients = tuple(name for name in example.form.gradients if sources[name].kind not in ("among", "fixed"))
+        gradients = tuple(name for name in example.form.gradients if not sources[name].is_discrete)
         form = replace(example.form, folding=folding, strides={} if vary_sizes else strides, gradients=gradients)
         form = form if gradients else replace(form, upstream=())
         oracle = Oracle(example.code, form, device, target)
@@ -217,7 +217,7 @@ def _with_sizes(spec: Spec, axes: Axes) -> Spec:
     elements = tuple(Term(-(-term.factor // _SHARE), term.axes) for term in axes.elements)
     own = {"the example": Named({axis: (size,) for axis, size in axes.sizes.items()})}
     fits = {_FITS: Constraint("the case must be small enough for sampled rounding")}
-    aims = {**usual.aims, **own}
+    aims = {name: x for name, x in usual.aims.items() if AIMS.keys() >= {*x.settings.get("values", ())}} | own
     return replace(spec, axes=usual.axes, aims=aims, workloads=usual.workloads, elements=elements, constraints=fits)
 
 

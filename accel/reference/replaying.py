@@ -1,25 +1,20 @@
 """Running a tape in float64: clean for the truth, or with noise where a kernel would round."""
 
-import functools
 import math
-import random
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel.reference.roundings import Model, Rounding, addend_of
+from accel.reference.noise import Noise
+from accel.reference.roundings import Rounding, addend_of
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.layouts import View
 
-_TABLE = 1_048_573  # normal numbers, which repeat after that. It is prime, so no tensor's rows repeat
-# The part of a rounding error that a whole tensor shares. Adding a small constant to stored numbers errs the same way
-# everywhere, so an average of such errors does not vanish.
-_SHARED = 0.3
-_HALF = torch.finfo(torch.float16)
-_tables: dict[torch.device, Tensor] = {}
+_OF_PROBABILITIES = {"binary_cross_entropy": (0, 1), "binary_cross_entropy_backward": (1, 2)}
 
 
 class Diverged(Exception):
@@ -30,67 +25,13 @@ def widest(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
-class Noise:
-    """With a gain of 1, errors of rounding's size. Two runs with one seed and opposite gains get opposite errors."""
+@dataclass
+class _Run:
+    """Each is by storage."""
 
-    def __init__(self, model: Model, seed: int, gain: float = 1.0) -> None:
-        self.model, self.rng, self.gain = model, random.Random(seed), gain
-
-    def moved(self, x: Tensor, size: float) -> Tensor:
-        """Each element by an error of its own. A factor leaves zero and infinity as they are."""
-        moved = self._normal(x).mul(self.gain * size).add_(1.0) * x
-        if x.is_complex():
-            return moved * torch.polar(torch.ones_like(x.real), self._normal(x) * (self.gain * size))
-        return self._underflowed(moved, _HALF.smallest_normal) if self.model.flushes else moved
-
-    def spoil(self, y: Tensor, rounding: Rounding, scale: Tensor | float, addend: Tensor | None) -> None:
-        """Give a result the errors that are not in proportion to it, in place."""
-        if rounding.before_addend and addend is not None:
-            y.addcmul_(
-                (y - addend).nan_to_num_(0.0, 0.0, 0.0), self._normal(y), value=self.gain * rounding.before_addend
-            )
-        if rounding.absolute:
-            y.add_(self._errors(y) * scale, alpha=self.gain * rounding.absolute)
-
-    def store(self, y: Tensor, place: Place, size: float, *, is_final: bool = False) -> None:
-        """Round it by so much, in place, and let it underflow."""
-        self.scale(y, size)
-        if y.is_complex():
-            return
-        if self.gain > 1 and not is_final:  # what follows an overflow has no agreed answer
-            y.masked_fill_((y.abs() > torch.finfo(place.dtype).max) & y.isfinite(), math.nan)
-        if place.dtype == torch.float16 or self.model.is_all_half:
-            y.copy_(self._underflowed(y, _HALF.smallest_normal * (1 if self.model.flushes else _HALF.eps / 2)))
-        elif self.gain > 1:  # hardware may flush the wider types' subnormals
-            y.masked_fill_(y.abs() < torch.finfo(place.dtype).smallest_normal, 0.0)
-
-    def _underflowed(self, y: Tensor, most: float) -> Tensor:
-        lost = y.abs().clamp_(max=most) * (y.abs() < _HALF.smallest_normal)
-        return torch.addcmul(y, lost, self._normal(y), value=math.copysign(1, self.gain))
-
-    def scale(self, y: Tensor, size: float) -> None:
-        if size and y.is_complex():
-            y.copy_(self.moved(y, size))
-        elif size:
-            y.mul_(self._errors(y).mul(self.gain * size).add_(1 + self.gain * size * self.rng.gauss(0, _SHARED)))
-
-    def _errors(self, y: Tensor) -> Tensor:
-        """Of unit variance. Equal numbers are rounded alike, so at a gain of 1 these are a hash of each one's size."""
-        if self.gain != 1 or y.is_complex():
-            return self._normal(y)
-        multiplier = self.rng.getrandbits(62) << 2 | 2  # twice an odd number, which shifts the sign bit out
-        return (y.view(torch.int64) * (multiplier - 2**63)).double().mul_(math.sqrt(3) / 2**63)
-
-    def _normal(self, like: Tensor) -> Tensor:
-        start, table = self.rng.randrange(_TABLE), _tables.get(like.device)
-        if table is None or len(table) < _TABLE + like.numel():
-            table = _tables[like.device] = _normals().to(like.device).repeat(2 + like.numel() // _TABLE)
-        return table[start : start + like.numel()].view(like.shape)
-
-
-@functools.cache
-def _normals() -> Tensor:
-    return torch.randn(_TABLE, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
+    memory: dict[int, Tensor]
+    unrounded: dict[int, Tensor] = field(default_factory=dict)  # results as they were before they were stored
+    terms: dict[int, Tensor] = field(default_factory=dict)  # of a product, the root of the sum of its terms' squares
 
 
 class Player:
@@ -109,9 +50,9 @@ class Player:
     def _lifted(self, step: Step) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Its arguments, with float64 for every float dtype that they name or leave to the default."""
         args, kwargs = map_leaves((step.args, step.kwargs), torch.dtype, widest)
-        if step.made and step.made[0] and step.made[0].is_real and not any(x.is_real for x in step.operands):
-            if "device" in kwargs or "dtype" in kwargs:
-                kwargs["dtype"] = widest(step.made[0].dtype)
+        is_factory = ("device" in kwargs or "dtype" in kwargs) and not any(x.is_real for x in step.operands)
+        if is_factory and step.results and step.results[0].is_real:
+            kwargs["dtype"] = widest(step.results[0].dtype)
         if step.name in ("softmax", "log_softmax"):
             args = (*args[:2], False)  # half_to_float
         return args, kwargs | ({"device": self.device} if "device" in kwargs else {})
@@ -121,15 +62,15 @@ class Player:
         """`inputs` are contiguous and in float64, and stay as they are."""
         memory = self._constants | {place.storage: inputs[name] for name, place in self.tape.inputs.items()}
         memory |= {storage: memory[storage].clone() for storage in self._overwritten & memory.keys()}
-        unrounded: dict[int, Tensor] = {}
+        run = _Run(memory)
         for i, step in enumerate(self.tape.steps):
             rounding = noise.model.roundings[i] if noise else None
             args = self._call(step, self._calls[i], memory, noise if rounding else None, rounding)
             if noise and rounding:
-                self._round(step, args, memory, unrounded, noise, rounding)
+                self._round(step, args, run, noise, rounding)
             for storage in self._freed.get(i, ()):
                 memory.pop(storage, None)
-        memory |= unrounded
+        memory |= run.unrounded
         return {slot: _view(memory, place) for slot, place in self.tape.results.items()}
 
     def _call(self, step: Step, call: Any, memory: dict[int, Tensor], noise: Noise | None, rounding: Any) -> Any:
@@ -145,6 +86,10 @@ class Player:
             return x.double() if is_promoting else x
 
         args, kwargs = map_leaves(call, Place, operand)
+        if noise and step.name in _OF_PROBABILITIES:  # which it checks, and on a GPU fatally
+            args = [
+                x.nan_to_num(0.5).clamp(0, 1) if i in _OF_PROBABILITIES[step.name] else x for i, x in enumerate(args)
+            ]
         result = _run(step, args, kwargs)
         if step.answer is not None and result != step.answer and result == result:
             raise Diverged
@@ -153,20 +98,25 @@ class Player:
                 memory[place.storage] = _as_recorded(tensor, place, step)
         return args
 
-    def _round(self, step: Step, args: Any, memory: Any, unrounded: Any, noise: Noise, rounding: Rounding) -> None:
-        scale = args[0].abs().nan_to_num_(0.0, 0.0) if rounding.absolute and rounding.is_times_first else 1.0
+    def _round(self, step: Step, args: Any, run: _Run, noise: Noise, rounding: Rounding) -> None:
         addend = args[addend_of(step)] if rounding.before_addend else None
         for place, storing in rounding.storing.items():
-            y = _view(memory, place)
+            y = _view(run.memory, place)
             if addend is not None and step.name == "convolution":
                 addend = addend.view(-1, *[1] * (y.ndim - 2))
-            noise.spoil(y, rounding, scale, addend)
+            noise.spoil(
+                y, rounding, rounding.times(args[0], y) if rounding.times and rounding.absolute else None, addend
+            )
+            if rounding.keeps_terms:
+                run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
+            if rounding.row_shift and (terms := run.terms.pop(rounding.row_shift[0], y[:0])).numel() == y.numel():
+                noise.shift_rows(y, args[1], terms.view(y.shape), args[2], rounding.row_shift[1])
             # A result's last rounding is the verdict's to allow for. A loud run keeps it, since it can make a tie.
             if place in rounding.final and noise.gain == 1:
                 noise.scale(y, rounding.arithmetic)
             elif place.storage in self._shown and noise.model.is_own_type(place) and noise.gain == 1:
                 noise.scale(y, rounding.arithmetic)
-                unrounded[place.storage] = _whole(memory[place.storage]).clone()
+                run.unrounded[place.storage] = _whole(run.memory[place.storage]).clone()
                 noise.store(y, place, storing)
             else:
                 noise.store(y, place, math.hypot(storing, rounding.arithmetic), is_final=place in rounding.final)

@@ -6,10 +6,11 @@ no rule. Every amount here is a standard deviation, relative to the number that 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from accel.reference.tape import Place, Step, Tape, UnusableReference
 from accel.reference.trees import leaves
@@ -52,8 +53,14 @@ _ABSOLUTE = _names(
     """tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp log_softmax binary_cross_entropy
     binary_cross_entropy_with_logits"""
 )
-_ABSOLUTE_TIMES_FIRST = frozenset(["gelu", "gelu_backward", "mish", "mish_backward"])
-_MADE_OF_TANH = frozenset(["tanh", "sigmoid", "silu", "silu_backward", *_ABSOLUTE_TIMES_FIRST])
+_GATED = _names("gelu gelu_backward mish mish_backward silu silu_backward")  # the first operand times such a function
+_MADE_OF_TANH = _GATED | {"tanh", "sigmoid"}
+# A softmax that works in base 2, or subtracts the log-sum-exp, rounds each logit and the maximum apart.
+_TIMES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    **dict.fromkeys(_GATED, lambda x, y: x),
+    **dict.fromkeys(["softmax", "safe_softmax"], lambda x, y: x * y),
+    "log_softmax": lambda x, y: x.abs() + 1,
+}
 # A backward may start from the forward's stored output. Fused attention does, to the same effect.
 _FROM_STORED_OUTPUT = frozenset(
     ["softmax_backward_data", "log_softmax_backward_data", "sigmoid_backward", "tanh_backward"]
@@ -69,7 +76,9 @@ class Rounding:
     storing: dict[Place, float] = field(default_factory=dict)
     final: set[Place] = field(default_factory=set)  # storing these is a result's last rounding, and nothing more
     absolute: float = 0.0
-    is_times_first: bool = False  # the absolute error is multiplied by the first operand
+    times: Callable[[Tensor, Tensor], Tensor] | None = None  # from the first operand and the result, its multiplier
+    keeps_terms: bool = False  # of a product, whose terms' size a later step needs
+    row_shift: tuple[int, float] | None = None  # of softmax's backward: that product's storage, and the error's size
     before_addend: float = 0.0  # of a product that is stored before its bias is added
 
 
@@ -96,6 +105,7 @@ class Model:
         self._made = {x.storage for step in tape.steps if any(x.is_real for x in step.operands) for x in step.results}
         self._made |= {x.storage for step in tape.steps for x in step.results if x.dtype == torch.bool}
         self._computed: set[int] = set()
+        self._products: dict[int, tuple[int, Rounding]] = {}  # by the storage of a matrix product, or of a copy of one
         self._only_scaled: set[int] = set()
         self.roundings = [self._rounding(step) for step in tape.steps]
         self._mark_final()
@@ -130,6 +140,8 @@ class Model:
         """Only a cast to a coarser type rounds."""
         grid = min((self._grid.get(x.storage, 1.0) for x in operands), default=1.0)
         storing = {x: _UNIFORM * unit_of(x.dtype) for x in results if unit_of(x.dtype) > grid}
+        if len(operands) == 1 and operands[0].storage in self._products:
+            self._products[results[0].storage] = self._products[operands[0].storage]
         sources = {x.storage for x in operands} & self._computed
         for place in results:
             self._grid[place.storage] = max(grid, unit_of(place.dtype))
@@ -155,9 +167,14 @@ class Model:
             moved = max(error, narrow, self.stored * _UNIFORM * (name in _FROM_STORED_OUTPUT))
             rounding.operands = dict.fromkeys(operands, moved)
             rounding.arithmetic = math.hypot(error, narrow)
-        rounding.is_times_first = name in _ABSOLUTE_TIMES_FIRST or name.startswith("silu")
-        if name in _ABSOLUTE or name in _ABSOLUTE_TIMES_FIRST:
+        rounding.times = _TIMES.get(name)
+        if name in _ABSOLUTE or (name in _TIMES and not name.startswith("silu")):
             rounding.absolute = max(_FUNCTION * unit, narrow)
+        if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
+            # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
+            source[1].keeps_terms, rounding.row_shift = True, (source[0], max(error, self.stored * _UNIFORM))
+        if name in ("mm", "bmm"):
+            self._products[results[0].storage] = results[0].storage, rounding
         if name in _MADE_OF_TANH and "approx_tanh" in self.allow:
             rounding.absolute = max(rounding.absolute, APPROX_TANH * _UNIFORM)
         return rounding

@@ -1,9 +1,7 @@
 """The truth of some torch code, and its errors by sampled rounding. docs/references.md explains the method."""
 
 import contextlib
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from accel.core.devices import absent_dtypes
 from accel.core.placement import to_numpy
+from accel.reference.errors import Errors
 from accel.reference.replaying import Diverged, Noise, Player, widest
 from accel.reference.roundings import Model, settings_allowances, unit_of
 from accel.reference.tape import Program, Tensors, UnusableReference, record
@@ -23,26 +22,12 @@ from refimpl.verdict.judge import Judgement, Verdict, failure, judge
 
 # Noisy runs, and pairs of loud ones: at first, and before a failure stands.
 _FIRST_LOOK, _CLOSER_LOOK = (8, 1), (32, 8)
-# An element's bound, in standard deviations. With 32 runs, a normal error passes it once in 10¹² elements.
-_DEVIATIONS = 12.0
 _GAIN = 8.0  # of a loud run: a branch that is three deviations from its threshold flips in two pairs of three
-_JUMPS = 2.0  # several branches may flip at once in the kernel, with signs that cancelled in every loud pair
-_UNSEEN = 8.0  # a jump of more deviations than this is one that the noisy runs did not make
-_ROOM = 1.25  # on the spread, beyond the widest that any noisy run had
 _CPU = torch.device("cpu")
 TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
-_FLOAT64_SHARE = 1e-6  # of a bound in float32, of which the truth's own error is about 2⁻²⁹
 _BEYOND_DOUBT = 20.0  # bounds. Eight runs give so low an estimate of a deviation for one element in 10¹⁶
 _NEAR = 2.0**-4  # eight units in the last place of bfloat16
 _DIVERGED = "cases in which rounding decides the reference's control flow"
-
-
-@dataclass
-class _Errors:
-    """What the runs so far have shown of one result."""
-
-    moves: list[Tensor] = field(default_factory=list)  # of each noisy run, from the truth
-    jump: Tensor | float = 0.0
 
 
 @contextlib.contextmanager
@@ -144,58 +129,22 @@ class Sampled:
             self._truths[allow] = model, found
         return self._truths[allow][1]
 
-    def _sample(self, model: Model) -> dict[str, _Errors]:
-        (runs, pairs), found = self._look, {slot: _Errors() for slot in self._truth}
+    def _sample(self, model: Model) -> dict[str, Errors]:
+        (runs, pairs), found = self._look, {slot: Errors(truth) for slot, truth in self._truth.items()}
         for seed in range(runs):
             for slot, x in self._replayed(self._inputs, Noise(model, seed)).items():
-                found[slot].moves.append(_distance(x, self._truth[slot]))
+                found[slot].add_run(x)
         for seed in range(runs, runs + pairs):
-            # Opposite errors cancel wherever the results depend on them smoothly. What is left are the jumps.
             with contextlib.suppress(Untestable):
                 up, down = (self._replayed(self._inputs, Noise(model, seed, gain)) for gain in (_GAIN, -_GAIN))
-                for slot, truth in self._truth.items():
-                    if _is_real(truth):
-                        jump = 2 * _distance((up[slot] + down[slot]) / 2, truth)
-                    else:
-                        jump = _distance(up[slot], truth) + _distance(down[slot], truth)
-                    found[slot].jump = jump.clamp(min=found[slot].jump)  # type: ignore[arg-type]
+                for slot, errors in found.items():
+                    errors.add_pair(up[slot], down[slot])
         return found
 
-    def _as_truth(self, slot: str, errors: _Errors, model: Model) -> Truth:
-        truth, value = self._truth[slot], self.values[slot]
-        trusted = [] if self.is_on_trial else self._own
+    def _as_truth(self, slot: str, errors: Errors, model: Model) -> Truth:
+        truth, trusted = self._truth[slot], [] if self.is_on_trial else self._own
         owns = [each[slot].to(truth.device) for each in trusted if slot in each and each[slot].shape == truth.shape]
-        squares = sum(move.square() for move in errors.moves) + torch.zeros_like(errors.moves[0])
-        jump = errors.jump + torch.zeros_like(squares)
-        if not _is_real(truth):
-            doubt = squares + jump + sum(_distance(own, truth) for own in owns) > 0
-            return Truth(value, 0.0, undefined=to_numpy(doubt), is_exact=True, is_sampled=True)
-        dtype = getattr(torch, self.dtypes[slot])
-        info, size = torch.finfo(dtype), truth.abs().nan_to_num(0.0, 0.0)
-        lasts = (size * unit_of(dtype)).clamp(
-            min=info.smallest_normal * (unit_of(dtype) if dtype == torch.float16 else 1)
-        )
-        # The reference's own run never fails. Where it overflows as the truth does, it has made no error.
-        own_moves = [_distance(own, truth).masked_fill(own == truth.to(dtype), 0.0) for own in owns]
-        variance = squares / len(errors.moves)
-        unseen = torch.where(jump.square() > _UNSEEN**2 * variance, jump.square() / 4, 0.0)
-        full = variance + unseen + lasts.square() / 3
-        widest_run = max(1.0, *(_spread(move, full) for move in errors.moves))
-        own_spread = max((_spread(move, full) for move in own_moves), default=0.0)
-        sloppiness = max(own_spread / widest_run, 1.0)
-        bound = _DEVIATIONS * sloppiness * variance.sqrt() + _JUMPS * jump
-        for move in own_moves:
-            bound = torch.maximum(bound, 2 * move)
-        if model.flushes:
-            bound = bound + (size < info.smallest_normal) * size
-            full = full + (size < info.smallest_normal) * size.square()
-        variance = full * (_ROOM * widest_run * sloppiness) ** 2 - lasts.square() / 3
-        undefined = ~bound.isfinite()
-        # What is zero in mathematics, as is the gradient of a bias before a norm, leaves only float64's own rounding.
-        if dtype != torch.float64 and (truth.abs() <= _FLOAT64_SHARE * bound).all() and not undefined.any():
-            value = np.zeros_like(value)
-        error = to_numpy(bound.masked_fill(undefined, math.inf))
-        return Truth(value, error, to_numpy(variance), to_numpy(undefined), is_sampled=True)
+        return errors.as_truth(self.values[slot], owns, getattr(torch, self.dtypes[slot]), flushes=model.flushes)
 
     def judge(self, results: Mapping[str, Array], allow: frozenset[str]) -> Verdict:
         """Of those of the program's results that are given. A failure is first looked at more closely."""
@@ -236,25 +185,6 @@ def _is_near(result: Array, truth: Array) -> bool:
     return bool(np.linalg.norm((result - truth)[finite]) <= _NEAR * np.linalg.norm(truth[finite]))
 
 
-def _is_real(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
 def _to_host(results: Tensors) -> dict[str, Array]:
     host = {slot: to_numpy(x) for slot, x in results.items()}
     return {slot: x.astype(np.int64) if x.dtype.kind in "iu" else x for slot, x in host.items()}
-
-
-def _distance(x: Tensor, truth: Tensor) -> Tensor:
-    """Infinite where only one of them is NaN."""
-    if not _is_real(truth):
-        return (x != truth).double()
-    agree = (x == truth) | (x.isnan() & truth.isnan())
-    return (x - truth).abs().nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0.0)
-
-
-def _spread(move: Tensor, variance: Tensor) -> float:
-    """As the verdict takes it: the root mean square of error ÷ deviation."""
-    ratios = move.square() / variance
-    usable = ratios.isfinite() & (variance > FORMATS["float64"].smallest_normal) & (move > 0)
-    return math.sqrt(float(ratios[usable].mean())) if usable.any() else 0.0

@@ -109,6 +109,7 @@ class Source:
     size: float = 1.0  # the root mean square
     is_first: bool = False
     structure: str | None = None
+    is_discrete: bool = False  # floats that are labels or flags, and so have no gradient
     below: tuple[Term, ...] = ()  # for indices
     is_indexing: bool = False  # whether they may be anything below those, and not only what the example has
 
@@ -204,7 +205,7 @@ def _source(example: Example, name: str, kept: int) -> Source:
         return Source(values, shape, kind if x.numel() else "fixed")
     is_discrete = values.size >= 16 and 1 < len(np.unique(numbers[:4096])) <= _FEW
     if is_discrete or (numbers <= _MASKING).any():
-        return Source(values, shape, "among")
+        return Source(values, shape, "among", is_discrete=is_discrete)
     return Source(values, shape, "free", size or 1.0, structure=structure_of(x))
 
 

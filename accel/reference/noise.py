@@ -1,0 +1,105 @@
+"""Random errors of rounding's size, for the numbers of a float64 run."""
+
+import functools
+import math
+import random
+
+import torch
+from torch import Tensor
+
+from accel.reference.roundings import Model, Rounding
+from accel.reference.tape import Place
+
+_TABLE = 1_048_573  # normal numbers, which repeat after that. It is prime, so no tensor's rows repeat
+_PIECE = 1 << 24  # a larger tensor gets its errors in pieces, so that they take little memory
+# The part of a rounding error that a whole tensor shares. Adding a small constant to stored numbers errs the same way
+# everywhere, so an average of such errors does not vanish.
+_SHARED = 0.3
+_HALF = torch.finfo(torch.float16)
+
+
+class Noise:
+    """With a gain of 1, errors of rounding's size. Two runs with one seed and opposite gains get opposite errors."""
+
+    def __init__(self, model: Model, seed: int, gain: float = 1.0) -> None:
+        self.model, self.rng, self.gain = model, random.Random(seed), gain
+
+    def moved(self, x: Tensor, size: float) -> Tensor:
+        """A copy, with an error of its own for each element. A factor leaves zero and infinity as they are."""
+        moved = x.clone()
+        for piece in _pieces(moved):
+            piece.mul_(self._factors(self._normal(piece), size, piece))
+            if self.model.flushes and not x.is_complex():
+                self._underflow(piece, _HALF.smallest_normal)
+        return moved
+
+    def spoil(self, y: Tensor, rounding: Rounding, scale: Tensor | None, addend: Tensor | None) -> None:
+        """Give a result the errors that are not in proportion to it, in place."""
+        if addend is not None:
+            for piece, added in zip(_pieces(y), _pieces(addend.expand_as(y))):
+                product = (piece - added).nan_to_num_(0.0, 0.0, 0.0)
+                piece.addcmul_(product, self._normal(piece), value=self.gain * rounding.before_addend)
+        if rounding.absolute:
+            for piece, times in zip(_pieces(y), _pieces(y if scale is None else scale.expand_as(y))):
+                errors = self._errors(piece, self._multiplier())
+                errors = errors if scale is None else errors * times.abs().nan_to_num_(0.0, 0.0)
+                piece.add_(errors, alpha=self.gain * rounding.absolute)
+
+    def shift_rows(self, y: Tensor, weights: Tensor, sizes: Tensor, dim: int, size: float) -> None:
+        """Add an error that each row shares, in place. It is the weighted mean of errors in terms of those sizes."""
+        shift = (weights * sizes).nan_to_num_(0.0, 0.0).sum(dim, keepdim=True)
+        y.addcmul_(weights, shift * self._normal(shift), value=self.gain * size)
+
+    def scale(self, y: Tensor, size: float) -> None:
+        """Round it by so much, in place."""
+        multiplier, shared = self._multiplier(), self.rng.gauss(0, _SHARED)
+        for piece in _pieces(y) if size else ():
+            piece.mul_(self._factors(self._errors(piece, multiplier), size, piece, shared))
+
+    def store(self, y: Tensor, place: Place, size: float, *, is_final: bool = False) -> None:
+        """Round it by so much, in place, and let it leave its type's range."""
+        self.scale(y, size)
+        limits = torch.finfo(place.dtype)
+        for piece in () if y.is_complex() else _pieces(y):
+            if self.gain > 1 and not is_final:  # what follows an overflow has no agreed answer
+                piece.masked_fill_((piece.abs() > limits.max) & piece.isfinite(), math.nan)
+            if place.dtype == torch.float16 or self.model.is_all_half:
+                self._underflow(piece, _HALF.smallest_normal * (1 if self.model.flushes else _HALF.eps / 2))
+            elif self.gain > 1:  # hardware may flush the wider types' subnormals
+                piece.masked_fill_(piece.abs() < limits.smallest_normal, 0.0)
+
+    def _factors(self, errors: Tensor, size: float, like: Tensor, shared: float = 0.0) -> Tensor:
+        factors = errors.mul(self.gain * size).add_(1 + self.gain * size * shared)
+        return torch.polar(factors, self._normal(like) * (self.gain * size)) if like.is_complex() else factors
+
+    def _underflow(self, y: Tensor, most: float) -> None:
+        lost = y.abs().clamp_(max=most) * (y.abs() < _HALF.smallest_normal)
+        y.addcmul_(lost, self._normal(y), value=math.copysign(1, self.gain))
+
+    def _multiplier(self) -> int:
+        """Twice an odd number, which shifts a float's sign bit out."""
+        return (self.rng.getrandbits(62) << 2 | 2) - 2**63
+
+    def _errors(self, y: Tensor, multiplier: int) -> Tensor:
+        """Of unit variance. Equal numbers are rounded alike, so at a gain of 1 these are a hash of each one's size."""
+        if self.gain != 1 or y.is_complex():
+            return self._normal(y)
+        return (y.view(torch.int64) * multiplier).add_(multiplier).double().mul_(math.sqrt(3) / 2**63)
+
+    def _normal(self, like: Tensor) -> Tensor:
+        start, count = self.rng.randrange(_TABLE), like.numel()
+        return _normals(like.device, (1 + count // _TABLE).bit_length())[start : start + count].view(like.shape)
+
+
+def _pieces(y: Tensor) -> list[Tensor]:
+    if y.numel() <= _PIECE:
+        return [y]
+    longest = max(range(y.ndim), key=y.shape.__getitem__)
+    halves = y.chunk(2, 0 if len(y) > 1 else longest)
+    return [piece for half in halves for piece in _pieces(half)]
+
+
+@functools.cache
+def _normals(device: torch.device, doublings: int) -> Tensor:
+    table = torch.randn(_TABLE, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(0))
+    return table.to(device).repeat(1 << doublings)

@@ -1,0 +1,1 @@
+"""The scoring library, given only plain torch formulas as references. See `make formulas`."""
