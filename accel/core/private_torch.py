@@ -4,9 +4,10 @@ The safe paths are slower, or see less, but give right results. Triton's private
 """
 
 import contextlib
+import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,7 @@ def in_forward_mode() -> bool:
 active_dispatch_modes: Callable[[], list[Any]] = _probe(
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list
 )
+without_top_dispatch_mode: Any = _probe("torch.utils._python_dispatch:_pop_mode_temporarily", contextlib.nullcontext)
 autograd_node: Callable[[], Any] = _probe("torch:_C._current_autograd_node", lambda: None)  # whose backward is running
 
 
@@ -64,6 +66,36 @@ def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     arguments = getattr(getattr(operator, "_schema", None), "arguments", ())
     defaults = {each.name: each.default_value for each in arguments}
     return defaults | dict(zip(defaults, args)) | kwargs
+
+
+def split_arguments(operator: Any, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The reverse. Keywords at their defaults are left out."""
+    arguments = getattr(getattr(operator, "_schema", None), "arguments", ())
+    keywords = [each for each in arguments if each.kwarg_only]
+    given = {
+        x.name: named[x.name] for x in keywords if not (x.has_default_value() and named[x.name] is x.default_value)
+    }
+    return tuple(named[each.name] for each in arguments if not each.kwarg_only), given
+
+
+_has_kernel: Any = _probe("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """What computes an operator from others, if no device has a kernel of its own for it."""
+    name = operator.name()
+    if operator.namespace != "aten" or not _has_kernel(name, "CompositeImplicitAutograd"):
+        return None
+    if any(_has_kernel(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd")):
+        return None
+    return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def overloads_of(name: str) -> tuple[Any, ...]:
+    """All that `torch.ops` offers for calling the operator `namespace::name`."""
+    namespace, _, rest = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), rest.partition(".")[0])
+    return packet, *(getattr(packet, each) for each in packet.overloads())
 
 
 # Modules

@@ -1,20 +1,29 @@
 """What an audit found."""
 
+import contextlib
 import math
 import re
 import shlex
+import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from accel.core import private_torch
 from accel.core.text import printable
 from accel.models.intercepting import Tally
 
+REPEAT = "it repeats a form of call that was judged"
+FORM_CALLS, FORM_ELEMENTS = 16, 1 << 18
+BUDGET = (
+    f"the first {FORM_CALLS} are judged, or as many as have {FORM_ELEMENTS:,} elements, "
+    "and beyond those the 1st, 2nd, 4th, 8th and so on"
+)
 _MOST_NAMED = 12
 # These copy, cast or make tensors, and compute nothing. Views are known by their memory.
 _MOVES = {
@@ -22,6 +31,7 @@ _MOVES = {
     *("cat", "concat", "concatenate", "stack", "hstack", "vstack", "reshape", "flatten", "repeat", "repeat_interleave"),
     *("tile", "roll", "flip", "pad", "getitem", "setitem", "embedding", "gather", "index_select", "index_copy"),
     *("fill", "zero", "requires_grad", "detach", "get", "set", "deepcopy", "tril", "triu"),
+    *("to_copy", "index", "constant_pad_nd", "slice_backward", "select_backward", "lift_fresh_copy"),
 }
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"}
 _PRODUCTS = re.compile(r"r?matmul|(b?add)?b?m[mv]|dot|linear")
@@ -44,34 +54,99 @@ class Failure:
         return "\n  ".join([f"FAIL  {head} · {self.count:,} call{'s' * (self.count > 1)}", *lines, last])
 
 
+@dataclass
+class Cover:
+    """The aten calls of a backward that is judged as a whole. They count as not judged until it has been."""
+
+    report: "Audit"
+    waiting: list[tuple[str, int]] = field(default_factory=list)
+
+    def count(self, name: str, amount: int, is_judged: bool) -> None:
+        self.waiting.append((name, amount))
+        self.report.count(name, amount, is_judged)
+
+    def credit(self) -> None:
+        while self.waiting:
+            self.report.credit(*self.waiting.pop())
+
+
 class Audit(Tally):
     """`calls` were seen. `judged` counts the forwards and backwards that gave evidence, and `failures` lists faults."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sees_aten: bool = False) -> None:
         super().__init__()
+        self.sees_aten = sees_aten  # then arithmetic is counted by aten calls, and otherwise by torch's functions
+        self.remarks: list[str] = []
+        self._thread = threading.local()
         self.failures_by_kind: dict[Any, Failure] = {}
         self.verdicts = {"forward": 0, "backward": 0, "inconclusive": 0}
-        self.is_call_judged = False  # the one in progress
+        self._is_call_judged = False  # the one in progress
         self._judged_arithmetic = 0
         self._unjudged_calls: Counter[str] = Counter()
         self._unjudged_arithmetic: Counter[str] = Counter()
 
     def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        was_judged, self.is_call_judged = self.is_call_judged, False
-        if private_torch.graph_task() >= 0:  # in a backward, most of which no mode can see
+        was_judged, self._is_call_judged = self._is_call_judged, False
+        if self.sees_aten or private_torch.graph_task() >= 0:  # no function mode sees most of a backward
             return
         name = getattr(function, "__name__", "")
         with private_torch.without_function_modes():
             amount = arithmetic_of(name, args, kwargs, result)
-        if was_judged:
+        self._add(name.strip("_"), amount, was_judged)
+
+    def count(self, name: str, amount: int, is_judged: bool) -> None:
+        """A call with so much arithmetic has been made."""
+        if self.sees_aten:
+            self._add(name, amount, is_judged)
+        else:
+            self._is_call_judged = is_judged
+
+    def _add(self, name: str, amount: int, is_judged: bool) -> None:
+        if is_judged:
             self._judged_arithmetic += amount
         elif amount:
-            self._unjudged_calls[name.strip("_")] += 1
-            self._unjudged_arithmetic[name.strip("_")] += amount
+            self._unjudged_calls[name] += 1
+            self._unjudged_arithmetic[name] += amount
+
+    def credit(self, name: str, amount: int) -> None:
+        """A call that was counted as not judged has been judged after all."""
+        self._judged_arithmetic += amount
+        self._unjudged_calls -= Counter({name: int(amount > 0)})
+        self._unjudged_arithmetic[name] -= amount
+
+    def cover(self, nodes: Iterable[Any]) -> Cover:
+        """For a call whose backward is these nodes of autograd's graph."""
+        cover = Cover(self)
+        for node in nodes if self.sees_aten else ():
+            node.metadata[id(self)] = cover
+        return cover
+
+    def present_cover(self) -> Cover | None:
+        """With gradients enabled, a node is repeating a checkpointed forward."""
+        node = None if torch.is_grad_enabled() else private_torch.autograd_node()
+        return node.metadata.get(id(self)) if node else None
+
+    @property
+    def is_aside(self) -> bool:
+        return getattr(self._thread, "is_aside", False)
+
+    def is_in_view(self) -> bool:
+        return any(getattr(mode, "audit", None) is self for mode in private_torch.active_dispatch_modes())
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """A block whose calls are part of one that is judged. A kernel runs there as it does unobserved."""
+        is_on_top = any(getattr(mode, "audit", None) is self for mode in private_torch.active_dispatch_modes()[-1:])
+        before, self._thread.is_aside = self.is_aside, self.sees_aten
+        try:
+            with private_torch.without_top_dispatch_mode() if is_on_top else contextlib.nullcontext():
+                yield
+        finally:
+            self._thread.is_aside = before
 
     @property
     def unjudged(self) -> int:
-        """How many calls of torch's functions computed something, outside a backward, and got no verdict."""
+        """How many calls computed something and got no verdict. Without `ops`, those in a backward are not counted."""
         return self._unjudged_calls.total()
 
     @property
@@ -79,6 +154,19 @@ class Audit(Tally):
         """Their share of the arithmetic, from 0 to 1."""
         unjudged = self._unjudged_arithmetic.total()
         return unjudged / max(unjudged + self._judged_arithmetic, 1)
+
+    def _aten_lines(self) -> list[str]:
+        """There are dozens of operators, so one line has them all, and one each reason."""
+        left: dict[str, Counter[str]] = {}
+        for (op, why), count in self.passed.items():
+            left.setdefault(why, Counter())[op] = count
+        checked = self.seen - sum(left.values(), Counter[str]())
+        lines = [f"checked: {_counted(checked)}"] if checked else []
+        for why, ops in left.items():
+            lines.append(f"not checked, since {printable(why)}: {_counted(ops)}")
+        if REPEAT in left:
+            lines.append(f"Of the calls with one operator, shapes, strides and dtypes, {BUDGET}.")
+        return [*lines, *map(printable, self.remarks)]
 
     def _omissions(self) -> list[str]:
         if not self.unjudged:
@@ -106,7 +194,12 @@ class Audit(Tally):
         total = f"{status}: {self.calls:,} supported calls seen. Verdicts: {counts}."
         share = f"{min(max(self.unjudged_share, 0.001), 0.999 if self._judged_arithmetic else 1):.1%}"
         total += f" Not judged: {self.unjudged:,} calls, with {share} of the arithmetic." if self.unjudged else ""
-        return "\n".join([*map(str, self.failures), *self._lines("checked", "not checked"), *self._omissions(), total])
+        lines = self._aten_lines() if self.sees_aten else self._lines("checked", "not checked")
+        return "\n".join([*map(str, self.failures), *lines, *self._omissions(), total])
+
+
+def _counted(calls: Counter[str]) -> str:
+    return ", ".join(f"{printable(name)} {count:,}" for name, count in calls.most_common())
 
 
 def arithmetic_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int:

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from accel.core import private_torch
 from accel.core.discovery import resolved
 from accel.core.text import printable
-from accel.core.traced import is_jit_tracing, is_traced
+from accel.core.traced import DENSE, is_jit_tracing
+from accel.models.selection import Selection
 from refimpl.core.arrays import slots
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, all_operators, find_operator
@@ -50,6 +51,11 @@ class Tally:
     def calls(self) -> int:
         return self.seen.total()
 
+    @property
+    def is_aside(self) -> bool:
+        """Whether the present call is part of one that is being handled."""
+        return False
+
     def note(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Shown every call of a torch function, supported or not, once it has run."""
 
@@ -67,13 +73,13 @@ Handler = Callable[[Callable[..., Any], Operator, dict[str, Any], bool], Any]
 
 
 class _Intercepting(TorchFunctionMode):
-    def __init__(self, handle: Handler, tally: Tally) -> None:
+    def __init__(self, handle: Handler, tally: Tally, selection: Selection, others: Mapping[Any, Any]) -> None:
         super().__init__()
-        self.handle, self.tally = handle, tally
+        self.handle, self.tally, self.selection, self.others = handle, tally, selection, others
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.tally.is_aside:
             return function(*args, **kwargs)
         if function in _OPENED and all(kind is Tensor for kind in kinds):
             with self:
@@ -83,8 +89,8 @@ class _Intercepting(TorchFunctionMode):
         return result
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function not in FUNCTIONS or _is_inside_kernel():
-            return function(*args, **kwargs)
+        if function not in FUNCTIONS or FUNCTIONS[function][0] not in self.selection or _is_inside_kernel():
+            return self.others.get(function, function)(*args, **kwargs)
         op = FUNCTIONS[function][0]
         self.tally.seen[op] += 1
         try:
@@ -92,7 +98,7 @@ class _Intercepting(TorchFunctionMode):
                 raise Passed("it is being traced")
             operator = find_operator(op)
             given = _cast_first(*args, **kwargs) if operator.spec.casts else (args, kwargs)
-            return self.handle(function, operator, _arguments(operator, *given), kwargs.get("inplace", False))
+            return self.handle(function, operator, checked_arguments(operator, *given), kwargs.get("inplace", False))
         except Passed as passed:
             self.tally.passed[op, str(passed).rstrip(".")] += 1
         except InvalidInput as error:
@@ -117,8 +123,9 @@ def _is_inside_kernel() -> bool:
 
 
 @contextlib.contextmanager
-def intercepting(handle: Handler, tally: Tally) -> Iterator[None]:
-    with _Intercepting(handle, tally):
+def intercepting(handle: Handler, tally: Tally, selection: Selection, others: Mapping[Any, Any]) -> Iterator[None]:
+    """`others` has what to call in the place of further functions."""
+    with _Intercepting(handle, tally, selection, others):
         yield
 
 
@@ -149,7 +156,7 @@ def _cast_first(
     return (input if dtype is None else input.to(dtype), dim), others
 
 
-def _arguments(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def checked_arguments(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: x for name, x in kwargs.items() if name != "inplace" and not (name in _UNUSED and x is None)}
     arguments = {
         name: list(x) if name in operator.operands and isinstance(x, tuple) else x
@@ -157,7 +164,9 @@ def _arguments(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, A
     }
     if any(isinstance(x, torch.fx.Proxy) for x in arguments.values()):
         raise Passed("it is being traced")
-    if any(is_traced(x) or x.is_nested or x.is_meta or x.layout != torch.strided for _, x in _tensors(arguments)):
+    is_traced = private_torch.dispatch_modes() > sum(hasattr(x, "audit") for x in private_torch.active_dispatch_modes())
+    tensors = [x for _, x in _tensors(arguments)]
+    if any(is_traced or type(x) not in DENSE or x.is_nested or x.is_meta or x.layout != torch.strided for x in tensors):
         raise Passed("a tensor is nested, sparse, traced or of a subclass")
     return arguments
 

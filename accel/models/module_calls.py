@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from accel.core import private_torch
+from accel.models.gradients import reached
 from accel.models.namesakes import Side
 from accel.models.nests import Path, is_real, map_tensors, snapshot, tensors_in
 
@@ -117,14 +118,14 @@ class Recording:
         """No `.grad` is written."""
         outputs = outputs_of(self._result)
         roots = [path for path in upstream if outputs[path].requires_grad]
-        leaves = [node.variable for node in nodes_of([outputs[path] for path in roots]) if hasattr(node, "variable")]
+        leaves = [node.variable for node in reached([outputs[path] for path in roots]) if hasattr(node, "variable")]
         if leaves:
             gradients = [upstream[path].clone() for path in roots]
             torch.autograd.grad([outputs[path] for path in roots], leaves, gradients, allow_unused=True)
 
     def custom_functions(self) -> set[str]:
         """The names of the `autograd.Function`s that it ran, other than torch's."""
-        nodes = nodes_of(list(outputs_of(self._result).values()))
+        nodes = reached(list(outputs_of(self._result).values()))
         kinds = {type(node) for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)}
         names = {kind.__name__.removesuffix("Backward") for kind in kinds}
         return names - {"BackwardHookFunction", "CheckpointFunction"}
@@ -138,17 +139,6 @@ def without_caches(outputs: dict[Path, Tensor]) -> dict[Path, Tensor]:
 def _keep(call: ModuleCall, path: Path, gradient: Tensor | None) -> None:
     if gradient is not None:
         call.upstream[path] = snapshot(gradient)
-
-
-def nodes_of(tensors: list[Tensor]) -> set[Any]:
-    """The nodes of autograd's graph that lead to them."""
-    found: set[Any] = set()
-    waiting: list[Any] = [x.grad_fn for x in tensors]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return found
 
 
 def first_upstream(ours: ModuleCall, theirs: ModuleCall) -> dict[Path, Tensor]:

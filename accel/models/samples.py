@@ -3,7 +3,7 @@
 import functools
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,13 +37,14 @@ class HostSample:
         parts = Sample(self.case, self.cuts).of(dict(slots(_members(results, self.positions))))
         return {slot: to_numpy(x) for slot, x in parts.items()}
 
-    def with_upstream(self, upstream: Tensor, wanted: tuple[str, ...]) -> Case:
+    def with_upstream(self, upstream: Sequence[Tensor], wanted: tuple[str, ...]) -> Case:
         """The case of the backward. A gradient that adds up over what was cut away is left out."""
-        part: Any = functools.reduce(lambda x, cut: cut.of(x), self.cuts, upstream)  # type: ignore[arg-type,return-value]
+        parts: list[Any] = [functools.reduce(lambda x, cut: cut.of(x), self.cuts, each) for each in upstream]  # type: ignore[arg-type,return-value]
+        given = {UPSTREAM: parts if len(parts) > 1 else parts[0]}
         return replace(
             self.case,
-            values={**self.case.values, UPSTREAM: to_numpy(part)},
-            views={**self.case.views, **views_of({UPSTREAM: part})},
+            values={**self.case.values, **map_slots(given, lambda _, x: to_numpy(x))},
+            views={**self.case.views, **views_of(given)},
             requires_grad=Sample(self.case, self.cuts).gradients(wanted),
         )
 
