@@ -72,17 +72,17 @@ def saved_call(path):
 
 
 def confirmation(failure, device):
-    """The worst of its results, by the root mean square of the error and by the share that is rounded another way."""
+    """Of its worst result: the error's root mean square, and the elements that float32's own error cannot explain."""
     run, found = saved_call(failure.path), []
     for seen, plain, truth in zip(run(device, None), run("cpu", torch.float32), run("cpu", torch.float64)):
         if seen.is_floating_point() and seen.shape == truth.shape and seen.numel():
-            seen, truth, unit = seen.detach().cpu(), truth.detach(), torch.finfo(seen.dtype).eps / 2
-            errors = [(x.double() - truth).square().mean().sqrt() for x in (seen, plain.detach().to(seen.dtype))]
-            off = ((seen.double() - truth).abs() > 2 * unit * truth.abs() + 4 * (plain - truth).abs()).double().mean()
-            found.append((float(errors[0] / errors[1].clamp(min=1e-300)), float(off)))
-    ratio, off = (max(each) for each in zip(*found))
-    word = "confirmed" if ratio > 1.2 or off > 0.01 else "NOT CONFIRMED"
-    return f"{word}: {failure.op}: {ratio:.3g} × the error of float32 rounded once; {off:.1%} are over an ulp off"
+            seen, plain, truth = seen.detach().cpu(), plain.detach(), truth.detach()
+            error, once, fine = ((x.double() - truth).abs() for x in (seen, plain.to(seen.dtype), plain))
+            beyond = error > once + 64 * (fine + fine.median() + 2.0**-24 * truth.abs())
+            found.append((float(error.norm() / once.norm().clamp(min=1e-300)), float(beyond.double().mean())))
+    ratio, share = (max(each) for each in zip(*found))
+    word = "confirmed" if share > 0.001 else "NOT CONFIRMED"
+    return f"{word}: {failure.op}: {ratio:.3g} × the error of float32 rounded once, and {share:.1%} of it is worse"
 
 
 def audit_step(make, device, dtype):

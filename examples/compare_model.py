@@ -60,7 +60,8 @@ def variants(reference):
     names = [name for name, _ in reference.named_modules()]
     right = {name: fused_norm for name in names if name.endswith("norm")}
     right |= {name: fused_mlp for name in names if name.endswith("mlp")}
-    wrong = {"model.layers.7.input_layernorm": wrong_norm, "model.layers.20.mlp": wrong_mlp}
+    depth = reference.config.num_hidden_layers
+    wrong = {f"model.layers.{depth // 4}.input_layernorm": wrong_norm, f"model.layers.{2 * depth // 3}.mlp": wrong_mlp}
     yield "unchanged", {}, []
     yield "right kernels in every layer, but for two", right | wrong, list(wrong)
 
@@ -82,7 +83,8 @@ def check(reference, ids):
 def main(device="cpu", *dtypes):
     ids = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(device)
     models = (AutoModelForCausalLM.from_pretrained(NAME, dtype=each) for each in dtypes or ("float32", "bfloat16"))
-    return 0 if all([check(each.to(device), ids) for each in models]) else 1
+    passed = [check(each.to(device), ids) for each in models]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

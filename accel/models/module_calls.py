@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from accel.core import private_torch
 from accel.models.gradients import reached
 from accel.models.namesakes import Side
-from accel.models.nests import Path, is_real, map_tensors, snapshot, tensors_in
+from accel.models.nests import Path, is_dense, is_real, map_tensors, snapshot, tensors_in
 
 OUT = "out"
 # A loss's upstream gradient. It is 1/2 when two steps are accumulated, and 1 would hide a kernel that ignores it.
@@ -102,6 +102,9 @@ class Recording:
             self._stack.pop()
         self._stack[-1].inner.append(call)
         call.result = map_tensors(result, self._snapshot)
+        if sum(y.grad_fn is not None for y in without_caches(outputs_of(result)).values()) > 1:
+            # One output may be computed from another, as a loss is from logits. A view gets only the caller's gradient.
+            result = map_tensors(result, lambda _, y: y.view_as(y) if y.grad_fn and is_dense(y) else y, objects=False)
         for path, y in without_caches(outputs_of(result)).items():
             if y.grad_fn is not None:
                 y.register_hook(functools.partial(_keep, call, path))

@@ -51,13 +51,18 @@ def tensors_in(tree: Any, root: str = "") -> dict[Path, Tensor]:
     return found
 
 
-def map_tensors(tree: Any, change: Callable[[Path, Tensor], Any], root: str = "") -> Any:
-    """A copy with `change(path, tensor)` in the place of each tensor. A module may update the copy as it likes."""
+def map_tensors(tree: Any, change: Callable[[Path, Tensor], Any], root: str = "", *, objects: bool = True) -> Any:
+    """A copy with `change(path, tensor)` in the place of each tensor. A module may update the copy as it likes.
+
+    Without `objects`, only tuples, lists and dicts are looked into.
+    """
     copies: dict[int, Any] = {}
 
     def mapped(tree: Any, path: Path, depth: int) -> Any:
         if isinstance(tree, Tensor):
             return change(path, tree)
+        if not (objects or isinstance(tree, list | tuple | dict)):
+            return tree
         if isinstance(tree, torch.Generator):
             return tree.clone_state()
         if id(tree) in copies:

@@ -168,12 +168,13 @@ class _Running:
     def _input(self, name: str, like: Tensor) -> Tensor:
         """A copy with the strides that this side had. It is no leaf, so that a module may work in place."""
         values = self.tensors[name].detach()
+        dtype = torch.promote_types(values.dtype, like.dtype)  # a child whose result is narrower has been named for it
         if not self.trial.inputs[name].requires_grad:
-            return laid_out(values, like).to(like.dtype)
+            return laid_out(values, like).to(dtype)
         is_expanded = 0 in like.stride()
         leaf = (laid_out(values, like) if is_expanded else values).requires_grad_()
         self.wanted.append((name, leaf))
-        return (leaf if is_expanded else laid_out(leaf, like)).to(like.dtype)
+        return (leaf if is_expanded else laid_out(leaf, like)).to(dtype)
 
     def _keep(self, slot: str, x: Tensor) -> None:
         """A copy, since the module or its backward may yet overwrite it."""
@@ -232,4 +233,11 @@ def common_results(ours: Run, theirs: Run) -> tuple[dict[str, Tensor], dict[str,
     def filled(run: Run) -> dict[str, Tensor]:
         return {slot: run.results[slot] if slot in run.results else torch.zeros_like(either[slot]) for slot in slots}
 
-    return filled(ours), filled(theirs)
+    references = filled(theirs)
+    return {slot: _no_wider(x, references[slot].dtype) for slot, x in filled(ours).items()}, references
+
+
+def _no_wider(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """To keep more digits than the reference does is no fault."""
+    is_wider = x.is_floating_point() and dtype.is_floating_point and x.dtype.itemsize > dtype.itemsize
+    return x.to(dtype) if is_wider else x
