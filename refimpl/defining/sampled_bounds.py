@@ -36,13 +36,14 @@ def sharpest_errors(operator: Operator, model: Model, arguments: Mapping[str, An
         return errors_of(operator, model, arguments), ()
     token = DEPTH.set(depth := Depth())
     try:
-        # The variances have a say in what is sampled, and the bounds must be the same whether or not they are wanted.
-        carried = errors_of(operator, model if model.spread else replace(model, spread=True), arguments)
+        carried = errors_of(operator, model, arguments)
     finally:
         DEPTH.reset(token)
     # A run has hundreds of tiny cases, whose worst cases lose little. It has its resolution from the others.
     if not depth.is_deep or (model.is_one_of_many and depth.longest_product < FEWEST_TERMS):
         return carried, ()
+    if not model.spread:  # the variances have a say in what is sampled, and the bounds must not depend on this
+        return sharpest_errors(operator, replace(model, spread=True), arguments)
     derived = flatten(operator, carried)
     coarse = [slot for slot, x in derived.items() if _is_coarse(x, model, depth)]
     if not coarse:

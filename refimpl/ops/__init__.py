@@ -7,8 +7,10 @@ The table takes a family's functions by their names. Only the first two kinds ar
 - `<op>_by_<way>` is a further honest formula, which widens the bound. Where it does not apply it returns None.
 - `<op>_bound` replaces the bound of the formulas. It takes a `Model` and the arguments, all finite, and returns an
   `Inexact` in the place of each result: the error just before that result is stored.
+- `<op>_in_stages` is the operator as its kernels compute it, for the noisy array. Rounding is sampled on it where the
+  operator, or a formula that calls it, is too deep for a worst case.
 - `mistakes` has known wrong formulas, for diagnosis.
 
-A folder has these in `reference.py`, `cases.py`, `bounds.py` and `mistakes.py`. Numba versions have their operators'
-names, and lie apart so that small calls never load numba: in `<family>_jit.py`, or in the folder's `jit.py`.
+A folder has these in `reference.py`, `cases.py`, `bounds.py`, `stages.py` and `mistakes.py`. Numba versions have their
+operators' names, and lie apart so that small calls never load numba: in `<family>_jit.py`, or in the folder's `jit.py`.
 """

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from refimpl.bounds.array import Inexact
 from refimpl.bounds.model import Model
 from refimpl.bounds.operands import Operand, either, given
 from refimpl.bounds.rules.softmax import Rows, along, normalising_error
+from refimpl.bounds.sampled.array import Noisy
 from refimpl.cases.distributions import Draft
 from refimpl.core.axes import Reading
 from refimpl.core.dtypes import FORMATS, Array
@@ -115,6 +117,19 @@ def softmax_bound(model: Model, input: Operand, dim: int) -> Inexact:
 
 def log_softmax_bound(model: Model, input: Operand, dim: int) -> Inexact:
     return along(_logits(model, input), dim, Rows.logarithms)
+
+
+def softmax_in_stages(input: Noisy, dim: int) -> Any:
+    return input.by_rule(special.softmax, dim if input.ndim else None)
+
+
+def log_softmax_in_stages(input: Noisy, dim: int) -> Any:
+    return input.by_rule(special.log_softmax, dim if input.ndim else None)
+
+
+def softmax_backward_in_stages(grad_output: Noisy, input: Noisy, dim: int) -> Any:
+    y = softmax_in_stages(input, dim).stored()
+    return y * (grad_output - (grad_output * y).stored().sum(dim if input.ndim else None, keepdims=True))
 
 
 def softmax_backward_bound(model: Model, grad_output: Operand, input: Operand, dim: int) -> Inexact:

@@ -93,6 +93,13 @@ def test_a_branch_that_rounding_may_turn_is_allowed_both_ways():
     assert (errors.bound > 0.5).mean() < 0.05
 
 
+def test_a_narrow_peak_that_loud_noise_would_pass_over_is_found():
+    x, w = stored(RNG.standard_normal((256, 256))), stored(400 * RNG.standard_normal((256, 1024)))
+    value, errors = sampled(lambda x, w: 1 - np.tanh(np.tanh(x) @ w) ** 2, "bfloat16", x, w)
+    error = abs(1 - np.tanh(stored(np.tanh(x)) @ w) ** 2 - value)
+    assert (error > 0.1).sum() > 50 and (error <= errors.bound).all()
+
+
 def test_what_may_overflow_has_no_sampled_bound():
     x, w = np.array([[250.0, 1.0], [1.0, 1.0]]), np.eye(2)
     bound = sampled(lambda x, w: (x * x * 1.04) @ w, "float16", x, w)[1].bound

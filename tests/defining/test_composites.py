@@ -156,6 +156,17 @@ def test_a_formula_may_call_attention_and_its_backward(options):
         assert (verdict.status, verdict.method) == ("pass", "sampled") and verdict.resolution < 0.03
 
 
+def test_a_formula_may_call_a_softmax_and_its_backward():
+    def mixture(x, first, second):
+        z = x @ first.T
+        return (refimpl.softmax(z) + refimpl.softmax_backward(z, z) + refimpl.log_softmax(z) / 512) @ second
+
+    op = refimpl.define({"operands": {"x": ["M", "D"], "first": ["I", "D"], "second": ["I", "I"]}}, mixture)
+    xs = operands("relu_mlp", torch.float16, 24, 256)[:3]
+    verdict = refimpl.check(torch.from_numpy(op(*xs)).half(), op, *xs)
+    assert (verdict.status, verdict.method) == ("pass", "sampled") and verdict.resolution < 0.004
+
+
 def test_shallow_formulas_and_float64_keep_their_derived_bounds():
     op, xs = define("block"), operands("block", torch.float64, 8, 16)
     assert refimpl.check(op(*xs), op, *xs).method == "derived"

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from refimpl.bounds.array import Inexact, check_index, constant
 from refimpl.bounds.rules.indexing import MOVES, SPLITS
@@ -24,6 +25,7 @@ OWN_WAYS: dict[Any, Callable[..., Any]] = {}  # for the functions whose noise is
 
 _STAIRS = (np.sign, np.floor, np.ceil, np.rint, np.trunc, np.round, np.around, np.heaviside, np.copysign)
 _SIGNS: dict[Any, tuple[float, ...]] = {np.add: (1.0, 1.0), np.subtract: (1.0, -1.0)}  # of an addition's terms
+_EXPONENTIALS = (np.exp, np.exp2, np.expm1, np.cosh, np.tanh, special.expit, special.erf, special.erfc, special.ndtr)
 _EXACT = (np.negative, np.positive, np.absolute, np.fabs, np.maximum, np.minimum)
 
 
@@ -179,7 +181,8 @@ def _call(tape: Tape, key: Any, args: Sequence[Any], options: Mapping[str, Any])
 
 def _elementwise(tape: Tape, function: np.ufunc, args: Sequence[Any]) -> Noisy:
     operands = [lift(tape, x, is_cast=tape.model.narrow_intermediates) for x in args]
-    value = np.asarray(function(*(x.value for x in operands)))
+    arguments = [tape.argument(x.value) if function in _EXPONENTIALS else x.value for x in operands]
+    value = np.asarray(function(*arguments))
     is_setting = all(x.is_setting for x in operands)
     result = Noisy(tape.model, value if value.dtype == bool else value.astype(np.float64, copy=False), tape=tape)
     result.is_setting = is_setting

@@ -1,5 +1,6 @@
 """From noisy runs of a formula to a bound and a variance for each element of its results."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ DEVIATIONS = 14.0
 # or an exponential's heavy tail, which a kernel may meet though no ordinary run did.
 _GAIN, _FEWEST_LOUD, _MOST_LOUD = 8.0, 2, 8
 _EXCESS_IN_BOUND, _EXCESS_IN_DEVIATION = 1.5, 2 / 3
+_STOPPED = 2.0  # an argument that is stopped at 0 may miss the highest point of what follows
 _TAIL = 16.0  # honest errors fail the spread test with a chance of about exp(−16)
 _COMPARED = 1 << 15  # elements, from which the runs' correlation is estimated
 
@@ -40,8 +42,8 @@ def estimate(model: Model, run: Run, slots: list[str]) -> dict[str, Estimate]:
         clean = run(tape)
         found = {slot: _Errors(clean[slot]) for slot in slots}
 
-        def errors(seed: int, gain: float) -> list[Array]:
-            tape.rewind(seed, gain)
+        def errors(seed: int, gain: float, stops: bool = False) -> list[Array]:
+            tape.rewind(seed, gain, stops=stops)
             results = run(tape)
             return [np.where(results[slot] == clean[slot], 0.0, results[slot] - clean[slot]) for slot in slots]
 
@@ -50,11 +52,13 @@ def estimate(model: Model, run: Run, slots: list[str]) -> dict[str, Estimate]:
             for each, error in zip(found.values(), run_errors):
                 each.add(error)
         for seed, quiet in enumerate(first):
-            if seed == _FEWEST_LOUD and not tape.has_branch and all(each.is_linear for each in found.values()):
+            may_jump = tape.has_branch or tape.has_gone_far
+            if seed == _FEWEST_LOUD and not may_jump and all(each.is_linear for each in found.values()):
                 break
-            for gain in (_GAIN, -_GAIN):
-                for each, error, loud in zip(found.values(), quiet, errors(seed, gain)):
-                    each.add_loud(error, loud)
+            ways = (False, True) if tape.has_gone_far and seed >= _MOST_LOUD // 2 else (False,)
+            for gain, stops in itertools.product((_GAIN, -_GAIN), ways):
+                for each, error, loud in zip(found.values(), quiet, errors(seed, gain, stops)):
+                    each.add_loud(error, _STOPPED * loud if stops else loud)
     finally:
         TAPE.reset(token)
     return {slot: each.estimate() for slot, each in found.items()}

@@ -11,13 +11,24 @@ from refimpl.core.dtypes import Array, Format
 from refimpl.core.errors import InvalidInput
 
 _FRACTION_BITS = 52  # of float64
-_FINE_BITS = 16  # a number's place is kept to this many bits below the last one that is rounded to
+_FINE_BITS = 12  # a number's place is kept to this many bits below the last one that is rounded to
 _PIECE = 1 << 15  # elements whose temporaries stay in cache
+_RANDOM = np.random.default_rng(0).integers(1 << 32, size=2 * _PIECE, dtype=np.uint32)
+_FAR = 2.0  # a move of an exponential's argument, by which it may pass over all that the function does
 _MOST_ELEMENTS = 1 << 28  # on one tape, at 8 to 12 bytes each
 
 
 class TooLarge(InvalidInput):
     """The formula's intermediates do not fit on a tape."""
+
+
+class Draw(NamedTuple):
+    """What one run draws for one step."""
+
+    frequency: int
+    phase: int
+    common: float
+    is_independent: bool
 
 
 class Noise(NamedTuple):
@@ -28,7 +39,7 @@ class Noise(NamedTuple):
     in a later sum as they do in a kernel. Independent random numbers would cancel there.
 
     But nearly equal numbers may also lie on both sides of a tooth's edge, too rarely for a few runs to show. So every
-    other run has teeth so fine that only equal numbers share their error.
+    other run does draw independent numbers.
     """
 
     places: Array
@@ -45,17 +56,21 @@ class Noise(NamedTuple):
         bias = None if shared is None or not np.any(shared) else _flat(shared, value.shape)
         return cls(places.reshape(-1), _flat(np.copysign(own, value), value.shape), bias)
 
-    def added_to(self, value: Array, frequency: int, phase: int, common: float, gain: float) -> Array:
+    def added_to(self, value: Array, draw: "Draw", gain: float) -> Array:
         flat, result = value.reshape(-1), np.empty(value.size)
         for start in range(0, value.size, _PIECE):
             piece = slice(start, start + _PIECE)
-            turns = self.places[piece] * frequency  # it wraps round, which makes the sawtooth
-            turns += phase
+            if draw.is_independent:
+                offset = (draw.phase + start // _PIECE * draw.frequency) % _PIECE
+                turns = _RANDOM[offset : offset + len(self.places[piece])] * draw.frequency
+            else:
+                turns = self.places[piece] * draw.frequency  # it wraps round, which makes the sawtooth
+            turns += draw.phase
             error = turns.view(np.int32).astype(np.float32)
             error *= gain * 2.0**-31
             error *= self.own[piece]
             if self.shared is not None:
-                error += self.shared[piece] * (gain * common)
+                error += self.shared[piece] * (gain * draw.common)
             np.add(flat[piece], error, out=result[piece])
         return result.reshape(value.shape)
 
@@ -75,18 +90,20 @@ class Tape:
         self.is_recording = True
         self.has_branch = False  # a comparison or a staircase, at which a result may jump
         self.has_write = False
+        self.has_gone_far = False  # in the argument of an exponential
+        self._arguments: list[Array] = []
+        self._argument_at, self._stops = 0, False
         self._steps: list[Noise | None] = []
         self._elements, self._at, self._gain = 0, 0, 0.0
-        self._draws: list[tuple[int, int, float]] = []
+        self._draws: list[Draw] = []
 
-    def rewind(self, seed: int, gain: float) -> None:
-        """Begin a run. One seed gives the same noise again, times the gain."""
+    def rewind(self, seed: int, gain: float, *, stops: bool = False) -> None:
+        """Begin a run. One seed gives the same noise again, times the gain. For `stops`, see `argument`."""
         rng, count, one_ulp = np.random.default_rng(seed), len(self._steps), 1 << (32 - _FINE_BITS)
-        low, high = (1 << 28, 1 << 31) if seed % 2 else (one_ulp * 2 // 3, one_ulp * 5 // 3)
-        frequencies = (rng.integers(low, high, count) | 1).tolist()
+        frequencies = (rng.integers(one_ulp * 2 // 3, one_ulp * 5 // 3, count) | 1).tolist()
         phases, commons = rng.integers(1 << 32, size=count).tolist(), rng.uniform(-1, 1, count).tolist()
-        self._draws = list(zip(frequencies, phases, commons))
-        self.is_recording, self._at, self._gain = False, 0, gain
+        self._draws = [Draw(*each, seed % 2 == 1) for each in zip(frequencies, phases, commons)]
+        self.is_recording, self._at, self._argument_at, self._gain, self._stops = False, 0, 0, gain, stops
 
     def step(self, value: Array, find: Callable[[], Noise | None]) -> Array:
         """The result of a step, with its noise. `find` is called in the first run only."""
@@ -98,4 +115,23 @@ class Tape:
             return value
         noise, draw = self._steps[self._at], self._draws[self._at]
         self._at += 1
-        return value if noise is None else noise.added_to(value, *draw, self._gain)
+        return value if noise is None else noise.added_to(value, draw, self._gain)
+
+    def argument(self, value: Array) -> Array:
+        """That of an exponential, or of a function made of one, such as tanh.
+
+        Its slope, or a softmax's gradient, is large only near 0, and loud noise may carry the argument right past that.
+        In a run that `stops`, an argument that has gone far is put at the point of its way that is nearest to 0.
+        """
+        if self.is_recording:
+            self._arguments.append(value.astype(np.float32))
+            return value
+        start = self._arguments[self._argument_at]
+        self._argument_at += 1
+        if not self._stops and (self.has_gone_far or abs(self._gain) == 1):
+            return value
+        is_far = np.abs(value - start) > _FAR
+        self.has_gone_far |= bool(is_far.any())
+        if not self._stops:
+            return value
+        return np.where(is_far, np.clip(0.0, np.minimum(start, value), np.maximum(start, value)), value)

@@ -76,7 +76,7 @@ class Exponentials:
         # This noise stands for the subtraction's and the exponential's too, unless their results are stored.
         self.logits: Any = x.rounded(EXPONENT, EXPONENT * (1 + np.abs(top)))
         self.each: Any = x.like(self.logits.value - top).as_intermediate()
-        self.each = x.like(np.exp(self.each.value)).as_intermediate()
+        self.each = x.like(np.exp(x.tape.argument(self.each.value))).as_intermediate()
         self.total = _sum(self.each, axis, keepdims=True).moved(lambda total: total + self._is_empty)
         self._lse = np.log(self.total) + x.like(top)
 

@@ -3,12 +3,14 @@
 `stores_scores` is for eager code, in which the scores and their gradients are the results of kernels of their own.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from refimpl.bounds.operands import value_of
 from refimpl.bounds.sampled.array import Noisy
+from refimpl.bounds.sampled.noise import Noise
 from refimpl.bounds.sampled.sums import Exponentials
 from refimpl.ops.attention.reference import AttentionGradients, Rules, spread_heads
 from refimpl.ops.attention.row_bounds import prescalings
@@ -89,10 +91,17 @@ class Attention:
     def _weights(self, stored_p: Any) -> Any:
         return self._dropped(stored_p).stored() if self.rules.dropout_p else stored_p
 
+    def _recomputing(self) -> Noise:
+        """The backward's scores have other errors than those that went into the forward's lse and output."""
+        size = abs(self.scale) * np.abs(value_of(self.q)) @ np.abs(value_of(self.k)).swapaxes(-1, -2)
+        model = replace(self.p.model, allow=frozenset())  # both passes cut their operands to TF32 alike
+        p, error = self.p.value, 2 * model.sum_error(self.q.shape[-1], matrix=True)[1] * size
+        return Noise.of(p, model.working, np.where(p > 0, p * np.expm1(error), 0.0))
+
     def gradients(self, grad_output: Noisy) -> tuple[Any, Any, Any, Any]:
         """Of each head's q, k and v, and of the scores. The probabilities are computed anew, and so rounded anew."""
         g: Any = grad_output.fed()
-        p = self._rows.by_the_lse()
+        p = self._rows.by_the_lse().disturbed(self._recomputing)
         if self._prescalings:  # the backward may fold the scale in at another place than the forward did
             p = p * np.exp(self._scores() - self._s)
         p = p.stored()
