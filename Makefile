@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cpu
 TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: run test test-slow blind soak test-tritons lint docs
+.PHONY: run test test-slow blind soak formulas kernelbench test-tritons lint docs
 
 run: .venv/.ready
 	$(BIN)/accel validate --dtype float32,bfloat16 --budget 100s
@@ -20,6 +21,15 @@ blind: .venv/.ready
 # Default runs on the honest kernels, until they have met over 300,000 cases. About 45 minutes.
 soak: .venv/.ready
 	$(BIN)/accel score --only honest --seed 0 --seeds 2 --jobs 2
+
+# The scoring library, with plain torch formulas as its only references. Several hours on two cores.
+formulas: .venv/.ready
+	cd tests && ../$(BIN)/python -m formulas ../.accel/formulas.jsonl && ../$(BIN)/python -m formulas ../.accel/formulas.jsonl --summary
+
+# KernelBench's levels 1 to 3 as references: make kernelbench TASKS=path/to/KernelBench/KernelBench DEVICE=cuda
+kernelbench: .venv/.ready
+	cd tests && ../$(BIN)/python -m kernelbench ../.accel/kernelbench.jsonl --device $(DEVICE) $(abspath $(TASKS))/level[123]/*.py
+	cd tests && ../$(BIN)/python -m kernelbench ../.accel/kernelbench.jsonl
 
 # The Hopper kernels at every head size, and the launcher, under each tested release. It needs no GPU.
 test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)

@@ -80,7 +80,7 @@ class ReferenceSession(Session):
     def _bound(
         self, code: Code, case: Case, *, compiled: bool = False
     ) -> tuple[Callable[[], Any], list[Tensor], list[Tensor]]:
-        """A plain call at full size, with a module holding its operands; all of those; and the ones that need gradients."""
+        """A plain call at full size, all its operands, and those that need gradients. A module holds its own."""
         form, function = self.oracle.form, code.on(self._device)
         small = dict(zip(form.operands, tensors(case, self._device)[0]))
         operands = {name: x.detach() for name, x in Caller(code, form).at_full_size(small).items()}

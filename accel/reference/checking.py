@@ -84,8 +84,8 @@ def _as_program(
     inputs: dict[str, Tensor] = {slots[key]: x for key, x in distinct.items()} | state
     if not inputs:
         raise InvalidInput("the reference is given no tensor.")
-    placed = map_leaves((tuple(args), dict(kwargs)), Tensor, lambda x: slots[id(x)])
-    caller = Caller(Code(reference), Form(tuple(inputs), *placed, "float32", {name: name for name in state}))
+    positional, named = map_leaves((tuple(args), dict(kwargs)), Tensor, lambda x: slots[id(x)])
+    caller = Caller(Code(reference), Form(tuple(inputs), positional, named, "float32", {name: name for name in state}))
 
     def program(tensors: dict[str, Tensor]) -> Tensors:
         """A reference may take gradients itself, of the arguments that require them."""
@@ -123,7 +123,7 @@ def judge_results(
 ) -> Verdict:
     """Hold some of a program's results, as a kernel gave them, to its truth.
 
-    A large call is judged on rows of its batch, given the program's `own` results, and the inputs that may have the batch.
+    A large call is judged on some rows, given the program's `own` results and the inputs that may have the batch.
     """
     for slot, y in results.items():
         if name_of(y.dtype) not in NAMES:

@@ -58,7 +58,7 @@ class Trial:
 
 
 class _Watching(private_torch.DispatchMode):  # type: ignore[misc]
-    """On a GPU a bad index or probability ends the process's use of it, so such operators are first tried on the CPU."""
+    """A bad index or probability is fatal on a GPU, so operators that check those are first tried on the CPU."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -104,9 +104,9 @@ def example_of(
         if not floats:
             raise InvalidInput("the inputs hold no floats, whose dtype a case has. accel.check takes such a call.")
         first = min(floats, key=lambda name: (name in state, not tensors[name].ndim))
-        placed = map_leaves((args, kwargs), Tensor, lambda x: slots[id(x)])
+        args, kwargs = map_leaves((args, kwargs), Tensor, lambda x: slots[id(x)])
         form = Form(
-            (first, *(name for name in tensors if name != first)), *placed, name_of(tensors[first].dtype), state
+            (first, *(name for name in tensors if name != first)), args, kwargs, name_of(tensors[first].dtype), state
         )
         form = _with_options(function, form, options or {})
         wanted = [name for name, x in tensors.items() if x.requires_grad]

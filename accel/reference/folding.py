@@ -36,6 +36,9 @@ class _Crossing(torch.autograd.Function):
         return ctx.back(gradient), None, None
 
 
+_crossing: Callable[..., Tensor] = _Crossing.apply
+
+
 @dataclass(frozen=True)
 class Folding:
     pool: int = 0
@@ -66,7 +69,7 @@ class Folding:
         def back(gradient: Tensor) -> Tensor:
             return self._small(name, gradient if scale == 1 else gradient * scale, is_short)
 
-        return _Crossing.apply(x, lambda x: self._large(name, x, is_short, is_operand=True), back)  # type: ignore[no-any-return]
+        return _crossing(x, lambda x: self._large(name, x, is_short, is_operand=True), back)
 
     def result(self, name: str, y: Tensor, *, is_short: bool) -> Tensor:
         """As a case has it. From the short batch, it is weighted so that gradients come out as the full one's."""
@@ -80,7 +83,7 @@ class Folding:
         def back(gradient: Tensor) -> Tensor:
             return self._large(name, gradient if scale == 1 else gradient * scale, is_short, is_operand=False)
 
-        return _Crossing.apply(y, lambda y: self._small(name, y, is_short), back)  # type: ignore[no-any-return]
+        return _crossing(y, lambda y: self._small(name, y, is_short), back)
 
     def _large(self, name: str, x: Tensor, is_short: bool, *, is_operand: bool) -> Tensor:
         if self.is_pooled(name):
@@ -109,7 +112,7 @@ def _standing_out(repeats: Tensor) -> Tensor:
 
 
 def _folded(y: Tensor, length: int) -> Tensor:
-    """With alternating signs, a sum is no larger than its errors' reach, and so hides less. A power of two scales it back."""
+    """Alternating signs keep a sum from growing and hiding one wrong term. A power of two scales it back."""
     flat, is_whole = y.reshape(-1), not (y.is_floating_point() or y.is_complex())
     count, rest = divmod(len(flat), length)
     if is_whole:

@@ -133,7 +133,8 @@ def _some(names: Sequence[str]) -> str:
 
 def named_outputs(result: Any) -> dict[str, Tensor]:
     """Its tensors. A dict or a named tuple of tensors gives their names; else they are out, out2 and so on."""
-    fields = result._asdict() if hasattr(result, "_asdict") else result
+    is_named = isinstance(result, tuple) and hasattr(result, "__match_args__")
+    fields = dict(zip(result.__match_args__, result)) if is_named else result
     if isinstance(fields, Mapping) and all(isinstance(x, Tensor) and str(k).isidentifier() for k, x in fields.items()):
         return dict(fields)
     return {f"out{i + 1 if i else ''}": x for i, x in enumerate(leaves(result, Tensor))}

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,13 @@ class Diverged(Exception):
 
 def widest(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_flat: bool  # no tensor is in a list, or given by keyword
+    is_promoting: bool  # it makes floats of whole numbers, as a division does
 
 
 @dataclass
@@ -47,7 +54,7 @@ class Player:
         for storage in last.keys() - results:
             self._freed[last[storage]].append(storage)
 
-    def _lifted(self, step: Step) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _lifted(self, step: Step) -> _Call:
         """Its arguments, with float64 for every float dtype that they name or leave to the default."""
         args, kwargs = map_leaves((step.args, step.kwargs), torch.dtype, widest)
         is_factory = ("device" in kwargs or "dtype" in kwargs) and not any(x.is_real for x in step.operands)
@@ -55,7 +62,11 @@ class Player:
             kwargs["dtype"] = widest(step.results[0].dtype)
         if step.name in ("softmax", "log_softmax"):
             args = (*args[:2], False)  # half_to_float
-        return args, kwargs | ({"device": self.device} if "device" in kwargs else {})
+        kwargs |= {"device": self.device} if "device" in kwargs else {}
+        is_promoting = not (is_factory or any(x.is_real for x in step.operands)) and any(
+            x.is_real for x in step.results
+        )
+        return _Call(args, kwargs, sum(type(x) is Place for x in args) == len(step.operands), is_promoting)
 
     @torch.no_grad()
     def run(self, inputs: Tensors, noise: Noise | None = None) -> dict[str, Tensor]:
@@ -73,9 +84,7 @@ class Player:
         memory |= run.unrounded
         return {slot: _view(memory, place) for slot, place in self.tape.results.items()}
 
-    def _call(self, step: Step, call: Any, memory: dict[int, Tensor], noise: Noise | None, rounding: Any) -> Any:
-        is_promoting = not any(x.is_real for x in step.operands) and "dtype" not in call[1]
-        is_promoting &= any(x.is_real for x in step.results)  # as when whole numbers are divided
+    def _call(self, step: Step, call: _Call, memory: dict[int, Tensor], noise: Noise | None, rounding: Any) -> Any:
         written = {place.storage for place in step.written}
 
         def operand(place: Place) -> Tensor:
@@ -83,9 +92,14 @@ class Player:
             if noise and place in rounding.operands:
                 moved = noise.moved(x, rounding.operands[place])
                 return x.copy_(moved) if place in step.written else x if place.storage in written else moved
-            return x.double() if is_promoting else x
+            return x.double() if call.is_promoting else x
 
-        args, kwargs = map_leaves(call, Place, operand)
+        args = (
+            [operand(x) if type(x) is Place else x for x in call.args]
+            if call.is_flat
+            else map_leaves(call.args, Place, operand)
+        )
+        kwargs = call.kwargs if call.is_flat else map_leaves(call.kwargs, Place, operand)
         if noise and step.name in _OF_PROBABILITIES:  # which it checks, and on a GPU fatally
             args = [
                 x.nan_to_num(0.5).clamp(0, 1) if i in _OF_PROBABILITIES[step.name] else x for i, x in enumerate(args)
@@ -104,9 +118,7 @@ class Player:
             y = _view(run.memory, place)
             if addend is not None and step.name == "convolution":
                 addend = addend.view(-1, *[1] * (y.ndim - 2))
-            noise.spoil(
-                y, rounding, rounding.times(args[0], y) if rounding.times and rounding.absolute else None, addend
-            )
+            noise.spoil(y, rounding, rounding.times(args, y) if rounding.times and rounding.absolute else None, addend)
             if rounding.keeps_terms:
                 run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
             if rounding.row_shift and (terms := run.terms.pop(rounding.row_shift[0], y[:0])).numel() == y.numel():

@@ -1,13 +1,14 @@
 """Where an honest kernel rounds, step by step along a tape.
 
-An honest operator gives a nearly right answer to nearly the right question. So its operands are moved by the error of its
-arithmetic, which cancellation then enlarges by itself, and its results by that and by being stored. Most operators need
-no rule. Every amount here is a standard deviation, relative to the number that it moves.
+An honest operator gives a nearly right answer to nearly the right question. So its operands are moved by the error of
+its arithmetic, which cancellation then enlarges by itself, and its results by that and by being stored. Most operators
+need no rule. Every amount here is a standard deviation, relative to the number that it moves.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from accel.reference.tape import Place, Step, Tape, UnusableReference
 from accel.reference.trees import leaves
 from refimpl.bounds.model import APPROX_TANH, LONGEST_SUM, TF32_CUT
 from refimpl.core.dtypes import FORMATS
+from refimpl.ops.fourier.bounds import STAGE_DEVIATION
 
 _UNIFORM = 1 / math.sqrt(3)  # the deviation of an error that is spread evenly between −1 and 1
 _FUNCTION = 2.0  # in units of u: the hardware's division, exp and log are right to about two ulps
@@ -27,11 +29,12 @@ def _names(text: str) -> frozenset[str]:
 
 # These move or choose numbers, and round none.
 _EXACT = _names(
-    """clone copy to_copy cat stack flip roll index index_select gather take embedding constant_pad_nd repeat relu abs neg
-    sign sgn floor ceil round trunc max min amax amin aminmax maximum minimum fmax fmin where masked_fill masked_select
-    masked_scatter tril triu clamp clamp_min clamp_max hardtanh threshold sort topk kthvalue median cummax cummin im2col
-    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d threshold_backward
-    hardtanh_backward ones zeros empty full fill zero eye ones_like zeros_like empty_like full_like new_zeros new_ones
+    """clone copy to_copy cat stack flip roll index index_select gather take embedding constant_pad_nd repeat relu abs
+    neg sign sgn floor ceil round trunc max min amax amin aminmax maximum minimum fmax fmin where masked_fill
+    masked_select masked_scatter tril triu clamp clamp_min clamp_max hardtanh threshold sort topk kthvalue median
+    cummax cummin im2col max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    adaptive_max_pool3d threshold_backward hardtanh_backward
+    ones zeros empty full fill zero eye ones_like zeros_like empty_like full_like new_zeros new_ones
     new_full new_empty new_empty_strided empty_strided scalar_tensor lift_fresh_copy slice_backward select_backward
     diagonal_backward diag_embed slice_scatter select_scatter index_copy index_fill scatter copysign nan_to_num
     pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
@@ -53,13 +56,18 @@ _ABSOLUTE = _names(
     """tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp log_softmax binary_cross_entropy
     binary_cross_entropy_with_logits"""
 )
-_GATED = _names("gelu gelu_backward mish mish_backward silu silu_backward")  # the first operand times such a function
-_MADE_OF_TANH = _GATED | {"tanh", "sigmoid"}
-# A softmax that works in base 2, or subtracts the log-sum-exp, rounds each logit and the maximum apart.
-_TIMES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    **dict.fromkeys(_GATED, lambda x, y: x),
-    **dict.fromkeys(["softmax", "safe_softmax"], lambda x, y: x * y),
-    "log_softmax": lambda x, y: x.abs() + 1,
+_MADE_OF_TANH = _names("tanh sigmoid gelu gelu_backward mish mish_backward silu silu_backward")
+# What the absolute error is multiplied by, from the arguments and the result.
+_TIMES: dict[str, Callable[[Sequence[Any], Tensor], Tensor]] = {
+    **dict.fromkeys(["gelu", "mish", "silu"], lambda args, y: args[0]),
+    # A slope has the term x · (1 − gate), which cancels until the gate rounds to 1. SiLU's is at 17.
+    **dict.fromkeys(["gelu_backward", "mish_backward"], lambda args, y: args[0] * (1 + args[1].abs().clamp(max=6))),
+    "silu_backward": lambda args, y: args[0] * args[1].clamp(0, 17),
+    # A softmax that works in base 2, or subtracts the log-sum-exp, rounds each logit and the maximum apart.
+    **dict.fromkeys(["softmax", "safe_softmax"], lambda args, y: args[0] * y),
+    "log_softmax": lambda args, y: args[0].abs() + 1,
+    # Two real signals may be transformed as one complex one, and then share their errors.
+    **dict.fromkeys(["fft_r2c", "fft_c2r"], lambda args, y: _loudest(y, args[1])),
 }
 # A backward may start from the forward's stored output. Fused attention does, to the same effect.
 _FROM_STORED_OUTPUT = frozenset(
@@ -76,10 +84,14 @@ class Rounding:
     storing: dict[Place, float] = field(default_factory=dict)
     final: set[Place] = field(default_factory=set)  # storing these is a result's last rounding, and nothing more
     absolute: float = 0.0
-    times: Callable[[Tensor, Tensor], Tensor] | None = None  # from the first operand and the result, its multiplier
+    times: Callable[[Sequence[Tensor], Tensor], Tensor] | None = None
     keeps_terms: bool = False  # of a product, whose terms' size a later step needs
     row_shift: tuple[int, float] | None = None  # of softmax's backward: that product's storage, and the error's size
     before_addend: float = 0.0  # of a product that is stored before its bias is added
+
+
+def _loudest(spectra: Tensor, dims: list[int]) -> Tensor:
+    return spectra.abs().square().mean(dims).nan_to_num(0.0, 0.0).amax().sqrt() if spectra.numel() else spectra.real
 
 
 def unit_of(dtype: torch.dtype) -> float:
@@ -159,6 +171,8 @@ class Model:
         terms = min(_terms(step) * (self.repeats if _is_summing(step) else 1), LONGEST_SUM)
         adding = max(unit, self.stored * ("narrow_accumulator" in self.allow and terms > 1))
         error = math.hypot(_FUNCTION * unit, adding * _UNIFORM * math.sqrt(terms))
+        if name.startswith("fft"):  # at worst three transforms of four times the length, as Bluestein's is
+            error = unit * STAGE_DEVIATION * math.sqrt(3 * math.log2(4 * max(terms, 1)))
         rounding = Rounding(arithmetic=error)
         rounding.storing = {x: max(_UNIFORM * unit_of(x.dtype), narrow) for x in results}
         if name in _PRODUCTS:
@@ -168,8 +182,8 @@ class Model:
             rounding.operands = dict.fromkeys(operands, moved)
             rounding.arithmetic = math.hypot(error, narrow)
         rounding.times = _TIMES.get(name)
-        if name in _ABSOLUTE or (name in _TIMES and not name.startswith("silu")):
-            rounding.absolute = max(_FUNCTION * unit, narrow)
+        if name in _ABSOLUTE or (name in _TIMES and name != "silu"):
+            rounding.absolute = error if name.startswith("fft") else max(_FUNCTION * unit, narrow)
         if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
             # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
             source[1].keeps_terms, rounding.row_shift = True, (source[0], max(error, self.stored * _UNIFORM))
@@ -225,7 +239,7 @@ def settings_allowances(tape: Tape, device: torch.device) -> Iterator[str]:
     """What torch's present settings let its own float32 kernels do on an NVIDIA GPU."""
     if device.type != "cuda":
         return
-    backends = torch.backends
+    backends: Any = torch.backends
     if backends.cuda.matmul.fp32_precision == "tf32":
         yield "tf32"
     if backends.cudnn.enabled and tape.is_recurrent and backends.cudnn.rnn.fp32_precision == "tf32":
@@ -256,9 +270,10 @@ def _terms(step: Step) -> int:
         return 1
     operands, results = [x for x in step.operands if x.is_real], [x for x in step.results if x.is_real]
     if step.name.startswith("convolution"):
-        weight = step.args[2 if step.name.endswith("backward") else 1]
+        first: Place = step.args[0]
+        weight: Place = step.args[2 if step.name.endswith("backward") else 1]
         across = weight.size // max(min(weight.shape[:2]), 1)
-        return max(across, step.args[0].size // max(step.args[0].shape[1], 1) * step.name.endswith("backward"))
+        return max(across, first.size // max(first.shape[1], 1) * step.name.endswith("backward"))
     if step.name in _PRODUCTS:
         return int(step.args[_PRODUCTS[step.name][0][0]].shape[-1])
     largest = max((x.size for x in operands), default=1)

@@ -10,7 +10,8 @@ from torch import Tensor
 from accel.core.devices import absent_dtypes
 from accel.core.placement import to_numpy
 from accel.reference.errors import Errors
-from accel.reference.replaying import Diverged, Noise, Player, widest
+from accel.reference.noise import Noise
+from accel.reference.replaying import Diverged, Player, widest
 from accel.reference.roundings import Model, settings_allowances, unit_of
 from accel.reference.tape import Program, Tensors, UnusableReference, record
 from refimpl.cases.probing import Untestable

@@ -1,10 +1,11 @@
 """Recording the aten operators that some torch code runs, so that they can be run again in float64.
 
-The code runs once, in its own dtypes, so it sees the dtypes that it expects and its casts show. A tensor is recorded as a
+The code runs once in its own dtypes, so it sees those that it expects and its casts show. A tensor is recorded as a
 place in a storage. Views therefore need no step, and an update in place reaches every view of its tensor.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -63,15 +64,15 @@ class Step:
     written: tuple[Place, ...]
     answer: Any = None  # what it returned, if that was a Python number
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return name_of_operator(self.operator)
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Place]:
         return list(leaves((self.args, self.kwargs), Place))
 
-    @property
+    @functools.cached_property
     def results(self) -> list[Place]:
         return [*filter(None, self.made), *self.written]
 
@@ -105,7 +106,7 @@ class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
         self.steps: list[Step] = []
         self.constants: dict[int, Tensor] = {}
         self._storages: dict[int, tuple[int, Any]] = {}  # kept alive, so that no id is used twice
-        self._libraries = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+        self._libraries = _enabled_libraries()
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor.untyped_storage()) in self._storages
@@ -133,7 +134,7 @@ class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
         written = tuple(map(self.place_of, written_by(operator, args, kwargs)))
         answer = result if isinstance(result, bool | int | float) and any(leaves(placed, Place)) else None
         if any(made) or written or answer is not None:
-            self.steps.append(Step(operator, *placed, made, written, answer))
+            self.steps.append(Step(operator, placed[0], placed[1], made, written, answer))
         return result
 
 
@@ -150,9 +151,13 @@ class _Watcher(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def _enabled_libraries() -> tuple[bool, bool]:
+    return bool(torch.backends.cudnn.enabled), bool(torch.backends.mkldnn.enabled)
+
+
 @contextlib.contextmanager
 def _libraries(cudnn: bool, mkldnn: bool) -> Iterator[None]:
-    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    before = _enabled_libraries()
     private_torch.enable_libraries(cudnn, mkldnn)
     try:
         yield

@@ -1,5 +1,6 @@
 """Values for a reference's operands: unlike the example's in sign, scale and structure, but within what it takes."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -84,13 +85,13 @@ AIMS = {
     "outliers": _all("a few outliers", draws.outliers),
     "wide": _all("magnitudes from 0.01 to 30", _magnitudes(0.01, 30)),
     "unequal_rows": _all("rows of unequal scale, some of them zero", _by_row([0.0, 1e-3, 1.0, 1.0, 10.0])),
-    "zeros": _all("exact zeros and ties", lambda *given: draws.among(*given, points=[0.0, -0.0, 1, -1])),
+    "zeros": _all("exact zeros and ties", functools.partial(draws.among, points=[0.0, -0.0, 1, -1])),
     "tails": Aim("magnitudes from 2 to 12", _magnitudes(2, 12), _normal(), is_absolute=True),
     "tiny": Aim("magnitudes from 1e-6 to 1e-3", _magnitudes(1e-6, 1e-3), _normal(), is_absolute=True, vectors=1e-3),
     "very_negative": Aim("values near -110", _normal(-110, 3), _normal(), is_absolute=True),
     "thresholds": Aim(
         "magnitudes at which exp overflows",
-        lambda *given: draws.around(*given, points=[5.5, 11, 20, 44, 89, 120, 710]),
+        functools.partial(draws.around, points=[5.5, 11, 20, 44, 89, 120, 710]),
         _normal(),
         is_absolute=True,
     ),
@@ -142,7 +143,12 @@ class Source:
         if pattern == 0 or not drawn.ndim:
             return self._own(draft, shape)
         cut = rng.integers(shape[-1] + 1, size=(*shape[:-1], 1))
-        filled = [False, rng.random(cut.shape) < 0.3, np.arange(shape[-1]) < cut, np.arange(shape[-1]) >= cut]
+        filled: list[Any] = [
+            False,
+            rng.random(cut.shape) < 0.3,
+            np.arange(shape[-1]) < cut,
+            np.arange(shape[-1]) >= cut,
+        ]
         return np.where(filled[pattern - 1], rng.choice([values.min(), values.min(), values.max()]), drawn)
 
     def _parameter(self, draft: Draft, shape: Dims, aim: Aim) -> Array:

@@ -26,12 +26,15 @@ from refimpl.core.limits import WORDS
 
 def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, start: Path) -> list[Any]:
     """`given` is the command line's, and overrides the declaration. Files lie under `start`, wherever fixtures go."""
-    keywords = {**declaration.keywords, **given} | ({"suites": words(given["suites"])} if "suites" in given else {})
+    keywords: dict[str, Any] = {**declaration.keywords, **given} | (
+        {"suites": words(given["suites"])} if "suites" in given else {}
+    )
     for word, other in (("quick", "budget"), ("budget", "quick")):
         keywords |= {other: None} if word in given and other not in given else {}
     device = keywords.get("device")
     try:
-        code = reference_of(*(keywords.pop(word, None) for word in ("reference", "inputs", "sizes")), declaration.op)
+        reference, inputs, sizes = (keywords.pop(word, None) for word in ("reference", "inputs", "sizes"))
+        code = reference_of(reference, inputs, sizes, declaration.op)
         known = keywords.pop("known", None)
         settings = _settings(keywords, seed, start)
         if device is not None:  # a device that a test names may be absent, but not one that was asked for
@@ -40,7 +43,9 @@ def parameters(declaration: Declaration, given: Mapping[str, Any], seed: int, st
         if code:
             if (reason := _why_absent(device)) is not None:
                 return [_skipped("reference", reason)]
-            kernel, device = reference_kernel(declaration.kernel, code, device and str(usable_device(device)), limits)
+            kernel, device = reference_kernel(
+                declaration.kernel, code, str(usable_device(device)) if device else None, limits
+            )
             kernels, label = [kernel], kernel.name
         else:
             kernels, label = gather(declaration.kernel, [] if declaration.op is None else [declaration.op], limits)

@@ -50,11 +50,11 @@ def validate(
     quick: bool = False,
     fail_fast: bool = False,
 ) -> Report:
-    """Find out whether a kernel computes `op`, or what the torch code `reference` does, and if it does not, why.
+    """Find out whether a kernel computes `op`, or what the torch code `reference` does, and if not, why.
 
     `kernel` is a function, a module, or a target as on the command line. A registered kernel needs no `op` and brings
-    its own limits, which those given here narrow. A reference needs `inputs`: example arguments, or a function that gives
-    them. docs/validating.md describes each limit and setting.
+    its own limits, which those given here narrow. A reference needs `inputs`: example arguments, or a function that
+    gives them. docs/validating.md describes each limit and setting.
     """
     stop_if_loading()
     code = reference_of(reference, inputs, sizes, op)
@@ -96,6 +96,10 @@ def run_request(
     if not settings.isolate and len(devices) > len(set(map(device_type, devices))):
         raise InvalidInput("devices of one type share the work as jobs, which isolate=False rules out.")
     if isinstance(computing, Reference):
+        if settings.forbid_torch:
+            raise InvalidInput(
+                "forbid_torch is for an operator that torch has a function for, and not for a reference."
+            )
         kinds = dict.fromkeys(map(device_type, devices))
         if len(kinds) > 1:
             raise InvalidInput(

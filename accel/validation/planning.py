@@ -40,8 +40,8 @@ def plan_runs(kernels: Sequence[tuple[Kernel, str]], asked: Settings) -> list[Ke
         claim_name(kernel)
     spaces = [[Space(kernel.operator, kernel.limits, dtype) for dtype in kernel.dtypes] for kernel, _ in kernels]
     has_core, every = "core" in asked.suites, [space for own in spaces for space in own]
-    # With a reference's sizes given, random and crossed cases would differ from the constructed ones only in their seeds.
-    has_core &= bool(asked.budget) or not all(map(_is_fixed, every))
+    # With a reference's sizes given, random and crossed cases would add only other seeds.
+    has_core &= bool(asked.budget) or not all(space.is_fixed for space in every)
     drawn = iter(draw_recipes(every, asked.examples * has_core, asked.seed))
     share = min(_FULL_SEARCHES / max(len(every), 1), 1.0)
     aims = Aims(asked.seed, has_core and not asked.quick, share, "extreme" in asked.suites, asked.known is not None)
@@ -65,8 +65,16 @@ def claim_name(kernel: Kernel) -> None:
         install(kernel.operator)
 
 
-def _is_fixed(space: Space) -> bool:
-    return bool(space.operator.oracle) and not space.free_axes
+def _for_given_sizes(cases: Sequence[Planned]) -> list[Planned]:
+    """Without those that differ only in their seeds. A large call has time for few, so the values come first."""
+    distinct: dict[str, Planned] = {}
+    for each in sorted(cases, key=lambda each: each.purpose != "values"):
+        distinct.setdefault(repr(each.recipe | {"seed": 0}), each)
+    values = [each for each in distinct.values() if each.purpose == "values"]
+    first = {each.recipe["values"]: each for each in reversed(values)}
+    return sorted(
+        distinct.values(), key=lambda each: (first.get(each.recipe["values"]) is not each, each.suite != "core")
+    )
 
 
 def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, aims: Aims, drawn: Sequence[Recipe]) -> Unit:
@@ -79,8 +87,7 @@ def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, aims: A
     ):
         _check_outputs(space, [each.recipe for each in cases if not each.recipe["invalid"]])
     cases += [Planned(recipe, "core", "random") for recipe in drawn]
-    if _is_fixed(space):
-        cases = list({repr(each.recipe | {"seed": 0}): each for each in reversed(cases)}.values())[::-1]
+    cases = _for_given_sizes(cases) if space.is_fixed else cases
     return Unit(space, cases, aims, may_refuse=kernel.backend is None)
 
 

@@ -72,7 +72,10 @@ def reference_kernel(
         operator = make_operator(name, example, vary_sizes=vary_sizes, device=device, target=found)
     del example
     getattr(torch.get_device_module(here), "empty_cache", tuple)()  # the worker needs that memory
-    defaults: LimitWords = {"dtypes": [operator.oracle.form.dtype], **({} if vary_sizes else {"layouts": ["contiguous"]})}
+    defaults: LimitWords = {
+        "dtypes": [operator.oracle.form.dtype],
+        **({} if vary_sizes else {"layouts": ["contiguous"]}),
+    }
     words = {**defaults, **{word: value for word, value in limits.items() if value is not None}}
     return _kernel(target, own, label, operator, parse_limits(operator, **words)), device
 

@@ -92,7 +92,7 @@ class Search:
         last = [each for each in constructed if each.recipe["invalid"] or each.recipe["huge"]]
         first = (each for each in constructed if not (each.recipe["invalid"] or each.recipe["huge"]))
         dear = []
-        for count, planned in enumerate(_mixed(first, self._planner("order").rng)):
+        for count, planned in enumerate(first if self.space.is_fixed else _mixed(first, self._planner("order").rng)):
             if self.meter.is_too_dear(cost(self.space, planned.recipe)):
                 dear.append(planned)
             else:

@@ -67,6 +67,11 @@ class Space:
         self.knobs["members"] = _MEMBERS if self.spec.operands[self.spec.first].count else _MEMBERS[:1]
         self.knobs["steps"] = (1, 3) if operator.function("advance") else (1,)
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is a torch reference's at given sizes, where little but the values can vary."""
+        return bool(self.operator.oracle) and not self.free_axes
+
     @functools.cached_property
     def simplest(self) -> Recipe:
         """What shrinking moves each knob towards. For an axis, that is 1 rather than 0."""

@@ -115,8 +115,10 @@ def _storage_of(results: Mapping[str, Array]) -> str:
 
 def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: frozenset[str]) -> str | None:
     """The first single allowance under which every failing output would pass, though zeros would not."""
-    failing = {each.slot for each in judge_with(allowed).outputs if each.status == "fail"}
-    for name in ALLOWANCES:
+    verdict = judge_with(allowed)
+    failing = {each.slot for each in verdict.outputs if each.status == "fail"}
+    # Sampled through many operators, one narrow sum is wide enough to pass for any other rounding.
+    for name in sorted(ALLOWANCES, key=lambda name: verdict.method == "sampled" and name == "narrow_accumulator"):
         if name not in allowed:
             outputs = judge_with(allowed | {name}).outputs
             if all(each.status == "pass" or each.is_only_coarse for each in outputs if each.slot in failing):

@@ -25,6 +25,7 @@ from refimpl.cases.space import Space
 from refimpl.core.calls import inspect_call
 from refimpl.core.errors import InvalidInput
 
+TIED_OPTIONS = ("mask_type", "return_complex")  # they follow from the tensors
 WARNED_ONLY = {12, 22, 23}  # kinds that show only with NaN or as an unrecorded write, which are warnings
 
 
@@ -74,7 +75,7 @@ def examples(kernel, dtype):
         if recipe:
             case = build(space, recipe)
             args, kwargs = accel.tensors(case)
-            fixed = {name for each in switches for name in each} | set(operator.random_options) | {"mask_type", "return_complex"}
+            fixed = {*(name for each in switches for name in each), *operator.random_options, *TIED_OPTIONS}
             varied = [name for name in operator.kernel_options if name in spec.options and name not in fixed]
             options = {
                 n: sorted(space.knobs[n], key=lambda x, n=n: x != recipe[n]) for n in varied if space.knobs[n][1:]
@@ -92,9 +93,6 @@ def score(entry, budget):
         for (args, kwargs), options in examples(kernel, dtype):
             inputs = dict(zip(kernel.operator.required, args)) | kwargs
             formula, function = formula_for(kernel.operator, [*options, *kwargs]), within_limits(kernel)
-            settings = dict(
-                options=options, allow=limits.allow, layouts=limits.layouts, grad=limits.grad, budget=budget
-            )
             try:
                 report = accel.validate(
                     by_position(function, kernel.operator),
@@ -105,7 +103,11 @@ def score(entry, budget):
                     isolate=entry.kind in (5, 14, 18),  # these may end their process
                     seed=0,
                     fail_fast=True,
-                    **settings,
+                    options=options,
+                    allow=limits.allow,
+                    layouts=limits.layouts,
+                    grad=limits.grad,
+                    budget=budget,
                 )
             except InvalidInput as error:
                 row["refused"].append(str(error)[:200])
@@ -151,9 +153,11 @@ def main():
     parser.add_argument("--summary", action="store_true")
     options = parser.parse_intermixed_args()
     out = options.out.resolve()
+    out.parent.mkdir(exist_ok=True)
     done = [json.loads(line) for line in out.read_text().splitlines()] if out.exists() else []
     if options.summary:
-        return summary(done)
+        summary(done)
+        return
     warnings.simplefilter("ignore")
     part, parts = map(int, options.share.split("/"))
     with tempfile.TemporaryDirectory() as folder:

@@ -173,9 +173,11 @@ def main():
     parser.add_argument("--faults", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_intermixed_args()
     out = options.out.resolve()
+    out.parent.mkdir(exist_ok=True)
     done = [json.loads(line) for line in out.read_text().splitlines()] if out.exists() else []
     if not options.tasks:
-        return summary(done)
+        summary(done)
+        return
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32 = False
     part, parts = map(int, options.share.split("/"))

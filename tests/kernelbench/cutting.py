@@ -10,7 +10,7 @@ SPATIAL = re.compile(r"height|width|depth|^[DHW]$|^dim[123]$|image_size|length|s
 # The most for a batch, a spatial size, a number of channels and any other. The first under which it runs is taken.
 CAPS = [(16, 24, 16, 128), (16, 64, 64, 512), (8, 64, None, 1024), (2, None, None, None)]
 CONVOLVING = [(4, size, channels, 128) for channels in (16, 64) for size in (8, 12, 16, 32)]
-CONVOLVING += [(2, size, None, None) for size in (8, 16, 32, 64, None)]
+DEEP = [(4, 32, None, None), (4, 64, None, None), (2, None, None, None)]
 MOST_NUMBERS = 1 << 21
 
 
@@ -51,7 +51,8 @@ def cut_source(text, caps):
 def cut_task(path, folder):
     """The path of a copy that runs, with inputs of a modest size if there is such a one."""
     copy, runnable = folder / f"{path.parent.name}_{path.name}", []
-    for caps in CONVOLVING if "Conv" in path.read_text() else CAPS:
+    convolving = DEEP if path.parent.name == "level3" else CONVOLVING + DEEP
+    for caps in convolving if "Conv" in path.read_text() else CAPS:
         copy.write_text(text := cut_source(path.read_text(), caps))
         try:
             with torch.device("meta"):

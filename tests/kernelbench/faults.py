@@ -15,6 +15,7 @@ def last_term(name, args, kwargs):
         factor = args[FIRST_FACTOR[name]] = args[FIRST_FACTOR[name]].clone()
         factor.select(1 if name == "convolution" else -1, -1).zero_()
         return True
+    return False
 
 
 def last_bias(name, args, kwargs):
@@ -22,6 +23,7 @@ def last_bias(name, args, kwargs):
         bias = args[BIAS[name]] = args[BIAS[name]].clone()
         bias[..., -1] = 0
         return True
+    return False
 
 
 def narrow_operands(name, args, kwargs):
@@ -29,18 +31,21 @@ def narrow_operands(name, args, kwargs):
         for i in (FIRST_FACTOR[name], FIRST_FACTOR[name] + 1):
             args[i] = args[i].half().to(args[i].dtype)
         return True
+    return False
 
 
 def tanh_gelu(name, args, kwargs):
     if name == "gelu":
         kwargs["approximate"] = "tanh"
         return True
+    return False
 
 
 def epsilon(name, args, kwargs):
     if name.endswith("_norm") and name.startswith(("native_", "cudnn_")):
         args[-1] *= 100
         return True
+    return False
 
 
 def last_tile(result):

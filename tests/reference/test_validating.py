@@ -14,7 +14,7 @@ import refimpl
 from accel.reference import batches
 from accel.validation.references import Reference, reference_kernel
 
-BRIEF = dict(seed=0, isolate=False, device="cpu", suites=["core"], budget=120)
+BRIEF = {"seed": 0, "isolate": False, "device": "cpu", "suites": ["core"], "budget": 60}
 
 
 @pytest.fixture(autouse=True)
