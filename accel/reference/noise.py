@@ -62,6 +62,8 @@ class Noise:
         limits = torch.finfo(place.dtype)
         for piece in () if y.is_complex() else _pieces(y):
             if self.gain > 1 and not is_final:  # what follows an overflow has no agreed answer
+                # But masks are the type's lowest number, or a sum of a few, and −∞ hides a score as well as they do.
+                piece.masked_fill_((piece < limits.min) & (piece / 4 > limits.min), -math.inf)
                 piece.masked_fill_((piece.abs() > limits.max) & piece.isfinite(), math.nan)
             if place.dtype == torch.float16 or self.model.is_all_half:
                 self._underflow(piece, _HALF.smallest_normal * (1 if self.model.flushes else _HALF.eps / 2))
