@@ -117,7 +117,7 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
         return is_judged
 
     def _sample(self, operator: Any, before: dict[str, Any], results: Tensors) -> str:
-        inputs, form = {}, {}
+        inputs, form = dict[str, Tensor](), dict[str, Any]()
         for name, value in aten_truths.with_stored_scalars(operator, before).items():
             slots = (Slot(name if isinstance(value, Tensor) else f"{name}[{i}]") for i in itertools.count())
             form[name] = map_leaves(value, Tensor, lambda _, slots=slots: next(slots))  # type: ignore[misc]

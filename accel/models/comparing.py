@@ -182,7 +182,7 @@ def _omissions(pairs: Sequence[Pair], calls: Sequence[tuple[Pair, Finding]]) -> 
 
 
 def _save(failure: ModuleFailure, pair: Pair, store: CaseStore, about: SavedKernel) -> None:
-    """A case holds tensors and literals, so a cache that is still empty for this module is left out."""
+    """A case holds tensors and literals, so a cache is left out."""
     call = pair.theirs
     objects = [name for name, x in call.arguments.items() if is_object(x)]
     arguments = map_tensors(call.arguments | dict.fromkeys(objects), lambda _, x: x)

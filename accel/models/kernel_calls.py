@@ -73,7 +73,7 @@ def _entries(auditor: Auditor, selection: Selection) -> Iterator[_Entry]:
                 auditor.report.remarks.append(f"{kernel.name} is no Python function, so its direct calls were not seen")
 
 
-def _ways_into(kernel: Any) -> Iterator[tuple[types.FunctionType, Any, tuple[inspect.Parameter, ...]]]:
+def _ways_into(kernel: Any) -> Iterator[tuple[Any, Any, tuple[inspect.Parameter, ...]]]:
     """Each Python function that a call of it passes through, with that function's `self`."""
     if isinstance(kernel, functools.partial):
         yield from () if kernel.args else _ways_into(kernel.func)

@@ -131,7 +131,12 @@ class Recording:
         nodes = reached(list(outputs_of(self._result).values()))
         kinds = {type(node) for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)}
         names = {kind.__name__.removesuffix("Backward") for kind in kinds}
-        return names - {"BackwardHookFunction", "CheckpointFunction"}
+        if "CheckpointFunction" in names:
+            raise InvalidInput(
+                f"the {self.side.role} has a reentrant checkpoint, whose gradients can only be had in `.grad`. "
+                "Give it use_reentrant=False, or turn checkpointing off."
+            )
+        return names - {"BackwardHookFunction"}
 
 
 def without_caches(outputs: dict[Path, Tensor]) -> dict[Path, Tensor]:

@@ -2,8 +2,10 @@
 
 import contextlib
 import random
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from accel.models.nests import are_identical, is_dense
 from refimpl.core.errors import InvalidInput, listing
 
 _MOST_NAMED = 6
+_CONTAINERS = (list, dict, set, OrderedDict)
 
 
 def plain_name(name: str) -> str:
@@ -102,25 +105,20 @@ def copies_of(state: Mapping[str, Tensor], trained: Iterable[str] = ()) -> dict[
 def holding(root: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
     """A block in which a module has these tensors, by name. Whatever is assigned to it or its submodules is undone."""
     named = list(root.named_modules())
-    before = [dict(vars(module)) for _, module in named]
+    kept: list[Any] = [vars(module) for _, module in named]
+    kept += [x for _, module in named for x in vars(module).values() if type(x) in _CONTAINERS]  # its hooks among them
+    before = [each.copy() for each in kept]
     try:
         for prefix, module in named:
-            attributes = vars(module)
-            attributes |= {name: x.copy() for name, x in attributes.items() if type(x) in (list, dict) and x}
-            for kind in private_torch.MODULE_STATE:
-                if type(held := attributes[kind]) is dict or isinstance(held, Mapping):
-                    attributes[kind] = {
-                        name: state.get(plain_name(f"{prefix}.{name}".lstrip(".")), x) for name, x in held.items()
-                    }
-                else:
-                    raise InvalidInput(
-                        f"{prefix or 'a model'} is scripted or traced, which hides its submodules' calls."
-                    )
+            for held in (vars(module).get(kind) for kind in private_torch.MODULE_STATE):
+                if not isinstance(held, dict):
+                    raise InvalidInput(f"{prefix or 'a model'} is scripted or traced, and cannot be run part by part.")
+                held |= {n: state.get(plain_name(f"{prefix}.{n}".lstrip(".")), x) for n, x in held.items()}
         yield
     finally:
-        for (_, module), attributes in zip(named, before):
-            vars(module).clear()
-            vars(module).update(attributes)
+        for container, contents in zip(kept, before):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
 
 
 @contextlib.contextmanager

@@ -85,7 +85,8 @@ class _Layer:
             cover.credit()
 
     def _judge(self, program: Any, inputs: Tensors, results: Tensors, direction: str) -> bool:
-        report, cudnn = self.auditor.report, torch.backends.cudnn
+        report = self.auditor.report
+        cudnn: Any = torch.backends.cudnn
         is_tf32 = self.device.type == "cuda" and cudnn.enabled and cudnn.rnn.fp32_precision == "tf32"
         try:
             with unobserved(self.auditor):

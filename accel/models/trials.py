@@ -105,7 +105,7 @@ class _Running:
             arguments = self._arguments(call)
             given = tensors_in(arguments)
             args, kwargs = call.split(arguments)
-            with torch.set_grad_enabled(call.has_grad), _autocast(self.trial.bench.device, call.autocast):
+            with torch.set_grad_enabled(self.pair.theirs.has_grad), _autocast(self.trial.bench.device, call.autocast):
                 result = module(*args, **kwargs)
             if any(self.waiting.values()):
                 raise RuntimeError("it does not call its children as it did before")

@@ -1,6 +1,7 @@
 """`accel.compare`, on a small language model with a cache, tied weights and a loss."""
 
 import copy
+import functools
 import random
 import runpy
 import types
@@ -330,3 +331,23 @@ def test_a_saved_case_replays():
 def test_bad_input_gets_one_message(model, argument, message):
     with pytest.raises(refimpl.InvalidInput, match=message):
         accel.compare(model, nn.Linear(4, 4), argument)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_mask_of_the_lowest_number_hides_no_row_from_the_verdict(dtype):
+    def eager(self, x, leak=0, **_):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        mask = torch.full((12, 12), torch.finfo(dtype).min, dtype=dtype).triu(1 + leak)
+        return self.out((q.roll(1, -1) @ k.mT * WIDTH**-0.5 + mask).softmax(-1) @ v), None
+
+    reference, model = models(dtype, layers__0__attention=eager)
+    report = accel.compare(model, reference, IDS)
+    assert report.ok and "no evidence" not in str(report), str(report)
+    model.layers[0].attention.forward = types.MethodType(functools.partial(eager, leak=1), model.layers[0].attention)
+    assert named(accel.compare(model, reference, IDS)) == ["layers.0.attention"]
+
+
+def test_a_reentrant_checkpoint_is_refused():
+    model, reference = models(layers__1=lambda self, *args: checkpoint(Layer.forward, self, *args, use_reentrant=True))
+    with pytest.raises(refimpl.InvalidInput, match="use_reentrant=False"):
+        accel.compare(model, reference, IDS)

@@ -2,6 +2,8 @@
 
 import contextlib
 import faulthandler
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,3 +59,11 @@ def test_a_training_step_under_patch_and_audit(name, use):
         *_, both, report = step(name, torch.bfloat16, use, accel.patch, accel.audit)
         assert report.ok and report.calls == both.calls == routing.calls, str(report)
         assert report.judged == 2 * report.calls and 0 < report.unjudged_share < 1, str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_compare_names_the_faults_planted_in_smollm2(dtype):
+    """It downloads the model."""
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "compare_model.py"))
+    assert example["main"](DEVICE, dtype) == 0
