@@ -52,7 +52,7 @@ def _layer(B: int, T: int, H: int, E: int, kind: str, need_weights: bool, inputs
 
 
 def _weight(rows: int, D: int, inputs: Inputs) -> Tensor:
-    """Small random numbers, and a 1 in each row. Were all of a size, zeros would be inside the layer's 16-bit bound."""
+    """Small random numbers, and a 1 in each row. That keeps even the worst case of the layer sharp."""
     ones = torch.randperm(rows)[:, None] % D
     return inputs.normal(rows, D, std=0.5 / D).scatter_(1, ones.to(inputs.device), 1.0)
 
