@@ -13,6 +13,7 @@ from accel.core import private_torch
 from accel.models.gradients import reached
 from accel.models.namesakes import Side
 from accel.models.nests import Path, is_dense, is_real, map_tensors, snapshot, tensors_in
+from refimpl.core.errors import InvalidInput
 
 OUT = "out"
 # A loss's upstream gradient. It is 1/2 when two steps are accumulated, and 1 would hide a kernel that ignores it.

@@ -335,8 +335,9 @@ def test_bad_input_gets_one_message(model, argument, message):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_mask_of_the_lowest_number_hides_no_row_from_the_verdict(dtype):
-    def eager(self, x, leak=0, **_):
+    def eager(self, x, cache, is_causal, leak=0):
         q, k, v = self.qkv(x).chunk(3, -1)
+        cache.keys.append(k)
         mask = torch.full((12, 12), torch.finfo(dtype).min, dtype=dtype).triu(1 + leak)
         return self.out((q.roll(1, -1) @ k.mT * WIDTH**-0.5 + mask).softmax(-1) @ v), None
 
