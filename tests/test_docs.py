@@ -63,5 +63,5 @@ def test_the_worked_example_adds_a_whole_operator(tmp_path):
     run("-m", "accel", "bench", "torch", "--op", "elu", "--axis", "M=64", "--axis", "N=64")
     proofs = ["tests/ops/test_every_operator.py", "tests/bounds/test_widths.py"]
     assert "[elu] PASSED" in run("-m", "pytest", "-v", *proofs, "-k", "elu and not gelu and not relu")
-    audit = "with accel.audit() as report: torch.nn.functional.elu(accel.elu(torch.randn(9)))"
+    audit = "with accel.audit(ops=['elu']) as report: torch.nn.functional.elu(accel.elu(torch.randn(9)))"
     assert "elu" in run("-c", f"import accel, torch\n{audit}\nassert report.ok\nprint(report)")

@@ -13,7 +13,7 @@ from torch import Tensor
 from accel.core import private_torch
 from accel.models import aten_truths
 from accel.models.aten_samples import Part, parts_of
-from accel.models.audit_report import FORM_CALLS, FORM_ELEMENTS, REPEAT, arithmetic_of
+from accel.models.audit_report import FORM_CALLS, FORM_ELEMENTS, FORM_PRODUCTS, REPEAT, arithmetic_of
 from accel.models.intercepting import Passed
 from accel.models.nests import is_real, laid_out
 from accel.models.operator_calls import Auditor, Callee
@@ -92,7 +92,9 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
         form = repr((operator, map_leaves(map_leaves(arguments, float, type), Tensor, _form_of)))
         self._forms[form] += 1
         count, size = self._forms[form], sum(x.numel() for x in tensors)
-        if count & (count - 1) and (count > FORM_CALLS or count * size > FORM_ELEMENTS):
+        is_product = name_of_operator(operator).endswith(("mm", "convolution", "convolution_backward"))
+        is_early = count <= FORM_PRODUCTS if is_product else count <= FORM_CALLS and count * size <= FORM_ELEMENTS
+        if not is_early and count & (count - 1):
             raise Passed(REPEAT)
         parts = parts_of(operator, arguments, self.auditor.rng)
         return [(part, map_leaves(part.operands(arguments), Tensor, _copy)) for part in parts]

@@ -19,10 +19,10 @@ from accel.core.text import printable
 from accel.models.intercepting import Tally
 
 REPEAT = "it repeats a form of call that was judged"
-FORM_CALLS, FORM_ELEMENTS = 16, 1 << 18
+FORM_CALLS, FORM_ELEMENTS, FORM_PRODUCTS = 16, 1 << 18, 64
 BUDGET = (
-    f"the first {FORM_CALLS} are judged, or as many as have {FORM_ELEMENTS:,} elements, "
-    "and beyond those the 1st, 2nd, 4th, 8th and so on"
+    f"the first {FORM_CALLS} are judged, or as many as have {FORM_ELEMENTS:,} elements; "
+    f"of products and convolutions, the first {FORM_PRODUCTS}; and beyond those the 1st, 2nd, 4th, 8th and so on"
 )
 _MOST_NAMED = 12
 # These copy, cast or make tensors, and compute nothing. Views are known by their memory.

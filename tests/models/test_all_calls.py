@@ -199,6 +199,44 @@ def test_a_kernel_of_a_defined_operator_is_judged_however_it_is_called(way):
     assert "mine" in failure.summary and "grad" in failure.summary and BY_NAME.__code__ is code
 
 
+def gated_pair(x, weight):
+    return x * weight, x * x
+
+
+def gated_pair_backward(dy, dz, x, weight):
+    return dy * weight + 2 * dz * x, dy * x
+
+
+@pytest.mark.parametrize("rows", [9, 5000])
+def test_a_kernel_with_two_outputs_is_judged_whole_or_on_rows_of_its_batch(rows):
+    refimpl.define({"operands": {"x": ["*M", "N"], "weight": ["N"]}}, gated_pair, gated_pair_backward)
+    x, weight = torch.randn(rows, 1000, requires_grad=True), torch.randn(1000, requires_grad=True)
+    for is_right in (True, False):
+
+        @accel.register("gated_pair", backend="pair")
+        def kernel(x, weight, *, is_right=is_right):
+            return x * weight, x * (x if is_right else x.detach())
+
+        with accel.audit(ops=["gated_pair"]) as report:
+            sum(y.sum() for y in kernel(x, weight)).backward()
+        assert (report.judged, report.ok) == (2, is_right), str(report)
+    assert f"x of shape ({min(rows, 524)}, 1000)" in report.failures[0].summary
+
+
+def test_a_backward_kernel_is_judged_where_autograd_calls_it():
+    @accel.register("mish_backward", backend="halved")
+    def backward(grad_output, input):
+        return aten.mish_backward(grad_output, input) / 2
+
+    class Mish(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or F.mish(x))
+        backward = staticmethod(lambda ctx, dy: backward(dy, *ctx.saved_tensors))
+
+    with accel.audit(ops="all") as report:
+        Mish.apply(torch.randn(300, requires_grad=True)).sum().backward()
+    assert [each.op for each in report.failures] == ["mish_backward"], str(report)
+
+
 def test_our_functions_are_judged_once_each_with_the_chosen_kernel():
     accel.register("gelu", backend="sigmoid_gelu")(lambda input: input * torch.sigmoid(1.702 * input))
     x, gelu = torch.randn(500, requires_grad=True), accel.gelu
