@@ -57,6 +57,7 @@ _ABSOLUTE = _names(
     binary_cross_entropy_with_logits"""
 )
 _MADE_OF_TANH = _names("tanh sigmoid gelu gelu_backward mish mish_backward silu silu_backward")
+_INTERPOLATING = ("upsample_linear", "upsample_bilinear", "upsample_trilinear", "upsample_bicubic", "grid_sampler")
 # What the absolute error is multiplied by, from the arguments and the result.
 _TIMES: dict[str, Callable[[Sequence[Any], Tensor], Tensor]] = {
     **dict.fromkeys(["gelu", "mish", "silu"], lambda args, y: args[0]),
@@ -184,6 +185,10 @@ class Model:
         rounding.times = _TIMES.get(name)
         if name in _ABSOLUTE or (name in _TIMES and name != "silu"):
             rounding.absolute = error if name.startswith("fft") else max(_FUNCTION * unit, narrow)
+        if name.startswith(_INTERPOLATING):
+            # A position is computed in floats, so a weight errs as a number of the image's width is rounded.
+            width = max((size for x in (*operands, *results) for size in x.shape[2:]), default=1)
+            rounding.absolute, rounding.times = unit * _UNIFORM * width, _largest_in_plane
         if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
             # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
             source[1].keeps_terms, rounding.row_shift = True, (source[0], max(error, self.stored * _UNIFORM))
@@ -248,8 +253,14 @@ def settings_allowances(tape: Tape, device: torch.device) -> Iterator[str]:
         yield from {CUDNN_TF32 for step in tape.steps if step.name.startswith("convolution")}
 
 
+def _largest_in_plane(args: Sequence[Any], y: Tensor) -> Tensor:
+    return y.abs().nan_to_num_(0.0, 0.0).amax(tuple(range(2, y.ndim)), keepdim=True) if y.numel() else y
+
+
 def _is_exact(step: Step) -> bool:
     """A scalar that it writes, such as a clamp's limit, must fit the type."""
+    if step.name in ("abs", "sgn") and step.operands[0].dtype.is_complex:  # these take a square root
+        return False
     if torch.Tag.inplace_view in step.operator.tags:
         return True
     if step.name == "mul" and type(factor := step.args[-1]) in (int, float) and abs(math.frexp(factor)[0]) == 0.5:
