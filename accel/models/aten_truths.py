@@ -21,6 +21,7 @@ _ATTENTION = re.compile(
     r"scaled_dot_product_(flash|efficient|cudnn|fused)_attention(_for_cpu|_overrideable)?(_backward)?"
 )
 _FUSED = re.compile(r"attention|rnn|lstm_mps|transformer_encoder|^(cudnn|miopen|mkldnn|mps)_")
+_FACTORING = re.compile(r"linalg_(svd|eig\w*|qr|lu|\w+_factor_ex|lstsq|det|slogdet|solve_ex)|geqrf")
 _LIBRARY_NORMS = ("cudnn_batch_norm", "miopen_batch_norm")
 _RENAMED = {"grad_out": UPSTREAM, "attn_bias": "attn_mask"}
 # These return values and their indices. Among ties any index is right, so the values at the indices are judged.
@@ -57,6 +58,8 @@ def why_no_truth(operator: Any) -> str | None:
         return "it is no operator of torch's, and no kernel that is registered"
     if _FUSED.search(name) and not name.startswith(_LIBRARY_NORMS):
         return "it is fused, and has no truth but its own"
+    if _FACTORING.fullmatch(name):
+        return "it returns factors or pivots, which are not unique"
     return "it is random" if torch.Tag.nondeterministic_seeded in operator.tags else None
 
 

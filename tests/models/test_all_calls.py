@@ -113,6 +113,15 @@ def test_ties_and_comparisons_with_numbers_are_no_faults():
     assert (report.ok, report.judged) == (True, 5), str(report)
 
 
+def test_interpolation_complex_signs_and_factorisations_are_no_faults():
+    x = torch.randn(1, 2, 50, 50, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with accel.audit(ops="all") as report:
+        F.interpolate(x, scale_factor=1.7, mode="bilinear").square().sum().backward()
+        F.grid_sample(x, x.detach().tanh().permute(0, 2, 3, 1), align_corners=False)
+        torch.complex(x, x.mT).sgn(), torch.linalg.eigh(x @ x.mT)
+    assert report.ok and "not unique" in str(report), str(report)
+
+
 def test_a_recurrent_layer_is_held_to_the_plain_loop():
     layer, x = nn.LSTM(8, 16), torch.randn(7, 5, 8)
     with accel.audit(ops="all") as report:
