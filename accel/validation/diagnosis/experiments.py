@@ -93,5 +93,5 @@ class Experiments:
         if outcome is None or outcome.status in ("fail", "untested"):
             return False
         wrong = {each.slot for each in self.failure.outcome.wrong}
-        evidence = [each.status == "pass" for each in outcome.verdict.outputs if each.slot in wrong]
+        evidence = [x.status == "pass" or x.is_only_coarse for x in outcome.verdict.outputs if x.slot in wrong]
         return any(evidence) or not evidence
