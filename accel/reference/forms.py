@@ -201,10 +201,20 @@ class Caller:
         follows = buffer.dtype == getattr(torch, self.form.dtype)
         return buffer.detach().to(first.device, first.dtype if follows else buffer.dtype, copy=True)
 
+    def outputs_and_updates(self, tensors: Tensors) -> dict[str, Tensor]:
+        """With autograd recording only if an operand requires a gradient."""
+        with torch.set_grad_enabled(any(x.requires_grad for x in tensors.values())):
+            operands = {name: tensors[name] for name in self.form.operands}
+            return self.results(operands | {name: operands[name].clone() for name in self.form.updated})
+
     def gradients(self, tensors: Tensors) -> dict[str, Tensor]:
-        """`tensors` are the operands, and the upstream gradients under `upstream_slots`."""
+        """`tensors` are the operands, and the upstream gradients under `upstream_slots`.
+
+        If some operands require gradients, only those are taken.
+        """
         form = self.form
-        wanted = {name: tensors[name].detach().requires_grad_() for name in form.gradients}
+        names = [name for name in form.gradients if tensors[name].requires_grad] or form.gradients
+        wanted = {name: tensors[name].detach().requires_grad_() for name in names}
         operands = {name: wanted.get(name, tensors[name]) for name in form.operands}
         with torch.enable_grad():
             found = self.results(operands | {name: operands[name].clone() for name in form.updated})

@@ -15,6 +15,7 @@ _PIECE = 1 << 24  # a larger tensor gets its errors in pieces, so that they take
 # The part of a rounding error that a whole tensor shares. Adding a small constant to stored numbers errs the same way
 # everywhere, so an average of such errors does not vanish.
 _SHARED = 0.3
+_NUDGE, _TINY = 1e-14, 1e-200  # of a number, and the least that it is taken to be, to break a tie and no more
 _HALF = torch.finfo(torch.float16)
 
 
@@ -24,11 +25,15 @@ class Noise:
     def __init__(self, model: Model, seed: int, gain: float = 1.0) -> None:
         self.model, self.rng, self.gain = model, random.Random(seed), gain
 
-    def moved(self, x: Tensor, size: float) -> Tensor:
-        """A copy, with an error of its own for each element. A factor leaves zero and infinity as they are."""
-        moved = x.clone()
+    def moved(self, x: Tensor, size: float, rounding: Rounding) -> Tensor:
+        """A copy of an operand with errors. They are factors, which leave zero and infinity as they are."""
+        moved, multiplier = x.clone(), self._multiplier()
         for piece in _pieces(moved):
-            piece.mul_(self._factors(self._normal(piece), size, piece))
+            if rounding.breaks_ties:
+                piece.addcmul_(piece.abs().nan_to_num_(0.0, 0.0) + _TINY, self._normal(piece), value=self.gain * _NUDGE)
+                continue
+            errors = self._errors(piece, multiplier) if rounding.is_pointwise else self._normal(piece)
+            piece.mul_(self._factors(errors, size, piece))
             if self.model.flushes and not x.is_complex():
                 self._underflow(piece, _HALF.smallest_normal)
         return moved
@@ -39,6 +44,8 @@ class Noise:
             for piece, added in zip(_pieces(y), _pieces(addend.expand_as(y))):
                 product = (piece - added).nan_to_num_(0.0, 0.0, 0.0)
                 piece.addcmul_(product, self._normal(piece), value=self.gain * rounding.before_addend)
+        for piece in _pieces(y) if rounding.underflow else ():
+            piece.add_(self._normal(piece) * (piece != 0), alpha=self.gain * rounding.underflow)
         if rounding.absolute:
             for piece, times in zip(_pieces(y), _pieces(y if scale is None else scale.expand_as(y))):
                 errors = self._errors(piece, self._multiplier())

@@ -43,7 +43,7 @@ class Oracle:
         """With the options that are among the `values`."""
         options = {name: values[name] for name in self.form.options if name in values}
         caller = Caller(self.code, self.form, is_short, options)
-        return caller.gradients if is_backward else torch.no_grad()(caller.results)
+        return caller.gradients if is_backward else caller.outputs_and_updates
 
     def sampled(self, arguments: Mapping[str, Any], is_backward: bool) -> Sampled:
         inputs, repeats = self.on_device(dict(slots(arguments))), self.form.folding.repeats
@@ -56,21 +56,26 @@ class Oracle:
         return {slot: from_numpy(x).to(self.device) for slot, x in arrays.items()}
 
     def placed(self, case: Case) -> dict[str, Tensor] | None:
-        """A case's tensors with its strides, unless those span too much memory."""
+        """A case's tensors as the kernel gets them, unless their strides span too much memory."""
         if any(case.view(slot, x.shape).span(x.shape) > _LARGEST_PLACED for slot, x in slots(case.values)):
             return None
         upstream = self.on_device(dict(slots({UPSTREAM: case.values.get(UPSTREAM)})))
-        return dict(zip(self.form.operands, tensors(case, self.device)[0])) | upstream
+        placed = dict(zip(self.form.operands, tensors(case, self.device)[0]))
+        return (
+            placed | {name: placed[name].requires_grad_() for name in case.requires_grad if not case.no_grad} | upstream
+        )
 
-    def why_not(self, case: Case) -> str | None:
-        """A kernel need not take what its reference does not, such as strides that `view` refuses."""
+    def why_not(self, case: Case, *, has_raised: bool) -> str | None:
+        """A kernel need not take what its reference does not: strides that `view` refuses, or values that give NaN."""
         try:
             with _untestable(), undisturbed(torch.device(self.device)):
-                if placed := self.placed(case):
-                    self.program(bool(case.requires_grad) and not case.no_grad, case.values)(placed)
+                if (placed := self.placed(case)) is None:
+                    return None
+                are_finite = all(x.isfinite().all() for x in placed.values())
+                results = self.program(bool(case.requires_grad) and not case.no_grad, case.values)(placed)
         except Untestable as error:
             return str(error)
-        return None
+        return REFUSED if has_raised and are_finite and any(y.isnan().any() for y in results.values()) else None
 
 
 @contextlib.contextmanager
@@ -114,12 +119,11 @@ class _SampledExpectation(Expectation):
         return not (case.views or case.lazy) and self._sampled.is_beyond_doubt(usages)
 
     def look_closer(self, case: Case) -> bool:
-        if (layout := (case.lazy, *case.views.items())) in self._looked_at:
+        if (layout := (case.lazy, case.requires_grad, *case.views.items())) in self._looked_at:
             return False
         self._looked_at.append(layout)
         with _untestable():
-            placed = self._oracle.placed(case) if case.views or case.lazy else None
-            if is_new := self._sampled.look_closer(placed):
+            if is_new := self._sampled.look_closer(self._oracle.placed(case)):
                 self._found.clear()
         return is_new
 

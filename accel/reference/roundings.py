@@ -6,74 +6,22 @@ need no rule. Every amount here is a standard deviation, relative to the number 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from accel.reference import rules
 from accel.reference.tape import Place, Step, Tape, UnusableReference
 from accel.reference.trees import leaves
 from refimpl.bounds.model import APPROX_TANH, LONGEST_SUM, TF32_CUT
 from refimpl.core.dtypes import FORMATS
-from refimpl.ops.fourier.bounds import STAGE_DEVIATION
+from refimpl.ops.fourier.bounds import STAGE_DEVIATION, UNREDUCED
 
 _UNIFORM = 1 / math.sqrt(3)  # the deviation of an error that is spread evenly between −1 and 1
+_SINGLE = FORMATS["float32"].unit
 _FUNCTION = 2.0  # in units of u: the hardware's division, exp and log are right to about two ulps
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These move or choose numbers, and round none.
-_EXACT = _names(
-    """clone copy to_copy cat stack flip roll index index_select gather take embedding constant_pad_nd repeat relu abs
-    neg sign sgn floor ceil round trunc max min amax amin aminmax maximum minimum fmax fmin where masked_fill
-    masked_select masked_scatter tril triu clamp clamp_min clamp_max hardtanh threshold sort topk kthvalue median
-    cummax cummin im2col max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
-    adaptive_max_pool3d threshold_backward hardtanh_backward
-    ones zeros empty full fill zero eye ones_like zeros_like empty_like full_like new_zeros new_ones
-    new_full new_empty new_empty_strided empty_strided scalar_tensor lift_fresh_copy slice_backward select_backward
-    diagonal_backward diag_embed slice_scatter select_scatter index_copy index_fill scatter copysign nan_to_num
-    pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d resize complex conj_physical"""
-)
-_STEPPED = _names(
-    "floor ceil round trunc sign sgn frac remainder fmod floor_divide threshold hardshrink copysign atan2 angle"
-)
-_ONE_ROUNDING = frozenset(["mul", "reciprocal"])  # nothing cancels in these, so their operands need not move
-# Matrix products, each with the positions of its factors and of the term that is added afterwards.
-_PRODUCTS: dict[str, tuple[tuple[int, ...], int | None]] = {
-    **dict.fromkeys(["mm", "bmm", "mv", "dot"], ((0, 1), None)),
-    **dict.fromkeys(["addmm", "baddbmm", "addmv", "addbmm"], ((1, 2), 0)),
-    "convolution": ((0, 1), 2),
-    "convolution_backward": ((0, 1, 2), None),
-}
-# Libraries compute these to an absolute error, which stays where the result is near 0.
-_ABSOLUTE = _names(
-    """tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp log_softmax binary_cross_entropy
-    binary_cross_entropy_with_logits"""
-)
-_MADE_OF_TANH = _names("tanh sigmoid gelu gelu_backward mish mish_backward silu silu_backward")
-_INTERPOLATING = ("upsample_linear", "upsample_bilinear", "upsample_trilinear", "upsample_bicubic", "grid_sampler")
-# What the absolute error is multiplied by, from the arguments and the result.
-_TIMES: dict[str, Callable[[Sequence[Any], Tensor], Tensor]] = {
-    **dict.fromkeys(["gelu", "mish", "silu"], lambda args, y: args[0]),
-    # A slope has the term x · (1 − gate), which cancels until the gate rounds to 1. SiLU's is at 17.
-    **dict.fromkeys(["gelu_backward", "mish_backward"], lambda args, y: args[0] * (1 + args[1].abs().clamp(max=6))),
-    "silu_backward": lambda args, y: args[0] * args[1].clamp(0, 17),
-    # A softmax that works in base 2, or subtracts the log-sum-exp, rounds each logit and the maximum apart.
-    **dict.fromkeys(["softmax", "safe_softmax"], lambda args, y: args[0] * y),
-    "log_softmax": lambda args, y: args[0].abs() + 1,
-    # Two real signals may be transformed as one complex one, and then share their errors.
-    **dict.fromkeys(["fft_r2c", "fft_c2r"], lambda args, y: _loudest(y, args[1])),
-}
-# A backward may start from the forward's stored output. Fused attention does, to the same effect.
-_FROM_STORED_OUTPUT = frozenset(
-    ["softmax_backward_data", "log_softmax_backward_data", "sigmoid_backward", "tanh_backward"]
-)
 
 
 @dataclass
@@ -85,14 +33,13 @@ class Rounding:
     storing: dict[Place, float] = field(default_factory=dict)
     final: set[Place] = field(default_factory=set)  # storing these is a result's last rounding, and nothing more
     absolute: float = 0.0
-    times: Callable[[Sequence[Tensor], Tensor], Tensor] | None = None
+    times: rules.Times | None = None
+    underflow: float = 0.0  # an absolute error of its own, of a term that it stores
+    is_pointwise: bool = False  # equal operands then move alike
+    breaks_ties: bool = False
     keeps_terms: bool = False  # of a product, whose terms' size a later step needs
     row_shift: tuple[int, float] | None = None  # of softmax's backward: that product's storage, and the error's size
     before_addend: float = 0.0  # of a product that is stored before its bias is added
-
-
-def _loudest(spectra: Tensor, dims: list[int]) -> Tensor:
-    return spectra.abs().square().mean(dims).nan_to_num(0.0, 0.0).amax().sqrt() if spectra.numel() else spectra.real
 
 
 def unit_of(dtype: torch.dtype) -> float:
@@ -100,7 +47,7 @@ def unit_of(dtype: torch.dtype) -> float:
 
 
 def addend_of(step: Step) -> int | None:
-    position = _PRODUCTS.get(step.name, ((), None))[1]
+    position = rules.PRODUCTS.get(step.name, ((), None))[1]
     return position if position is not None and step.args[position] is not None else None
 
 
@@ -109,7 +56,7 @@ class Model:
 
     def __init__(self, tape: Tape, dtype: torch.dtype, allow: frozenset[str], repeats: int = 1) -> None:
         self.tape, self.allow, self.repeats = tape, allow, repeats
-        self.stored = unit_of(dtype) if unit_of(dtype) > FORMATS["float32"].unit else 0.0  # 0 unless it is 16 bits
+        self.stored = unit_of(dtype) if unit_of(dtype) > _SINGLE else 0.0  # 0 unless it is 16 bits
         self.flushes = dtype == torch.float16 and "flush_subnormals" in allow
         self.is_all_half = dtype == torch.float16 and "narrow_intermediates" in allow
         # For each storage, the unit roundoff of the coarsest type that holds its numbers exactly.
@@ -130,7 +77,7 @@ class Model:
     def _can_jump(self, step: Step) -> bool:
         """Whether it decides something, or acts on a decision that an earlier step has made."""
         decided = (x for x in step.operands if not x.is_real and x.storage in self._made)
-        return step.name in _STEPPED or "backward" in step.name or step.answer is not None or any(decided)
+        return step.name in rules.STEPPED or "backward" in step.name or step.answer is not None or any(decided)
 
     def _rounding(self, step: Step) -> Rounding | None:
         operands, results = [x for x in step.operands if x.is_real], [x for x in step.results if x.is_real]
@@ -140,7 +87,9 @@ class Model:
         if not results:
             return None
         if _is_exact(step):
-            return self._copying(operands, results, is_computed)
+            rounding = self._copying(operands, results, is_computed)
+            is_any_order = step.name in rules.ANY_ORDER_OF_TIES and not step.kwargs.get("stable")
+            return Rounding(dict.fromkeys(operands, 0.0), breaks_ties=True) if is_any_order else rounding
         rounding = self._computing(step, operands, results)
         is_scaling = step.name in ("mul", "div") and len(operands) == 1 and not is_computed
         for place in results:
@@ -165,38 +114,55 @@ class Model:
         return Rounding(storing=storing) if storing else None
 
     def _computing(self, step: Step, operands: list[Place], results: list[Place]) -> Rounding:
-        name, is_double = step.name, all(unit_of(x.dtype) < FORMATS["float32"].unit for x in (*operands, *results))
+        name = step.name
         # In float64 the truth rounds as often as the kernel does. A narrower kernel need not follow a cast to float64.
-        unit = 2 * FORMATS["float64"].unit if is_double and self._is_all_double else FORMATS["float32"].unit
+        is_double = self._is_all_double and all(unit_of(x.dtype) < _SINGLE for x in (*operands, *results))
+        unit = 2 * FORMATS["float64"].unit if is_double else _SINGLE
         narrow = self.stored * _UNIFORM * ("narrow_intermediates" in self.allow)
-        terms = min(_terms(step) * (self.repeats if _is_summing(step) else 1), LONGEST_SUM)
-        adding = max(unit, self.stored * ("narrow_accumulator" in self.allow and terms > 1))
-        error = math.hypot(_FUNCTION * unit, adding * _UNIFORM * math.sqrt(terms))
-        if name.startswith("fft"):  # at worst three transforms of four times the length, as Bluestein's is
-            error = unit * STAGE_DEVIATION * math.sqrt(3 * math.log2(4 * max(terms, 1)))
-        rounding = Rounding(arithmetic=error)
+        rounding = Rounding(arithmetic=(error := self._arithmetic(step, unit)), is_pointwise=not _is_summing(step))
         rounding.storing = {x: max(_UNIFORM * unit_of(x.dtype), narrow) for x in results}
-        if name in _PRODUCTS:
+        if name in rules.PRODUCTS:
             self._multiplying(step, rounding)
-        elif name not in _ONE_ROUNDING:
-            moved = max(error, narrow, self.stored * _UNIFORM * (name in _FROM_STORED_OUTPUT))
-            rounding.operands = dict.fromkeys(operands, moved)
+        elif name not in rules.ONE_ROUNDING:
+            rounding.operands = dict.fromkeys(operands, max(error, narrow))
             rounding.arithmetic = math.hypot(error, narrow)
-        rounding.times = _TIMES.get(name)
-        if name in _ABSOLUTE or (name in _TIMES and name != "silu"):
-            rounding.absolute = error if name.startswith("fft") else max(_FUNCTION * unit, narrow)
-        if name.startswith(_INTERPOLATING):
+            self._storing_inside(step, rounding)
+        rounding.times = rules.TIMES.get(name)
+        if name in rules.ABSOLUTE or (name in rules.TIMES and name != "silu"):
+            is_of_a_sum = name.startswith("fft") or name.endswith("backward_data")
+            rounding.absolute = max(error if is_of_a_sum else _FUNCTION * unit, narrow)
+        if name in rules.MADE_OF_TANH and "approx_tanh" in self.allow:
+            rounding.absolute = max(rounding.absolute, APPROX_TANH * _UNIFORM)
+        if name.startswith(rules.INTERPOLATING):
             # A position is computed in floats, so a weight errs as a number of the image's width is rounded.
             width = max((size for x in (*operands, *results) for size in x.shape[2:]), default=1)
-            rounding.absolute, rounding.times = unit * _UNIFORM * width, _largest_in_plane
-        if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
-            # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
-            source[1].keeps_terms, rounding.row_shift = True, (source[0], max(error, self.stored * _UNIFORM))
+            rounding.absolute, rounding.times = unit * _UNIFORM * width, rules.largest_in_plane
         if name in ("mm", "bmm"):
             self._products[results[0].storage] = results[0].storage, rounding
-        if name in _MADE_OF_TANH and "approx_tanh" in self.allow:
-            rounding.absolute = max(rounding.absolute, APPROX_TANH * _UNIFORM)
         return rounding
+
+    def _arithmetic(self, step: Step, unit: float) -> float:
+        terms = min(_terms(step) * (self.repeats if _is_summing(step) else 1), LONGEST_SUM)
+        if step.name.startswith("fft"):  # at worst three transforms of four times the length, as Bluestein's is
+            stages = 3 * math.log2(4 * max(terms, 1))
+            return math.hypot(unit * STAGE_DEVIATION * math.sqrt(stages), UNREDUCED * _UNIFORM * terms)
+        adding = max(unit, self.stored * ("narrow_accumulator" in self.allow and terms > 1))
+        return math.hypot(_FUNCTION * unit, adding * _UNIFORM * math.sqrt(terms))
+
+    def _storing_inside(self, step: Step, rounding: Rounding) -> None:
+        """Some operators get or keep numbers in the storage type, where the reference does not show it."""
+        name, stored, moved = step.name, self.stored * _UNIFORM, rounding.operands
+        if name in rules.FROM_STORED_OUTPUT:
+            rounding.operands = {place: max(size, stored) for place, size in moved.items()}
+            rounding.underflow = FORMATS["float16"].underflow * (self.stored == FORMATS["float16"].unit)
+        elif rules.adds_in_place(name) and unit_of(step.results[0].dtype) > _SINGLE:
+            rounding.operands = {place: max(size, stored) for place, size in moved.items()}
+        elif name.endswith("norm_backward") and (input := step.args[1]).storage in self._computed:
+            # A fused forward has its statistics from the input before that was stored, and the backward from after.
+            moved[input] = max(moved[input], _UNIFORM * unit_of(input.dtype))
+        if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
+            # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
+            source[1].keeps_terms, rounding.row_shift = True, (source[0], max(rounding.arithmetic, stored))
 
     @property
     def _is_all_double(self) -> bool:
@@ -204,7 +170,7 @@ class Model:
 
     def _multiplying(self, step: Step, rounding: Rounding) -> None:
         """Moving one factor moves every term. A matrix unit takes factors in the storage type, or in TF32."""
-        factors = [step.args[i] for i in _PRODUCTS[step.name][0]]
+        factors = [step.args[i] for i in rules.PRODUCTS[step.name][0]]
         moved = factors[0] if step.name == "convolution_backward" else min(factors, key=lambda x: x.size)
         rounding.operands[moved] = math.sqrt(2) * rounding.arithmetic
         is_tf32 = not self.stored and self._takes_tf32(step) and not self._is_all_double
@@ -216,7 +182,7 @@ class Model:
                 rounding.operands[place] = math.hypot(rounding.operands.get(place, 0.0), cut * _UNIFORM)
         if is_tf32:  # truncation shrinks every term, by half of the cut for each factor
             rounding.arithmetic = math.hypot(rounding.arithmetic, TF32_CUT)
-        if addend_of(step) is not None and unit_of(step.results[0].dtype) > FORMATS["float32"].unit:
+        if addend_of(step) is not None and unit_of(step.results[0].dtype) > _SINGLE:
             rounding.before_addend = _UNIFORM * unit_of(step.results[0].dtype)
 
     def _takes_tf32(self, step: Step) -> bool:
@@ -229,7 +195,7 @@ class Model:
             if rounding:
                 rounding.final = {x for x in rounding.storing if x.storage not in used and self.is_own_type(x)}
             is_cast = len({x.dtype for x in (*step.operands, *step.results) if x.is_real}) > 1
-            if rounding or is_cast or any(x.storage in used for x in step.results):
+            if (rounding and not rounding.breaks_ties) or is_cast or any(x.storage in used for x in step.results):
                 used.update(x.storage for x in step.operands)
 
     def is_own_type(self, place: Place) -> bool:
@@ -253,10 +219,6 @@ def settings_allowances(tape: Tape, device: torch.device) -> Iterator[str]:
         yield from {CUDNN_TF32 for step in tape.steps if step.name.startswith("convolution")}
 
 
-def _largest_in_plane(args: Sequence[Any], y: Tensor) -> Tensor:
-    return y.abs().nan_to_num_(0.0, 0.0).amax(tuple(range(2, y.ndim)), keepdim=True) if y.numel() else y
-
-
 def _is_exact(step: Step) -> bool:
     """A scalar that it writes, such as a clamp's limit, must fit the type."""
     if step.name in ("abs", "sgn") and step.operands[0].dtype.is_complex:  # these take a square root
@@ -268,7 +230,7 @@ def _is_exact(step: Step) -> bool:
     dtype = next(x.dtype for x in step.results if x.is_real)
     scalars = leaves((step.args, step.kwargs), float)
     is_sum = "reduce" in step.kwargs
-    return step.name in _EXACT and not is_sum and all(torch.tensor(x, dtype=dtype).item() == x for x in scalars)
+    return step.name in rules.EXACT and not is_sum and all(torch.tensor(x, dtype=dtype).item() == x for x in scalars)
 
 
 def _is_summing(step: Step) -> bool:
@@ -285,8 +247,8 @@ def _terms(step: Step) -> int:
         weight: Place = step.args[2 if step.name.endswith("backward") else 1]
         across = weight.size // max(min(weight.shape[:2]), 1)
         return max(across, first.size // max(first.shape[1], 1) * step.name.endswith("backward"))
-    if step.name in _PRODUCTS:
-        return int(step.args[_PRODUCTS[step.name][0][0]].shape[-1])
+    if step.name in rules.PRODUCTS:
+        return int(step.args[rules.PRODUCTS[step.name][0][0]].shape[-1])
     largest = max((x.size for x in operands), default=1)
     fewest = min((x.size for x in results if x.size), default=1)
     return max(largest // fewest, *(size for x in operands for size in x.shape), 1)

@@ -23,6 +23,7 @@ from refimpl.verdict.judge import Judgement, Verdict, failure, judge
 
 # Noisy runs, and pairs of loud ones: at first, and before a failure stands.
 _FIRST_LOOK, _CLOSER_LOOK = (8, 1), (32, 8)
+_FOR_TIES = 8  # times as many pairs, since one order of a few equal numbers is rarer than one side of a threshold
 _GAIN = 8.0  # of a loud run: a branch that is three deviations from its threshold flips in two pairs of three
 _CPU = torch.device("cpu")
 TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
@@ -69,13 +70,13 @@ class Sampled:
         self.device = max((x.device for x in inputs.values()), key=lambda each: each.type != "cpu", default=_CPU)
         place = place or (_CPU if "float64" in absent_dtypes(self.device) else self.device)
         with undisturbed(self.device):
-            self._own = [self._own_run({name: x.detach().clone() for name, x in inputs.items()})]
+            self._own = [self._own_run(_copies(inputs))]
             self.tape = record(shortcut or program, _on(inputs, place))
         self.dtypes = {slot: name_of(x.dtype) for slot, x in self._own[0].items()}
         self.by_settings = frozenset(settings_allowances(self.tape, self.device) if dtype == torch.float32 else ())
         self._plain = Model(self.tape, dtype, self.by_settings, repeats)  # it refuses some tapes
         self._player = Player(self.tape, place)
-        self._inputs = self._widened(inputs)
+        self._given, self._inputs = inputs, self._widened(inputs)
         self._truth = self._replayed(self._inputs)
         self.values = _to_host(self._truth)
         self._look = _FIRST_LOOK
@@ -112,12 +113,11 @@ class Sampled:
         return self._plain.is_continuous and any(usages.get(slot, 0.0) > _BEYOND_DOUBT for slot in self.values)
 
     def look_closer(self, placed: dict[str, Tensor] | None = None) -> bool:
-        """Take more samples. `placed` are the inputs as the kernel had them, for another run of the reference's own."""
+        """Take more samples, and run the reference again. `placed` are the inputs as the kernel had them."""
         if is_new := placed is not None or self._look != _CLOSER_LOOK:
             self._look = _CLOSER_LOOK
-            if placed is not None:
-                with undisturbed(self.device):
-                    self._own[1:] = [self._own_run(placed)]
+            with undisturbed(self.device):
+                self._own[1:] = [] if self.is_on_trial else [self._own_run(placed or _copies(self._given))]
             self._truths.clear()
         return is_new
 
@@ -132,6 +132,8 @@ class Sampled:
 
     def _sample(self, model: Model) -> dict[str, Errors]:
         (runs, pairs), found = self._look, {slot: Errors(truth) for slot, truth in self._truth.items()}
+        if self._look == _CLOSER_LOOK and any(each and each.breaks_ties for each in model.roundings):
+            pairs *= _FOR_TIES
         for seed in range(runs):
             for slot, x in self._replayed(self._inputs, Noise(model, seed)).items():
                 found[slot].add_run(x)
@@ -173,6 +175,10 @@ class Sampled:
         if name_of(result.dtype) != self.dtypes[slot]:
             return failure(slot, f"{slot} has dtype {name_of(result.dtype)}; the reference's has {self.dtypes[slot]}")
         return judge(slot, result, truth)
+
+
+def _copies(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: x.detach().clone() for name, x in tensors.items()}
 
 
 def _on(tensors: Tensors, device: torch.device) -> dict[str, Tensor]:

@@ -36,6 +36,7 @@ LIBRARIES = {
     "accel",
     "refimpl",
     "_pytest",
+    "typing_extensions",
 }
 LIBRARIES -= {"__main__"}
 SCALARS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.device, np.generic)

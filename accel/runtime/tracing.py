@@ -125,7 +125,7 @@ class Tracer:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_librarys = module.partition(".")[0] in LIBRARIES and not module.startswith(_OURS)
         is_passing = code.co_filename.startswith("<") and "ipython" not in code.co_filename  # generated as it runs
-        function = None if is_librarys or is_passing or code.co_name == "<module>" else _Function(code)
+        function = None if is_librarys or is_passing or _is_importing(frame) else _Function(code)
         self._functions[id(code)] = function
         self._kept.append(code)
         if function:
@@ -175,3 +175,12 @@ def _specialisation(argument: Any) -> object:
     if isinstance(argument, int):
         return "1" if argument == 1 else "a multiple of 16" if argument % 16 == 0 else "a number"
     return getattr(argument, "dtype", type(argument).__name__)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """Whether the kernel's call has set off an import, whose hooks and top-level code are no path of the kernel's."""
+    while frame and frame.f_globals.get("__name__") != "accel.runtime.executor":
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False

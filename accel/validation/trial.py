@@ -116,7 +116,8 @@ class Examiner:
             outcome = self._outcome(case, poisons, meanwhile)
         except Untestable as error:
             outcome = Outcome("untested", case, text=str(error))
-        if outcome.status == "fail" and case.operator.oracle and (reason := case.operator.oracle.why_not(case)):
+        oracle = case.operator.oracle if outcome.status == "fail" else None
+        if oracle and (reason := oracle.why_not(case, has_raised=outcome.symptom == "exception")):
             outcome = Outcome("untested", case, text=reason)
         response = self._response
         outcome.activity = response.activity

@@ -15,10 +15,9 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 
 import accel
-from accel.core.discovery import torch_function
-from accel.scoring.entries import EAGER
 from accel.scoring.score import library
 from accel.validation.selection import select
+from formulas.plain import formula_for, without_padding
 from refimpl.cases.build import build
 from refimpl.cases.constraints import settle
 from refimpl.cases.space import Space
@@ -36,16 +35,6 @@ def named(function, operator):
     return function
 
 
-def formula_for(operator, options):
-    """torch's own function if it has every option, and else the operator written out."""
-    own = None if operator.spec.in_place else torch_function(operator)
-    has_all = own and operator.spec.family not in ("multi_head", "varlen", "quantized", "sparsity")
-    formula = own if has_all and set(options) <= set(operator.torch_options) else EAGER.get(operator.name, own)
-    defaults = {} if formula is own else {name: operator.defaults[name] for name in operator.kernel_options}
-    defaults |= {"return_complex": True} if "return_complex" in operator.defaults else {}
-    return named(lambda *args, **kwargs: formula(*args, **defaults | kwargs), operator)
-
-
 def within_limits(kernel):
     """The library's limits are in the operator's own axes, so the kernel refuses other calls itself."""
     operator = kernel.operator
@@ -58,9 +47,9 @@ def within_limits(kernel):
             reasons = [str(error)]
         if reasons:
             raise NotImplementedError(reasons[0])
-        return kernel.convention.call(kernel.function, operator, arguments)
+        return without_padding(kernel.convention.call(kernel.function, operator, arguments), arguments)
 
-    return named(limited, operator)
+    return limited
 
 
 def examples(kernel, dtype):

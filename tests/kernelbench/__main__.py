@@ -29,7 +29,7 @@ from accel.validation.runners import make_runner
 from accel.validation.settings import parse_settings
 from accel.validation.trial import Examiner
 from kernelbench.cutting import cut_task
-from kernelbench.faults import kinds, planted
+from kernelbench.faults import fits, kinds, planted
 from refimpl.cases.build import build
 from refimpl.cases.space import Space
 from refimpl.core.errors import InvalidInput
@@ -78,7 +78,7 @@ def usual_rules(kernel, device, dtype):
 
     truth, eager, found = run(call, True), run(call), {}
     half_ulp = torch.finfo(getattr(torch, dtype)).eps / 2 * 2 ** truth.abs().log2().floor()
-    for kind in kinds(dtype):
+    for kind in (each for each in kinds(dtype) if fits(call, each, tensors(case, device)[0])):
         if ((run(planted(call, kind), True) - truth).abs() > half_ulp + 1e-9).any():
             result = run(planted(call, kind))
             found[kind] = {

@@ -7,8 +7,9 @@ import runpy
 import torch
 
 SPATIAL = re.compile(r"height|width|depth|^[DHW]$|^dim[123]$|image_size|length|seq_len")
+SLIDING = re.compile(r"Conv|Pool[23]d|(Batch|Instance|Group)Norm2d")
 # The most for a batch, a spatial size, a number of channels and any other. The first under which it runs is taken.
-CAPS = [(16, 24, 16, 128), (16, 64, 64, 512), (8, 64, None, 1024), (2, None, None, None)]
+CAPS = [(16, 24, 16, 128), (64, 64, 64, 64), (16, 64, 64, 512), (8, 64, None, 1024), (2, None, None, None)]
 CONVOLVING = [(4, size, channels, 128) for channels in (16, 64) for size in (8, 12, 16, 32)]
 DEEP = [(4, 32, None, None), (4, 64, None, None), (2, None, None, None)]
 MOST_NUMBERS = 1 << 21
@@ -42,6 +43,7 @@ def cut_source(text, caps):
                 if "channel" in name
                 else other
             )
+            most = max(most // 8, 4) if most and "groups" in name else most
             node.value = Capping(most).visit(node.value)
         elif isinstance(node, ast.FunctionDef) and node.name == "get_inputs":
             Capping(spatial).visit(node)
@@ -52,7 +54,7 @@ def cut_task(path, folder):
     """The path of a copy that runs, with inputs of a modest size if there is such a one."""
     copy, runnable = folder / f"{path.parent.name}_{path.name}", []
     convolving = DEEP if path.parent.name == "level3" else CONVOLVING + DEEP
-    for caps in convolving if "Conv" in path.read_text() else CAPS:
+    for caps in convolving if SLIDING.search(path.read_text()) else CAPS:
         copy.write_text(text := cut_source(path.read_text(), caps))
         try:
             with torch.device("meta"):

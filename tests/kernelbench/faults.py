@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel.reference.roundings import _EXACT
+from accel.reference.rules import EXACT
 from accel.reference.tape import name_of_operator
 
 FIRST_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "convolution": 0, "addmm": 1, "baddbmm": 1}
@@ -75,7 +75,7 @@ class Planting(TorchDispatchMode):
             self.kind = None
         result = operator(*args, **kwargs)
         first = result[0] if isinstance(result, tuple | list) and result else result
-        computes = torch.is_tensor(first) and not operator.is_view and name not in (*_EXACT, "unsafe_view")
+        computes = torch.is_tensor(first) and not operator.is_view and name not in (*EXACT, "unsafe_view")
         if (
             self.kind in AFTER
             and computes
@@ -86,6 +86,13 @@ class Planting(TorchDispatchMode):
             AFTER[self.kind](first)
             self.kind = None
         return result
+
+
+def fits(call, kind, operands):
+    """Whether the call has an operator for this fault. A fused one may hide them all."""
+    with torch.no_grad(), Planting(kind) as planting:
+        call(*operands)
+    return kind == "zeros" or planting.kind is None
 
 
 def planted(call, kind):

@@ -1,0 +1,132 @@
+"""What is known of particular aten operators. One that is not named here gets the general model of `roundings`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# From an operator's arguments and one of its results, what that result's absolute error is multiplied by.
+Times = Callable[[Sequence[Any], Tensor], Tensor]
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These move or choose numbers, and round none.
+EXACT = _names(
+    """clone copy to_copy cat stack flip roll index index_select gather take embedding constant_pad_nd repeat im2col
+    relu abs neg sign sgn floor ceil round trunc copysign nan_to_num where masked_fill masked_select masked_scatter
+    max min amax amin aminmax maximum minimum fmax fmin sort topk kthvalue median cummax cummin tril triu
+    clamp clamp_min clamp_max hardtanh threshold threshold_backward hardtanh_backward
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+    ones zeros empty full fill zero eye ones_like zeros_like empty_like full_like scalar_tensor lift_fresh_copy
+    new_zeros new_ones new_full new_empty new_empty_strided empty_strided resize complex conj_physical
+    slice_backward select_backward diagonal_backward diag_embed slice_scatter select_scatter index_copy index_fill
+    scatter pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d"""
+)
+STEPPED = _names(
+    "floor ceil round trunc sign sgn frac remainder fmod floor_divide threshold hardshrink copysign atan2 angle"
+)
+ANY_ORDER_OF_TIES = _names("sort topk kthvalue median")  # unless a sort is asked to be stable
+ONE_ROUNDING = _names("mul reciprocal")  # nothing cancels in these, so their operands need not move
+# Matrix products, each with the positions of its factors and of the term that is added afterwards.
+PRODUCTS: dict[str, tuple[tuple[int, ...], int | None]] = {
+    **dict.fromkeys(["mm", "bmm", "mv", "dot"], ((0, 1), None)),
+    **dict.fromkeys(["addmm", "baddbmm", "addmv", "addbmm"], ((1, 2), 0)),
+    "convolution": ((0, 1), 2),
+    "convolution_backward": ((0, 1, 2), None),
+}
+# Libraries compute these to an absolute error, which stays where the result is near 0.
+ABSOLUTE = _names(
+    """tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp binary_cross_entropy
+    binary_cross_entropy_with_logits"""
+)
+MADE_OF_TANH = _names("tanh sigmoid gelu gelu_backward mish mish_backward silu silu_backward")
+# A backward may start from the forward's stored output. Fused attention does, to the same effect.
+FROM_STORED_OUTPUT = _names("softmax_backward_data log_softmax_backward_data sigmoid_backward tanh_backward")
+
+
+def adds_in_place(name: str) -> bool:
+    """Whether torch's GPU kernel adds to its result atomically, in the result's type and in no fixed order."""
+    spreads = any(word in name for word in ("pool", "upsample", "_pad", "grid_sampler", "unfold"))
+    return (spreads and name.endswith("backward")) or name in ("index_add", "index_put", "scatter_add", "put")
+
+
+def _loudest(args: Sequence[Any], y: Tensor) -> Tensor:
+    """Two real signals may be transformed as one complex one, and then share their errors."""
+    return y.abs().square().mean(args[1]).nan_to_num(0.0, 0.0).amax().sqrt() if y.numel() else y.real
+
+
+INTERPOLATING = ("upsample_linear", "upsample_bilinear", "upsample_trilinear", "upsample_bicubic", "grid_sampler")
+
+
+def largest_in_plane(args: Sequence[Any], y: Tensor) -> Tensor:
+    return y.abs().nan_to_num_(0.0, 0.0).amax(tuple(range(2, y.ndim)), keepdim=True) if y.numel() else y
+
+
+def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
+    """Unless a softmax detaches its maximum, autograd sends that a sum which is zero but for rounding."""
+    if not output.numel():
+        return output
+    return torch.linalg.vector_norm(terms, dim=dim, keepdim=True) * (output == output.amax(dim, keepdim=True))
+
+
+def _grouped(name: str, x: Tensor, weight: Tensor | None, form: Any) -> tuple[Tensor, list[int], Tensor | float]:
+    """A norm's input with the dimensions that share statistics, and its weight shaped to multiply the input."""
+    if name == "layer":
+        return x, list(range(x.ndim - len(form), x.ndim)), 1.0 if weight is None else weight
+    gain = 1.0 if weight is None else weight.view(-1, *[1] * (x.ndim - 2))
+    if name == "batch":
+        return x, [0, *range(2, x.ndim)], gain
+    return x.reshape(len(x), form, x[0].numel() // form), [2], gain
+
+
+def _norm(name: str, weight: int, form: int, eps: int) -> Times:
+    """The mean is rounded, which shifts its whole group. Moving the inputs would move the mean with them."""
+
+    def times(args: Sequence[Any], y: Tensor) -> Tensor:
+        if y.shape != args[0].shape or not y.numel() or args[form] is False:
+            return torch.zeros_like(y)
+        x, dims, gain = _grouped(name, args[0], args[weight], args[form])
+        variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
+        return (mean * (variance + args[eps]).rsqrt()).expand_as(x).reshape(y.shape) * gain
+
+    return times
+
+
+def _norm_backward(name: str, weight: int, form: int, mean: int) -> Times:
+    """The input's gradient is a difference of terms as large as the upstream gradient over the deviation."""
+
+    def times(args: Sequence[Any], y: Tensor) -> Tensor:
+        if y.shape != args[1].shape or not y.numel() or args[form] is False:
+            return torch.zeros_like(y)
+        x, dims, gain = _grouped(name, args[1], args[weight], args[form])
+        terms = (args[0] * gain).abs().reshape(x.shape)
+        typical = terms.mean(dims, keepdim=True)
+        centre, reciprocal = (each.reshape(typical.shape) for each in args[mean : mean + 2])
+        return ((terms + typical) * reciprocal * (1 + (centre * reciprocal).abs())).reshape(y.shape)
+
+    return times
+
+
+TIMES: dict[str, Times] = {
+    **dict.fromkeys(["gelu", "mish", "silu"], lambda args, y: args[0]),
+    # A slope has the term x · (1 − gate), which cancels until the gate rounds to 1. SiLU's does at 17.
+    **dict.fromkeys(["gelu_backward", "mish_backward"], lambda args, y: args[0] * (1 + args[1].abs().clamp(max=6))),
+    "silu_backward": lambda args, y: args[0] * args[1].clamp(0, 17),
+    # A softmax that works in base 2, or subtracts the log-sum-exp, rounds each logit and the maximum apart.
+    **dict.fromkeys(["softmax", "safe_softmax"], lambda args, y: args[0] * y),
+    "log_softmax": lambda args, y: args[0].abs() + 1,
+    "softmax_backward_data": lambda args, y: _at_maximum(args[0] * args[1], args[1], args[2]),
+    "log_softmax_backward_data": lambda args, y: _at_maximum(args[0], args[1], args[2]),
+    **dict.fromkeys(["fft_r2c", "fft_c2r"], _loudest),
+    "native_layer_norm": _norm("layer", weight=2, form=1, eps=4),
+    "native_batch_norm": _norm("batch", weight=1, form=5, eps=7),
+    "native_group_norm": _norm("group", weight=1, form=6, eps=7),
+    "native_layer_norm_backward": _norm_backward("layer", weight=5, form=2, mean=3),
+    "native_batch_norm_backward": _norm_backward("batch", weight=2, form=7, mean=5),
+    "native_group_norm_backward": _norm_backward("group", weight=4, form=8, mean=2),
+}

@@ -1,0 +1,61 @@
+"""Each operator as a user would write it in torch, leaving open what the operator leaves open."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from accel.core.discovery import torch_function
+from accel.scoring.entries import EAGER
+
+
+class AnyOrderOfTies(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **{name: x for name, x in (kwargs or {}).items() if name != "stable"})
+
+
+def sparsify(x, **options):
+    with AnyOrderOfTies():
+        return EAGER["sparsify_2_4"](x, **options)
+
+
+def multi_head(
+    query, key, value, width, heads, weight, bias, proj_weight, proj_bias, *, mask, mask_type, lengths, **options
+):
+    layers = zip((query, key, value), weight.chunk(3), bias.chunk(3))
+    q, k, v = (F.linear(*layer).unflatten(-1, (heads, -1)).transpose(1, 2) for layer in layers)
+    scores = q @ k.mT / math.sqrt(q.shape[-1])
+    if lengths is not None:
+        mask, mask_type = torch.arange(key.shape[1]) >= lengths[:, None], 1
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -math.inf)
+    p = scores.softmax(-1)
+    weights = (p.mean(1) if options["average_attn_weights"] else p) if options["need_weights"] else None
+    return F.linear((p @ v).transpose(1, 2).flatten(2), proj_weight, proj_bias), weights
+
+
+WRITTEN = {"sparsify_2_4": sparsify, "multi_head_attention": multi_head}
+
+
+def without_padding(results, arguments):
+    """The rows past a sequence's length may hold anything."""
+    if (lengths := arguments.get("lengths")) is None:
+        return results
+
+    def cleared(y):
+        is_real = torch.arange(y.shape[-2])[:, None] < lengths.view(-1, *[1] * (y.ndim - 1))
+        return torch.where(is_real, y, 0)
+
+    return tuple(None if y is None else cleared(y) for y in results)
+
+
+def formula_for(operator, options):
+    """torch's own function if it has every option, and else the operator written out."""
+    own = None if operator.spec.in_place else torch_function(operator)
+    has_all = own and operator.spec.family not in ("multi_head", "varlen", "quantized", "sparsity")
+    written = WRITTEN.get(operator.name) or EAGER.get(operator.name, own)
+    formula = own if has_all and set(options) <= set(operator.torch_options) else written
+    defaults = {} if formula is own else {name: operator.defaults[name] for name in operator.kernel_options}
+    defaults |= {"return_complex": True} if "return_complex" in operator.defaults else {}
+    return lambda *args, **kwargs: without_padding(formula(*args, **defaults | kwargs), kwargs)
