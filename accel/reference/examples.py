@@ -14,7 +14,7 @@ from accel.core import private_torch
 from accel.core.devices import absent_dtypes
 from accel.reference.forms import Caller, Code, Form, Slot, state_of
 from accel.reference.sampling import undisturbed
-from accel.reference.tape import Tensors, UnusableReference, name_of_operator, written_by
+from accel.reference.tape import Tensors, UnusableReference, guarded, name_of_operator, written_by
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.dtypes import NAMES, name_of
 from refimpl.core.errors import InvalidInput, listing, unknown
@@ -44,7 +44,7 @@ class Example:
         caller = Caller(Code(self.code.on(self.tensors[self.form.operands[0]].device)), replace(self.form, strides={}))
         try:
             with torch.no_grad(), _Watching() as watching:
-                return Trial(caller.results(tensors), watching.sizes)
+                return Trial(dict(guarded(caller.results, tensors)), watching.sizes)
         except torch.OutOfMemoryError:
             raise
         except Exception:

@@ -25,15 +25,16 @@ class Noise:
     def __init__(self, model: Model, seed: int, gain: float = 1.0) -> None:
         self.model, self.rng, self.gain = model, random.Random(seed), gain
 
-    def moved(self, x: Tensor, size: float, rounding: Rounding) -> Tensor:
+    def moved(self, x: Tensor, place: Place, rounding: Rounding) -> Tensor:
         """A copy of an operand with errors. They are factors, which leave zero and infinity as they are."""
         moved, multiplier = x.clone(), self._multiplier()
+        size, shared = rounding.operands[place], self.rng.gauss(0, 1) * (place == rounding.shifted)
         for piece in _pieces(moved):
             if rounding.breaks_ties:
                 piece.addcmul_(piece.abs().nan_to_num_(0.0, 0.0) + _TINY, self._normal(piece), value=self.gain * _NUDGE)
                 continue
             errors = self._errors(piece, multiplier) if rounding.is_pointwise else self._normal(piece)
-            piece.mul_(self._factors(errors, size, piece))
+            piece.mul_(self._factors(errors, size, piece, shared))
             if self.model.flushes and not x.is_complex():
                 self._underflow(piece, _HALF.smallest_normal)
         return moved

@@ -13,14 +13,16 @@ from torch import Tensor
 from accel.core.placement import from_numpy, tensors
 from accel.reference.forms import AFTER, Caller, Code, Form
 from accel.reference.sampling import Sampled, storage_type, undisturbed
-from accel.reference.tape import Program, UnusableReference
+from accel.reference.tape import Program, UnusableReference, guarded
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import slots
 from refimpl.core.calls import Call
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array
+from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import UPSTREAM
 from refimpl.verdict.expected import Expectation, Truth
+from refimpl.verdict.judge import Verdict
 
 REFUSED = "cases that the reference does not take"
 TOO_LARGE = "cases whose truth does not fit in memory"
@@ -43,7 +45,7 @@ class Oracle:
         """With the options that are among the `values`."""
         options = {name: values[name] for name in self.form.options if name in values}
         caller = Caller(self.code, self.form, is_short, options)
-        return caller.gradients if is_backward else caller.outputs_and_updates
+        return functools.partial(guarded, caller.gradients if is_backward else caller.outputs_and_updates)
 
     def sampled(self, arguments: Mapping[str, Any], is_backward: bool) -> Sampled:
         inputs, repeats = self.on_device(dict(slots(arguments))), self.form.folding.repeats
@@ -87,6 +89,11 @@ def _untestable() -> Iterator[None]:
         raise
     except (torch.OutOfMemoryError, MemoryError):
         raise Untestable(TOO_LARGE) from None
+    except torch.AcceleratorError as error:
+        reason = str(error).partition("\n")[0]
+        raise InvalidInput(
+            f"the reference raised {reason!r}, after which this process cannot use the device."
+        ) from None
     except UnusableReference as error:
         raise Untestable(f"cases in which the reference gives no truth, since {str(error).rstrip('.')}") from None
     except Exception:
@@ -115,8 +122,8 @@ class _SampledExpectation(Expectation):
     def dtype_of(self, slot: str) -> str:
         return self._sampled.dtypes[slot]
 
-    def is_beyond_doubt(self, case: Case, usages: Mapping[str, float]) -> bool:
-        return not (case.views or case.lazy) and self._sampled.is_beyond_doubt(usages)
+    def is_beyond_doubt(self, case: Case, verdict: Verdict) -> bool:
+        return not (case.views or case.lazy) and self._sampled.is_beyond_doubt(verdict)
 
     def look_closer(self, case: Case) -> bool:
         if (layout := (case.lazy, case.requires_grad, *case.views.items())) in self._looked_at:

@@ -90,7 +90,7 @@ class Player:
         def operand(place: Place) -> Tensor:
             x = _view(memory, place)
             if noise and place in rounding.operands:
-                moved = noise.moved(x, rounding.operands[place], rounding)
+                moved = noise.moved(x, place, rounding)
                 return x.copy_(moved) if place in step.written else x if place.storage in written else moved
             return x.double() if call.is_promoting else x
 

@@ -36,6 +36,7 @@ class Rounding:
     times: rules.Times | None = None
     underflow: float = 0.0  # an absolute error of its own, of a term that it stores
     is_pointwise: bool = False  # equal operands then move alike
+    shifted: Place | None = None  # the operand whose elements also share an error
     breaks_ties: bool = False
     keeps_terms: bool = False  # of a product, whose terms' size a later step needs
     row_shift: tuple[int, float] | None = None  # of softmax's backward: that product's storage, and the error's size
@@ -129,8 +130,8 @@ class Model:
             self._storing_inside(step, rounding)
         rounding.times = rules.TIMES.get(name)
         if name in rules.ABSOLUTE or (name in rules.TIMES and name != "silu"):
-            is_of_a_sum = name.startswith("fft") or name.endswith("backward_data")
-            rounding.absolute = max(error if is_of_a_sum else _FUNCTION * unit, narrow)
+            is_of_a_sum = name.startswith(("fft", "convolution")) or name.endswith("backward_data")
+            rounding.absolute = max(error if is_of_a_sum else _FUNCTION * unit, narrow * (name not in rules.PRODUCTS))
         if name in rules.MADE_OF_TANH and "approx_tanh" in self.allow:
             rounding.absolute = max(rounding.absolute, APPROX_TANH * _UNIFORM)
         if name.startswith(rules.INTERPOLATING):
@@ -159,7 +160,8 @@ class Model:
             rounding.operands = {place: max(size, stored) for place, size in moved.items()}
         elif name.endswith("norm_backward") and (input := step.args[1]).storage in self._computed:
             # A fused forward has its statistics from the input before that was stored, and the backward from after.
-            moved[input] = max(moved[input], _UNIFORM * unit_of(input.dtype))
+            # Adding a bias to stored numbers rounds them all the same way.
+            moved[input], rounding.shifted = max(moved[input], _UNIFORM * unit_of(input.dtype)), input
         if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
             # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
             source[1].keeps_terms, rounding.row_shift = True, (source[0], max(rounding.arithmetic, stored))

@@ -67,6 +67,13 @@ def largest_in_plane(args: Sequence[Any], y: Tensor) -> Tensor:
     return y.abs().nan_to_num_(0.0, 0.0).amax(tuple(range(2, y.ndim)), keepdim=True) if y.numel() else y
 
 
+def _over_plane(args: Sequence[Any], y: Tensor) -> Tensor:
+    """A convolution by Winograd's or Fourier's transform mixes the errors of neighbours, and keeps no zero exact."""
+    if y.ndim < 3:
+        return torch.zeros_like(y)
+    return y.abs().nan_to_num(0.0, 0.0).square().mean(list(range(2, y.ndim)), keepdim=True).sqrt()
+
+
 def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
     """Unless a softmax detaches its maximum, autograd sends that a sum which is zero but for rounding."""
     if not output.numel():
@@ -123,6 +130,7 @@ TIMES: dict[str, Times] = {
     "softmax_backward_data": lambda args, y: _at_maximum(args[0] * args[1], args[1], args[2]),
     "log_softmax_backward_data": lambda args, y: _at_maximum(args[0], args[1], args[2]),
     **dict.fromkeys(["fft_r2c", "fft_c2r"], _loudest),
+    **dict.fromkeys(["convolution", "convolution_backward"], _over_plane),
     "native_layer_norm": _norm("layer", weight=2, form=1, eps=4),
     "native_batch_norm": _norm("batch", weight=1, form=5, eps=7),
     "native_group_norm": _norm("group", weight=1, form=6, eps=7),

@@ -28,6 +28,7 @@ _GAIN = 8.0  # of a loud run: a branch that is three deviations from its thresho
 _CPU = torch.device("cpu")
 TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
 _BEYOND_DOUBT = 20.0  # bounds. Eight runs give so low an estimate of a deviation for one element in 10¹⁶
+_MANY = 10  # elements, and one in so many
 _NEAR = 2.0**-4  # eight units in the last place of bfloat16
 _DIVERGED = "cases in which rounding decides the reference's control flow"
 
@@ -108,9 +109,14 @@ class Sampled:
             if lost.sum() > lost.numel() / 2 or (is_unseen and not self.tape.steps):
                 raise UnusableReference(f"it cannot run in float64: torch's operators do not compute its {slot}.")
 
-    def is_beyond_doubt(self, usages: Mapping[str, float]) -> bool:
-        """More samples cannot excuse an error of many bounds, unless a result can jump."""
-        return self._plain.is_continuous and any(usages.get(slot, 0.0) > _BEYOND_DOUBT for slot in self.values)
+    def is_beyond_doubt(self, verdict: Verdict) -> bool:
+        """More samples cannot excuse many elements that are many bounds off, unless a result can jump.
+
+        A few may lie just past a ReLU's kink, where no run has moved them yet.
+        """
+        gross = (each for each in verdict.outputs if each.slot in self.values and each.usage > _BEYOND_DOUBT)
+        is_widespread = (x.wrong is None or x.wrong.sum() > max(_MANY, x.wrong.size / _MANY) for x in gross)
+        return self._plain.is_continuous and any(is_widespread)
 
     def look_closer(self, placed: dict[str, Tensor] | None = None) -> bool:
         """Take more samples, and run the reference again. `placed` are the inputs as the kernel had them."""
@@ -157,8 +163,8 @@ class Sampled:
             return Verdict(tuple(self._judge(slot, result, truths[slot]) for slot, result in results.items()))
 
         verdict = judged()
-        usages = {each.slot: each.usage for each in verdict.outputs if each.status == "fail"}
-        return judged() if usages and not self.is_beyond_doubt(usages) and self.look_closer() else verdict
+        is_open = verdict.status == "fail" and not self.is_beyond_doubt(verdict)
+        return judged() if is_open and self.look_closer() else verdict
 
     @property
     def remark(self) -> str:

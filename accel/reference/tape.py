@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from accel.core import private_torch
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.errors import InvalidInput
+from refimpl.core.layouts import ALIGNMENT
 
 Tensors = Mapping[str, Tensor]
 Program = Callable[[dict[str, Tensor]], Tensors]  # from named tensors, which it may overwrite, to named results
@@ -163,6 +164,13 @@ def _libraries(cudnn: bool, mkldnn: bool) -> Iterator[None]:
         yield
     finally:
         private_torch.enable_libraries(*before)
+
+
+def guarded(program: Program, inputs: dict[str, Tensor]) -> Tensors:
+    """torch's fused attention can end the process, or its use of the GPU, on an empty or unaligned tensor."""
+    is_plain = all(x.numel() and x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 for x in inputs.values())
+    with contextlib.nullcontext() if is_plain else sdpa_kernel(SDPBackend.MATH):
+        return program(inputs)
 
 
 def record(program: Program, inputs: Tensors) -> Tape:

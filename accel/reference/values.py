@@ -89,6 +89,8 @@ AIMS = {
     "tails": Aim("magnitudes from 2 to 12", _magnitudes(2, 12), _normal(), is_absolute=True),
     "tiny": Aim("magnitudes from 1e-6 to 1e-3", _magnitudes(1e-6, 1e-3), _normal(), is_absolute=True, vectors=1e-3),
     "very_negative": Aim("values near -110", _normal(-110, 3), _normal(), is_absolute=True),
+    "far_negative": Aim("values near -30,000", _normal(-3e4, 30), _normal(), is_absolute=True),
+    "past_float16": Aim("magnitudes beyond float16's", _magnitudes(1e4, 1e6), _magnitudes(1e4, 1e6), is_absolute=True),
     "thresholds": Aim(
         "magnitudes at which exp overflows",
         functools.partial(draws.around, points=[5.5, 11, 20, 44, 89, 120, 710]),

@@ -24,6 +24,8 @@ CONTROL = 3  # the descriptor on which the fork server is asked
 _LOAD_TIMEOUT = 600.0
 # Idle OpenMP threads would spin on the cores that the oracle needs meanwhile.
 _PASSIVE = {"OMP_WAIT_POLICY": "PASSIVE"}
+# pytest, torch and threadpoolctl set these as they run. Each worker is given them, which saves a new fork server.
+_PASSING = ("PYTEST_CURRENT_TEST", "TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK")
 
 
 class WorkerDied(Exception):
@@ -122,7 +124,7 @@ def cool_down() -> None:
 
 
 def _environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    return {name: value for name, value in os.environ.items() if name not in _PASSING}
 
 
 def _path() -> list[str]:
@@ -176,7 +178,8 @@ class Worker:
         self.connection = connection = Connection(ours.detach())
         try:
             with contextlib.suppress(OSError):  # if it has died, `receive` says how
-                connection.send(([*_path(), *self.path], os.getcwd(), self.environment))
+                passing = {name: os.environ[name] for name in _PASSING if name in os.environ}
+                connection.send(([*_path(), *self.path], os.getcwd(), passing | self.environment))
                 connection.send((self.make, self.args))
             self.receive(_LOAD_TIMEOUT)
         except BaseException:

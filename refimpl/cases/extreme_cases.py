@@ -36,7 +36,9 @@ def specials(p: Planner) -> Iterator[Recipe | None]:
     for name in p.space.spoilable_operands:
         for word, place in itertools.product(("nan", "inf", "-inf"), ("body", "tail")):
             yield p.quiet({"special": (name, word, place)})
-        for flag, values in p.switches.items():
+        # A spec aims at the numbers that switch an operand off, such as beta = 0. A torch reference has no aims.
+        numbers = {name: p.space.knobs[name] for name in p.spec.options if p.space.operator.oracle}
+        for flag, values in (p.switches | numbers).items():
             others = (value for value in values if value != p.space.plain[flag])
             yield from (p.quiet({"special": (name, "nan", "body"), flag: value}) for value in others)
 

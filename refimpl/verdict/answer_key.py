@@ -73,8 +73,9 @@ class AnswerKey:
 
     def judge(self, results: _Results, allow: frozenset[str], truths: Mapping[str, Truth] | None = None) -> Verdict:
         verdict = self._verdict(results, truths or self.knowing(results).truths(allow))
-        usages = {each.slot: each.usage for each in verdict.outputs if each.status == "fail"}
-        if not usages or truths or any(each.is_beyond_doubt(self.case, usages) for each in self.expectations):
+        if verdict.status != "fail" or truths:
+            return verdict
+        if any(each.is_beyond_doubt(self.case, verdict) for each in self.expectations):
             return verdict
         has_changed = [each.look_closer(self.case) for each in self.expectations]
         return self._verdict(results, self.truths(allow)) if any(has_changed) else verdict

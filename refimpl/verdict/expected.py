@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from refimpl.core.host_calls import widened
 from refimpl.core.results import flatten, refill, result_dtype
 from refimpl.defining.references import evaluate
 from refimpl.defining.sampled_bounds import sharpest_errors
+
+if TYPE_CHECKING:
+    from refimpl.verdict.judge import Verdict
 
 # What is put in the place of a NaN to see which results depend on it. The large ones get past a maximum or a minimum.
 _STAND_INS = (1.0, 1e30, -1e30)
@@ -125,8 +128,8 @@ class Expectation:
         """The dtype that a result must have."""
         return result_dtype(self.operator, slot, self.call.dtypes)
 
-    def is_beyond_doubt(self, case: Case, usages: Mapping[str, float]) -> bool:
-        """Whether a failure with these errors ÷ bounds stands, whatever a closer look would show."""
+    def is_beyond_doubt(self, case: Case, verdict: "Verdict") -> bool:
+        """Whether a failing verdict stands, whatever a closer look would show."""
         return True
 
     def look_closer(self, case: Case) -> bool:

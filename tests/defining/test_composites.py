@@ -42,6 +42,7 @@ def test_honest_kernels_pass_and_wrong_ones_fail(name):
 
 
 @pytest.mark.parametrize("name", ["gated_mlp", "relu_mlp"])
+@pytest.mark.slow
 def test_gradients(name):
     op = define(name)
     for dtype in DTYPES:

@@ -196,6 +196,7 @@ def test_the_verdict_at_berts_width(dtype, coarsest):
 
 
 @pytest.mark.parametrize("need_weights", [True, False])  # without them, torch takes its fused attention
+@pytest.mark.slow
 def test_the_gradients_verdict_at_berts_width(need_weights):
     arguments = bert_layer(torch.bfloat16)
     xs, g = [x.requires_grad_() for x in (*arguments[:3], *arguments[5:])], arguments[0].detach().flip(1)

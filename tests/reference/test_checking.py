@@ -114,6 +114,44 @@ def test_fused_attention_passes_the_plain_formula_with_masked_rows_and_sharp_sco
     assert accel.check(plain(q * 1.05, k, v), plain, q, k, v).status == "fail"
 
 
+def test_an_output_just_past_a_kink_is_looked_at_closely():
+    def reference(x, w):
+        return (x @ w + x).relu()
+
+    x, w = torch.randn(4096, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    assert accel.check(wide(reference)(x, w), reference, x, w).ok
+    for scale in (1.2, 1.4, 1.7):  # the product is rounded once, to another grid
+        product = (x.float() @ w.float() * scale).bfloat16().float() / scale
+        assert accel.check((product + x).bfloat16().relu(), reference, x, w).ok
+    assert accel.check(reference(x, w).clamp(min=0.01), reference, x, w).status == "fail"
+
+
+def test_a_convolution_by_a_transform_need_not_keep_its_zeros():
+    x, w = torch.randn(2, 1, 64), torch.randn(1, 1, 5)
+    x[..., :20] = 0
+    spectrum = torch.fft.rfft(x) * torch.fft.rfft(w, 64).conj()
+    assert accel.check(torch.fft.irfft(spectrum)[..., :60], F.conv1d, x, w).ok
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_norm_may_round_its_mean(seed):
+    def folded(x):
+        variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+        return x * (scale := (variance + 1e-5).rsqrt()) - mean * scale
+
+    torch.manual_seed(seed)
+    x = 30 + torch.randn(512, 2)
+    assert accel.check(folded(x), lambda x: F.layer_norm(x, (2,)), x).ok
+    assert accel.check(folded(x) * 1.01, lambda x: F.layer_norm(x, (2,)), x).status == "fail"
+
+
+def test_ties_in_a_sort_may_come_in_any_order_unless_it_is_stable():
+    x = torch.tensor([[0.0, 0.0, 1.0, 1.0, 2.0]])
+    swapped = torch.tensor([[1, 0, 3, 2, 4]])
+    assert accel.check(swapped, torch.argsort, x).ok and not accel.check(swapped.roll(1), torch.argsort, x).ok
+    assert accel.check(swapped, torch.argsort, x, stable=True).status == "fail"
+
+
 def test_equal_numbers_are_rounded_alike():
     """So the errors of a constant tensor do not average out."""
     x = torch.full((4096,), 1.0, dtype=torch.bfloat16)

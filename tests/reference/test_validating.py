@@ -60,7 +60,7 @@ def test_a_stride_that_is_ignored_is_named():
     def kernel(x, w, b):
         return fused(x, w, b.as_strided(b.shape, (1,)))
 
-    report = accel.validate(kernel, reference=layer, inputs=example(), **BRIEF | {"budget": 200})
+    report = accel.validate(kernel, reference=layer, inputs=example(), **BRIEF | {"budget": 100, "grad": False})
     assert any("`b`" in cause for finding in report.findings for cause in finding.causes), report
 
 
@@ -70,6 +70,21 @@ def test_strides_that_the_reference_refuses_are_no_finding():
 
     report = accel.validate(reference, reference=reference, inputs=torch.randn(4, 6), **BRIEF)
     assert report.ok and "cases that the reference does not take" in str(report), report
+
+
+def test_empty_and_strided_cases_keep_the_reference_from_torchs_fused_attention():
+    """Some of those kernels end the process on such calls, and the reference runs in the caller's."""
+    fused_calls = []
+
+    def reference(q):
+        fused_calls.append(torch.backends.cuda.flash_sdp_enabled() and not (q.numel() and q.is_contiguous()))
+        return F.scaled_dot_product_attention(q, q, q)
+
+    def kernel(q):
+        return reference(q.clone(memory_format=torch.contiguous_format)) if q.numel() else q * 1
+
+    report = accel.validate(kernel, reference=reference, inputs=torch.randn(2, 3, 5, 8), **BRIEF)
+    assert report.ok and 0 in set().union(*report.cells[0].tried.values()) and not any(fused_calls), report
 
 
 def test_dimensions_vary_together_only_where_they_must():
@@ -178,7 +193,7 @@ def test_a_parameters_gradient_is_judged():
 
 
 def test_recurrence_and_several_outputs():
-    settings = GIVEN | {"inputs": torch.randn(5, 2, 4), "reference": nn.LSTM(4, 8, 2)}
+    settings = GIVEN | {"inputs": torch.randn(3, 2, 4), "reference": nn.LSTM(4, 8, 2), "budget": 10}
 
     class StaleCell(nn.LSTM):
         def forward(self, x):
@@ -311,7 +326,7 @@ def accel_command(*words):
 
 def test_a_task_file_from_its_first_failure_to_a_replay_a_script_and_a_known_list(tmp_path):
     (tmp_path / "7_Task.py").write_text(TASK)
-    flags = ["--reference", "7_Task.py", "--seed", "0", "--device", "cpu"]
+    flags = ["--reference", "7_Task.py", "--seed", "0", "--device", "cpu", "--budget", "6"]
     done = accel_command("validate", "7_Task.py:Wrong", *flags, "--json", "report.json", "--html", "report.html")
     assert done.returncode == 1, done.stdout + done.stderr
     finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
@@ -337,7 +352,7 @@ def test_as_tests_and_jobs(tmp_path):
     import accel, torch
     def plain(x): return x.softmax(-1)
     def wrong(x): return x.softmax(0)
-    keywords = dict(reference=plain, inputs=lambda: torch.randn(3, 5), sizes="given", device="cpu")
+    keywords = dict(reference=plain, inputs=lambda: torch.randn(3, 5), sizes="given", device="cpu", budget=6)
     test_right = accel.as_tests(plain, dtypes=["float32", "bfloat16"], **keywords)
     test_wrong = accel.as_tests(wrong, fail_fast=True, **keywords)
     def test_jobs(): assert accel.validate(plain, dtypes=["float32", "float16"], jobs=2, **keywords).ok

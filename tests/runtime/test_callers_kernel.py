@@ -14,6 +14,7 @@ import accel
 import refimpl
 from accel.runtime import module_state
 from accel.runtime.torch_settings import _SETTINGS, read_settings
+from accel.runtime.worker import warm_up
 
 TINY = {"dtypes": ["float32"], "suites": ["core"], "quick": True, "seed": 0, "axes": {"ndim": [1], "N": [8]}}
 _NUMBERS = itertools.count()
@@ -107,6 +108,13 @@ def test_an_address_in_the_heap_is_known_wherever_the_heap_lies(monkeypatch):
     inside = [at for at in range(start + 120, start + 400, 128) if at % 1000]
     assert module_state.summary(inside[0]) == module_state.summary(inside[1])
     assert module_state.summary(1 << 28) != module_state.summary(1 << 29)
+
+
+def test_the_folder_that_torchs_compiler_names_costs_no_new_fork_server(module, monkeypatch, tmp_path):
+    server = warm_up()
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    m = module(f"import os\ndef factor(): return os.environ['TORCHINDUCTOR_CACHE_DIR'] == {str(tmp_path)!r}")
+    assert accel.validate(m.mish, "mish", **TINY).ok and warm_up() is server
 
 
 def test_what_cannot_be_taken_over_is_named(module):
