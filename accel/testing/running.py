@@ -16,8 +16,8 @@ from accel.runtime.interpreter import MISCOMPUTED, TRUNCATED
 from accel.validation.known import Ledger
 from accel.validation.known_file import Entry
 from accel.validation.outcome import Outcome
-from accel.validation.run import run_campaign
 from accel.validation.planning import claim_name
+from accel.validation.run import run_campaign
 from accel.validation.runners import make_runner
 from accel.validation.settings import Settings
 from accel.validation.trial import Examiner
