@@ -1,7 +1,8 @@
 """Devices of any kind, through torch's device modules."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -97,3 +98,14 @@ def kept_on_device(upload: Upload) -> Upload:
 def _is_capturing(device: torch.device) -> bool:
     """A graph outlives whatever is remembered."""
     return bool(getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)())
+
+
+@contextlib.contextmanager
+def outside_callers_modes() -> Iterator[None]:
+    """A block with no inference mode, and no autocast on the CPU or the accelerator, as in a new process."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for kind in ("cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")):
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

@@ -27,7 +27,7 @@ class Axes:
     sizes: dict[str, int] = field(default_factory=dict)  # in the example
     least: dict[str, int] = field(default_factory=dict)
     looped: list[str] = field(default_factory=list)  # along these, Python runs operators for each step
-    elements: list[Term] = field(default_factory=list)  # how many numbers the reference makes
+    elements: list[Term] = field(default_factory=list)  # how many numbers the reference takes and makes
     indexed: dict[str, list[Term]] = field(default_factory=dict)  # the sizes that each operand's indices stay below
 
     def shape_of(self, name: str, x: Tensor) -> Shape:
@@ -148,6 +148,9 @@ class _Finder:
         factors: Counter[tuple[str, ...]] = Counter()
         for own, size in zip(powers, sizes):
             factors[tuple(own)] += -(-size // math.prod(self.axes.sizes[axis] for axis in own))
+        for name in self.example.inputs:  # one that is read a slice at a time is larger than any result
+            terms = self.axes.shape_of(name, self.example.tensors[name]).terms
+            factors[tuple(axis for term in terms for axis in term.axes)] += math.prod(term.factor for term in terms)
         self.axes.elements = [Term(factor, axes) for axes, factor in factors.items() if axes]
 
     def _find_indexed(self) -> None:

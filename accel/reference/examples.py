@@ -145,7 +145,8 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def _on(x: Tensor, device: torch.device) -> Tensor:
-    return x.detach().to(device, torch.float32 if name_of(x.dtype) in absent_dtypes(device) else x.dtype)
+    dtype = torch.float32 if name_of(x.dtype) in absent_dtypes(device) else x.dtype
+    return x.detach().to(device, dtype, copy=x.is_inference())  # one made in inference mode can have no gradient
 
 
 def _arguments(inputs: Any, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -188,11 +188,11 @@ def left_out(space: Space, dtypes: Collection[str], device: str, suites: Collect
 
 
 def never_taken(space: Space, cell: Cell) -> Iterator[str]:
-    """What an unregistered kernel refused every time, in a dtype in which it passed other cases."""
-    if not (cell.refused and cell.evidence):
+    """What was refused or went unjudged every time, in a dtype in which the kernel passed other cases."""
+    if not cell.evidence:
         return
-    if space.has_gradients and not cell.with_gradients:
-        yield "gradients, which it refused"
+    if space.has_gradients and not cell.with_gradients and (cell.refused or not cell.failed):
+        yield "gradients, which it refused" if cell.refused else "gradients, since no case with them gave evidence"
     missed = {knob: values - cell.tried.get(knob, set()) for knob, values in cell.refused_values.items()}
     for knob in (knob for knob in space.knobs if missed.get(knob)):
         if knob.startswith("layout:"):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.core.devices import present_devices
+from accel.core.devices import outside_callers_modes, present_devices
 from accel.dispatch.registry import Kernel, make_kernel, name_of_function
 from accel.reference.checking import blaming
 from accel.reference.examples import read_example
@@ -49,6 +49,7 @@ def reference_of(code: Any, inputs: Any, sizes: str | None, ops: Any) -> Referen
     return Reference(os.fspath(code) if isinstance(code, os.PathLike) else code, inputs, sizes)
 
 
+@outside_callers_modes()
 def reference_kernel(
     target: Any, reference: Reference, device: str | None, limits: LimitWords, *, is_here: bool = True
 ) -> tuple[Kernel, str]:

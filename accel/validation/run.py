@@ -8,7 +8,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from accel.core.devices import device_type
+from accel.core.devices import device_type, outside_callers_modes
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.reports.report import Report
 from accel.runtime.dask import Cluster
@@ -78,6 +78,7 @@ class _Course:
         return [Budget(cases, left * min(jobs * max(len(unit.cases), 1) / waiting, 1.0)) for unit in units]
 
 
+@outside_callers_modes()
 def run_campaign(
     kernels: Sequence[tuple[Kernel, str]],
     settings: Settings,

@@ -11,7 +11,7 @@ from torch import nn
 
 import accel
 import refimpl
-from accel.reference import batches
+from accel.reference import batches, operators
 from accel.validation.references import Reference, reference_kernel
 
 BRIEF = {"seed": 0, "isolate": False, "device": "cpu", "suites": ["core"], "budget": 60}
@@ -360,3 +360,36 @@ def test_as_tests_and_jobs(tmp_path):
     (tmp_path / "test_it.py").write_text(textwrap.dedent(text))
     done = python("-m", "pytest", "-q", "test_it.py")
     assert "1 failed, 3 passed" in done.stdout and "test_wrong[plain-float32]" in done.stdout, done.stdout
+
+
+def test_an_operand_that_is_read_a_slice_at_a_time_counts_towards_a_cases_size():
+    def experts(x, w):
+        return sum(x @ w[k] + x for k in range(len(w)))
+
+    kernel, _ = reference_kernel(experts, Reference(experts, (torch.randn(6, 8), torch.randn(3, 8, 8))), "cpu", {})
+    fits = kernel.operator.functions[operators._FITS]
+    assert fits(x_0=1, x_1=256, w_0=3) and not fits(x_0=1, x_1=33000, w_0=3)
+
+
+def test_a_module_and_inputs_made_in_inference_mode_are_judged_with_gradients():
+    with torch.inference_mode():
+        module, x = nn.Linear(3, 3), torch.randn(4, 3)
+        settings = BRIEF | {"budget": 12}
+        assert accel.validate(module, reference=module, inputs=x, **settings).ok
+        report = accel.validate(lambda x: F.silu(x).detach(), reference=F.silu, inputs=x, **settings)
+    assert not report.ok and "grad" in str(report), report
+
+
+def test_the_callers_autocast_does_not_widen_the_bounds():
+    def narrow(x, w, b):
+        return layer(x.bfloat16(), w.bfloat16(), b.bfloat16()).float()
+
+    settings = BRIEF | {"budget": 8, "inputs": example(), "reference": layer}
+    with torch.autocast("cpu", torch.bfloat16):
+        right, wrong = accel.validate(layer, **settings), accel.validate(narrow, **settings, fail_fast=True)
+    assert right.ok and right.resolution < 1e-5 and not wrong.ok, (right, wrong)
+
+
+def test_a_pass_says_when_no_gradient_was_judged():
+    report = accel.validate(layer, reference=layer, inputs=example(), **BRIEF | {"budget": 1})
+    assert report.ok and "gradients, since no case with them gave evidence" in " ".join(str(report).split()), report
