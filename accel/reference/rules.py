@@ -78,7 +78,8 @@ def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
     """Unless a softmax detaches its maximum, autograd sends that a sum which is zero but for rounding."""
     if not output.numel():
         return output
-    return torch.linalg.vector_norm(terms, dim=dim, keepdim=True) * (output == output.amax(dim, keepdim=True))
+    size: Tensor = torch.linalg.vector_norm(terms, dim=dim, keepdim=True)
+    return size * (output == output.amax(dim, keepdim=True))
 
 
 def _grouped(name: str, x: Tensor, weight: Tensor | None, form: Any) -> tuple[Tensor, list[int], Tensor | float]:
@@ -99,7 +100,8 @@ def _norm(name: str, weight: int, form: int, eps: int) -> Times:
             return torch.zeros_like(y)
         x, dims, gain = _grouped(name, args[0], args[weight], args[form])
         variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
-        return (mean * (variance + args[eps]).rsqrt()).expand_as(x).reshape(y.shape) * gain
+        shift: Tensor = mean * (variance + args[eps]).rsqrt()
+        return shift.expand_as(x).reshape(y.shape) * gain
 
     return times
 
@@ -114,7 +116,8 @@ def _norm_backward(name: str, weight: int, form: int, mean: int) -> Times:
         terms = (args[0] * gain).abs().reshape(x.shape)
         typical = terms.mean(dims, keepdim=True)
         centre, reciprocal = (each.reshape(typical.shape) for each in args[mean : mean + 2])
-        return ((terms + typical) * reciprocal * (1 + (centre * reciprocal).abs())).reshape(y.shape)
+        size: Tensor = (terms + typical) * reciprocal * (1 + (centre * reciprocal).abs())
+        return size.reshape(y.shape)
 
     return times
 

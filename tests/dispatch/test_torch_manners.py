@@ -217,6 +217,7 @@ def test_a_cuda_graph_replays_on_new_values(name, backend):
     assert_same(captured, effects(again, others))
 
 
+@pytest.mark.slow
 def test_all_this_holds_in_the_interpreter(backend):
     if DEVICE == "cuda" or IS_INTERPRETED or sys.platform != "linux":
         pytest.skip("Triton has been tested already, or is not published for this system")

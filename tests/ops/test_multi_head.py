@@ -183,7 +183,10 @@ def bert_layer(dtype):
     return [*xs[:3], 768, 12, *xs[3:]]
 
 
-@pytest.mark.parametrize(("dtype", "coarsest"), [(torch.bfloat16, 0.015), (torch.float16, 2e-3), (torch.float32, 1e-4)])
+@pytest.mark.parametrize(
+    ("dtype", "coarsest"),
+    [pytest.param(torch.bfloat16, 0.015, marks=pytest.mark.slow), (torch.float16, 2e-3), (torch.float32, 1e-4)],
+)
 def test_the_verdict_at_berts_width(dtype, coarsest):
     arguments = bert_layer(dtype)
     out, weights = torch._native_multi_head_attention(*arguments)

@@ -125,7 +125,7 @@ def flushing_calls():
     )
     yield "addmm", (c, a, b), lambda c, a, b: c + product(a, b)
     yield "times", (a, b), product
-    yield "int4_matmul", (a, codes, 32, pairs), lambda x, *_: product(x, (codes.T - 8) * 0.5)
+    yield "int4_matmul", (3 * a, codes, 32, pairs), lambda x, *_: product(x, (codes.T - 8) * 0.5)
     yield "sdpa", (q, k, v * 1e-4), lambda q, k, v: product((product(q, k.mT) / 4).softmax(-1), v)
 
 
@@ -135,6 +135,12 @@ def test_flush_subnormals_covers_a_matrix_unit_that_flushes_and_no_more():
         assert refimpl.check(result, op, *args).status == "fail", op
         assert refimpl.check(result, op, *args, allow=["flush_subnormals"]).ok, op
         assert not refimpl.check(-result, op, *args, allow=["flush_subnormals"]).ok, op
+
+
+def test_a_result_that_flushing_could_take_most_of_is_no_evidence():
+    _, (a, *others), kernel = next(each for each in flushing_calls() if each[0] == "int4_matmul")
+    result = flushed(kernel(a / 4).half())
+    assert refimpl.check(result, "int4_matmul", a / 4, *others, allow=["flush_subnormals"]).status == "inconclusive"
 
 
 def test_flush_subnormals_covers_attentions_gradients():
@@ -218,6 +224,7 @@ def stuck(x):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux")
+@pytest.mark.slow
 def test_the_interpreters_shortcomings_are_not_blamed_on_the_kernel(tmp_path):
     names = ("right", "wrong", "narrow", "slow", "stuck")
     limits = {name: ["bfloat16" if name in names[:3] else "float32"] for name in names}
