@@ -137,7 +137,10 @@ def rows_of(path, folder, options):
         return
     for dtype in DTYPES:
         torch.compiler.reset()
-        yield {"dtype": dtype, **study(kernel, device, dtype, options)}
+        try:
+            yield {"dtype": dtype, **study(kernel, device, dtype, options)}
+        except NotImplementedError as error:  # torch has no kernel for this dtype on this device
+            yield {"dtype": dtype, "error": str(error)[:300]}
 
 
 def summary(rows):
