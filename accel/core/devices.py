@@ -101,11 +101,11 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 @contextlib.contextmanager
-def outside_callers_modes() -> Iterator[None]:
-    """A block with no inference mode, and no autocast on the CPU or the accelerator, as in a new process."""
+def outside_callers_modes(*kinds: str) -> Iterator[None]:
+    """A block with no inference mode, and no autocast on the CPU, the accelerator or these device types."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        for kind in ("cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")):
+        for kind in ("cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu"), *kinds):
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         yield

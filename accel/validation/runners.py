@@ -5,9 +5,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from accel.core import private_torch
+from accel.core.devices import outside_callers_modes
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.runtime.executor import Executor
 from accel.runtime.messages import Request, Response, Setup
@@ -35,7 +34,7 @@ class InProcess:
         self.caveats: list[str] = []
 
     def send(self, request: Request) -> None:
-        with torch.inference_mode(False), torch.autocast(self.executor.device.type, enabled=False):
+        with outside_callers_modes(self.executor.device.type):
             self._response = self.executor.run(request)
 
     def receive(self, timeout: float) -> Response:
