@@ -21,6 +21,7 @@ from refimpl.ops.fourier.bounds import STAGE_DEVIATION, UNREDUCED
 
 _UNIFORM = 1 / math.sqrt(3)  # the deviation of an error that is spread evenly between −1 and 1
 _SINGLE = FORMATS["float32"].unit
+_IN_STEP = 1 / 8  # in units of u for each equal term of a sum, so that eight deviations are its worst case, n·u
 _FUNCTION = 2.0  # in units of u: the hardware's division, exp and log are right to about two ulps
 
 
@@ -68,7 +69,9 @@ class Model:
         self._computed: set[int] = set()
         self._products: dict[int, tuple[int, Rounding]] = {}  # by the storage of a matrix product, or of a copy of one
         self._only_scaled: set[int] = set()
-        self.roundings = [self._rounding(step) for step in tape.steps]
+        self._whole: set[int] = set()  # floats that were cast from whole numbers
+        self._zero_points: dict[int, list[tuple[Place, Rounding]]] = {}  # those that a storage comes from by a shift
+        self.roundings = [self._following_codes(step, self._rounding(step)) for step in tape.steps]
         self._mark_final()
         self.is_continuous = not any(map(self._can_jump, tape.steps))
 
@@ -87,6 +90,9 @@ class Model:
             raise UnusableReference("it cannot run in float64: it reads a computed number with item() or float().")
         if not results:
             return None
+        if step.name == "neg" and operands[0].storage in self.tape.logits:
+            # This is the gradient for the loss's target. As it is defined, it is log σ(−x) − log σ(x), which cancels.
+            return Rounding(storing={results[0]: 0.0}, absolute=_FUNCTION * self._unit(operands))
         if _is_exact(step):
             rounding = self._copying(operands, results, is_computed)
             is_any_order = step.name in rules.ANY_ORDER_OF_TIES and not step.kwargs.get("stable")
@@ -97,6 +103,24 @@ class Model:
             self._grid[place.storage] = unit_of(place.dtype)
             self._computed.add(place.storage)
             (self._only_scaled.add if is_scaling else self._only_scaled.discard)(place.storage)
+        return rounding
+
+    def _following_codes(self, step: Step, rounding: Rounding | None) -> Rounding | None:
+        """A kernel may multiply out (code − zero point) · scale, which gives two sums that cancel.
+
+        The zero point's has runs of equal terms, whose errors add up in step.
+        """
+        shifts = [each for x in step.operands for each in self._zero_points.get(x.storage, ())]
+        if step.name in rules.PRODUCTS:
+            error = self._unit(step.operands) * _IN_STEP * min(_terms(step), LONGEST_SUM)
+            for codes, each in shifts:
+                each.operands[codes], each.shifted = max(each.operands[codes], error), codes
+        elif step.name in rules.DISTRIBUTIVE:
+            if rounding and step.name in ("add", "sub"):
+                shifts = [(x, rounding) for x in rounding.operands if x.storage in self._whole] or shifts
+            self._zero_points |= {x.storage: shifts for x in step.results}
+            if step.name == "to_copy" and not step.operands[0].is_real:
+                self._whole.add(step.results[0].storage)
         return rounding
 
     def _copying(self, operands: list[Place], results: list[Place], is_computed: bool) -> Rounding | None:
@@ -117,8 +141,7 @@ class Model:
     def _computing(self, step: Step, operands: list[Place], results: list[Place]) -> Rounding:
         name = step.name
         # In float64 the truth rounds as often as the kernel does. A narrower kernel need not follow a cast to float64.
-        is_double = self._is_all_double and all(unit_of(x.dtype) < _SINGLE for x in (*operands, *results))
-        unit = 2 * FORMATS["float64"].unit if is_double else _SINGLE
+        unit = self._unit([*operands, *results])
         narrow = self.stored * _UNIFORM * ("narrow_intermediates" in self.allow)
         rounding = Rounding(arithmetic=(error := self._arithmetic(step, unit)), is_pointwise=not _is_summing(step))
         rounding.storing = {x: max(_UNIFORM * unit_of(x.dtype), narrow) for x in results}
@@ -141,6 +164,11 @@ class Model:
         if name in ("mm", "bmm"):
             self._products[results[0].storage] = results[0].storage, rounding
         return rounding
+
+    def _unit(self, places: list[Place]) -> float:
+        """The unit roundoff of a kernel's arithmetic on these."""
+        is_double = self._is_all_double and all(unit_of(x.dtype) < _SINGLE for x in places)
+        return 2 * FORMATS["float64"].unit if is_double else _SINGLE
 
     def _arithmetic(self, step: Step, unit: float) -> float:
         terms = min(_terms(step) * (self.repeats if _is_summing(step) else 1), LONGEST_SUM)

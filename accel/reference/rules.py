@@ -32,6 +32,7 @@ STEPPED = _names(
 )
 ANY_ORDER_OF_TIES = _names("sort topk kthvalue median")  # unless a sort is asked to be stable
 ONE_ROUNDING = _names("mul reciprocal")  # nothing cancels in these, so their operands need not move
+DISTRIBUTIVE = _names("add sub mul clone to_copy")  # a matrix product of what these give can be multiplied out
 # Matrix products, each with the positions of its factors and of the term that is added afterwards.
 PRODUCTS: dict[str, tuple[tuple[int, ...], int | None]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot"], ((0, 1), None)),
@@ -40,10 +41,7 @@ PRODUCTS: dict[str, tuple[tuple[int, ...], int | None]] = {
     "convolution_backward": ((0, 1, 2), None),
 }
 # Libraries compute these to an absolute error, which stays where the result is near 0.
-ABSOLUTE = _names(
-    """tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp binary_cross_entropy
-    binary_cross_entropy_with_logits"""
-)
+ABSOLUTE = _names("tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp binary_cross_entropy")
 MADE_OF_TANH = _names("tanh sigmoid gelu gelu_backward mish mish_backward silu silu_backward")
 # A backward may start from the forward's stored output. Fused attention does, to the same effect.
 FROM_STORED_OUTPUT = _names("softmax_backward_data log_softmax_backward_data sigmoid_backward tanh_backward")
@@ -80,6 +78,12 @@ def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
         return output
     size: Tensor = torch.linalg.vector_norm(terms, dim=dim, keepdim=True)
     return size * (output == output.amax(dim, keepdim=True))
+
+
+def _of_both_logs(args: Sequence[Any], y: Tensor) -> Tensor:
+    """The factors of a binary cross-entropy's two logarithms. They add up to 1 only for a target between 0 and 1."""
+    factors: Tensor = args[1].abs() + (1 - args[1]).abs()
+    return factors if factors.shape == y.shape else factors.mean()
 
 
 def _grouped(name: str, x: Tensor, weight: Tensor | None, form: Any) -> tuple[Tensor, list[int], Tensor | float]:
@@ -129,6 +133,7 @@ TIMES: dict[str, Times] = {
     "silu_backward": lambda args, y: args[0] * args[1].clamp(0, 17),
     # A softmax that works in base 2, or subtracts the log-sum-exp, rounds each logit and the maximum apart.
     **dict.fromkeys(["softmax", "safe_softmax"], lambda args, y: args[0] * y),
+    "binary_cross_entropy_with_logits": _of_both_logs,
     "log_softmax": lambda args, y: args[0].abs() + 1,
     "softmax_backward_data": lambda args, y: _at_maximum(args[0] * args[1], args[1], args[2]),
     "log_softmax_backward_data": lambda args, y: _at_maximum(args[0], args[1], args[2]),

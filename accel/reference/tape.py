@@ -85,6 +85,7 @@ class Tape:
     constants: dict[int, Tensor]  # by storage: tensors that the code held, whole
     results: dict[str, Place]
     is_recurrent: bool
+    logits: frozenset[int]  # the storages that a binary cross-entropy took as such, even if only gradients are kept
 
 
 def name_of_operator(operator: Any) -> str:
@@ -190,7 +191,8 @@ def record(program: Program, inputs: Tensors) -> Tape:
         raise UnusableReference(
             f"it is random: it calls {step.name}. Pass its random numbers in as inputs, or put it in eval mode."
         )
-    return Tape(steps, places, recorder.constants, results, watcher.is_recurrent)
+    logits = frozenset(x.args[0].storage for x in recorder.steps if x.name == "binary_cross_entropy_with_logits")
+    return Tape(steps, places, recorder.constants, results, watcher.is_recurrent, logits)
 
 
 def _needed(steps: list[Step], storages: set[int]) -> list[Step]:

@@ -76,8 +76,6 @@ def examples(kernel, dtype):
 def score(entry, budget):
     ((kernel, _),) = select(entry.function, [entry.op], "cpu", entry.limits)
     row, limits = {"name": entry.name, "kind": entry.kind, "cases": 0, "found": None, "refused": []}, kernel.limits
-    if kernel.operator.is_backward:
-        return row
     for dtype in kernel.dtypes:
         for (args, kwargs), options in examples(kernel, dtype):
             inputs = dict(zip(kernel.operator.required, args)) | kwargs

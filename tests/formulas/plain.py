@@ -50,8 +50,22 @@ def without_padding(results, arguments):
     return tuple(None if y is None else cleared(y) for y in results)
 
 
+def by_autograd(formula, operator):
+    names = [name for name in operator.required if name in operator.spec.operands]
+
+    def backward(upstream, *args, **kwargs):
+        with torch.enable_grad():
+            given = dict(zip(operator.required, args))
+            leaves = {name: given[name].detach().requires_grad_() for name in names}
+            return torch.autograd.grad(formula(*(given | leaves).values(), **kwargs), list(leaves.values()), upstream)
+
+    return backward
+
+
 def formula_for(operator, options):
     """torch's own function if it has every option, and else the operator written out."""
+    if operator.is_backward:
+        return by_autograd(formula_for(operator.forward, options), operator.forward)
     own = None if operator.spec.in_place else torch_function(operator)
     has_all = own and operator.spec.family not in ("multi_head", "varlen", "quantized", "sparsity")
     written = WRITTEN.get(operator.name) or EAGER.get(operator.name, own)

@@ -18,6 +18,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import torch._inductor.config
 
 from accel.core.placement import tensors
 from accel.reference.forms import Caller, Code
@@ -36,6 +37,10 @@ from refimpl.core.errors import InvalidInput
 
 DTYPES = {"float32": 1e-4, "bfloat16": 1e-2}  # with KernelBench's tolerance
 SETTINGS = parse_settings(seed=0, isolate=False)
+
+warnings.simplefilter("ignore")
+torch.backends.cudnn.allow_tf32 = False
+torch._inductor.config.triton.autotune_pointwise = False  # it only picks block sizes, and doubles the time to compile
 
 
 class Clock:
@@ -181,8 +186,6 @@ def main():
     if not options.tasks:
         summary(done)
         return
-    warnings.simplefilter("ignore")
-    torch.backends.cudnn.allow_tf32 = False
     part, parts = map(int, options.share.split("/"))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -194,4 +197,5 @@ def main():
                     file.write("".join(lines))
 
 
-main()
+if __name__ == "__main__":
+    main()
