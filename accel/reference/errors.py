@@ -17,6 +17,7 @@ _DEVIATIONS = 12.0
 _JUMPS = 2.0  # several branches may flip at once in the kernel, with signs that cancelled in every loud pair
 _UNSEEN = 8.0  # a jump of more deviations than this is one that the noisy runs did not make
 _ROOM = 1.25  # on the spread, beyond the widest that any noisy run had
+_CHAOS = 0.25  # of an element's size. With such a deviation a pass would be no evidence, whatever the bound
 _FLOAT64_SHARE = 1e-6  # of a bound in float32, of which the truth's own error is about 2⁻²⁹
 
 
@@ -64,13 +65,21 @@ class Errors:
             own_errors = torch.maximum(own_errors, distance.masked_fill(own == truth.to(dtype), 0.0))
         bound = torch.maximum(_DEVIATIONS * sloppiness * sampled.sqrt() + _JUMPS * jump + flushed, 2 * own_errors)
         variance = torch.where(own_errors.square() > _DEVIATIONS**2 * variance, own_errors.square(), variance)
+        if self._is_chaotic(sampled):
+            largest = torch.maximum(squares.amax(0).sqrt(), own_errors).nan_to_num(0.0, 0.0)
+            bound, variance = bound.clamp(min=_JUMPS * largest.max()), variance.clamp(min=largest.square().mean())
         variance = variance * (_ROOM * usual * sloppiness) ** 2 - last.square() / 3  # the verdict adds that back
         error = to_numpy(bound.nan_to_num(math.inf, math.inf))
         undefined = np.isinf(error)
         # What is zero in mathematics, as is the gradient of a bias before a norm, leaves only float64's own rounding.
-        if dtype != torch.float64 and (np.abs(value) <= _FLOAT64_SHARE * error).all() and not undefined.any():
-            value = np.zeros_like(value)
+        if dtype != torch.float64 and (np.abs(value) <= _FLOAT64_SHARE * error).all():
+            value = np.where(undefined, value, 0.0)
         return Truth(value, error, to_numpy(variance), undefined, is_sampled=True)
+
+    def _is_chaotic(self, variance: Tensor) -> bool:
+        """Whether rounding leaves most elements no right digit. Any one may then be as far off as the worst was."""
+        has_size = (self.truth != 0) & self.truth.isfinite()
+        return bool(2 * (has_size & (variance > (_CHAOS * self.truth.abs()).square())).sum() > has_size.sum())
 
     def _spreads(self, squares: Tensor, variance: Tensor) -> Tensor:
         """Of each run, the root mean square of error ÷ deviation. No element counts for more than its bound."""

@@ -230,7 +230,20 @@ def _completed(code: Code, form: Form, tensors: dict[str, Tensor], wanted: list[
         results = {}
     arguments = [name for name in operands if name not in state and _is_real(tensors[name])]
     candidates = [name for name in wanted if name in state] + ([n for n in wanted if n in arguments] or arguments)
-    return Example(code, _with_gradients(code, form, tensors, candidates), tensors, results)
+    form = _with_gradients(code, form, tensors, candidates)
+    _refuse_kept_graph(code, form, tensors)
+    return Example(code, form, tensors, results)
+
+
+def _refuse_kept_graph(code: Code, form: Form, tensors: Tensors) -> None:
+    """After a call with gradients, no result of the next may lead back to that one through an attribute."""
+    module = code.on(tensors[form.operands[0]].device)
+    attributes = (pair for each in getattr(module, "modules", tuple)() for pair in vars(each).items())
+    if kept := [name for name, x in attributes if isinstance(x, Tensor) and x.grad_fn]:
+        with torch.enable_grad():
+            results = Caller(code, form).results({name: x.clone() for name, x in tensors.items()})
+        if any(y.requires_grad for y in results.values()):
+            raise UnusableReference(f"it keeps state from call to call in {listing(kept)}. Register it as a buffer.")
 
 
 def _is_real(x: Tensor) -> bool:

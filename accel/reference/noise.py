@@ -34,7 +34,8 @@ class Noise:
                 piece.addcmul_(piece.abs().nan_to_num_(0.0, 0.0) + _TINY, self._normal(piece), value=self.gain * _NUDGE)
                 continue
             errors = self._errors(piece, multiplier) if rounding.is_pointwise else self._normal(piece)
-            piece.mul_(self._factors(errors, size, piece, shared))
+            errors = errors + shared * piece.real.sign() if shared else errors  # a shift, and no factor
+            piece.mul_(self._factors(errors, size, piece))
             if self.model.flushes and not x.is_complex():
                 self._underflow(piece, _HALF.smallest_normal)
         return moved

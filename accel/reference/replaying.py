@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from accel.reference.noise import Noise
-from accel.reference.roundings import Rounding, addend_of
+from accel.reference.roundings import Rounding, addend_of, unit_of
+from accel.reference.rules import NORM_BACKWARDS, mean_over_deviation
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.layouts import View
@@ -50,6 +51,7 @@ class Player:
         last = {x.storage: i for i, step in enumerate(tape.steps) for x in (*step.operands, *step.results)}
         results = {place.storage for place in tape.results.values()}
         self._shown = results - self._overwritten
+        self._lost: dict[Step, Tensor | None] = {}  # where a norm's input varies by less than one rounding, in truth
         self._freed = defaultdict(list)
         for storage in last.keys() - results:
             self._freed[last[storage]].append(storage)
@@ -104,6 +106,13 @@ class Player:
             args = [
                 x.nan_to_num(0.5).clamp(0, 1) if i in _OF_PROBABILITIES[step.name] else x for i, x in enumerate(args)
             ]
+        if step.name in NORM_BACKWARDS:
+            if step not in self._lost:  # the first run is the clean one
+                where = mean_over_deviation(step.name, args) * unit_of(step.args[1].dtype) > 1
+                self._lost[step] = where if where.any() else None
+            elif noise and noise.gain > 1 and rounding.shifted and (lost := self._lost[step]) is not None:
+                # Stored, such a group has lost its values, and its gradient has no agreed answer.
+                args = [args[0], args[1].masked_fill(lost, math.nan), *args[2:]]
         result = _run(step, args, kwargs)
         if step.answer is not None and result != step.answer and result == result:
             raise Diverged

@@ -72,6 +72,18 @@ def _over_plane(args: Sequence[Any], y: Tensor) -> Tensor:
     return y.abs().nan_to_num(0.0, 0.0).square().mean(list(range(2, y.ndim)), keepdim=True).sqrt()
 
 
+def _over_planes_of_terms(args: Sequence[Any], y: Tensor) -> Tensor:
+    """The same for a filter's gradient, whose two planes may have their zeros so that no term is left."""
+    upstream, x, weight, *_, is_transposed, _, groups, _ = args
+    if y.shape != weight.shape or not (upstream.numel() and x.numel()):
+        return _over_plane(args, y)
+    rows, columns = (x, upstream) if is_transposed else (upstream, x)
+    sizes = [each.abs().nan_to_num(0.0, 0.0).square().flatten(2).mean(2) for each in (rows, columns)]
+    products = torch.einsum("bgi,bgj->gij", *(each.unflatten(1, (groups, -1)) for each in sizes))
+    terms = (products * rows[0, 0].numel()).sqrt().reshape(*y.shape[:2], *[1] * (y.ndim - 2))
+    return torch.maximum(_over_plane(args, y), terms)
+
+
 def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
     """Unless a softmax detaches its maximum, autograd sends that a sum which is zero but for rounding."""
     if not output.numel():
@@ -110,6 +122,24 @@ def _norm(name: str, weight: int, form: int, eps: int) -> Times:
     return times
 
 
+# Each norm's backward: its kind, and the positions of its weight, of what sets its groups, and of its saved mean.
+NORM_BACKWARDS = {
+    "native_layer_norm_backward": ("layer", 5, 2, 3),
+    "native_batch_norm_backward": ("batch", 2, 7, 5),
+    "native_group_norm_backward": ("group", 4, 8, 2),
+}
+
+
+def mean_over_deviation(name: str, args: Sequence[Any]) -> Tensor:
+    """Of each element's group, in the input of a norm's backward."""
+    kind, _, form, mean = NORM_BACKWARDS[name]
+    if not args[1].numel() or args[form] is False:
+        return args[1].new_zeros(())
+    x, dims, _ = _grouped(kind, args[1], None, args[form])
+    ratio: Tensor = (args[mean] * args[mean + 1]).abs().view([1 if i in dims else n for i, n in enumerate(x.shape)])
+    return ratio.expand_as(x).reshape(args[1].shape)
+
+
 def _norm_backward(name: str, weight: int, form: int, mean: int) -> Times:
     """The input's gradient is a difference of terms as large as the upstream gradient over the deviation."""
 
@@ -138,11 +168,10 @@ TIMES: dict[str, Times] = {
     "softmax_backward_data": lambda args, y: _at_maximum(args[0] * args[1], args[1], args[2]),
     "log_softmax_backward_data": lambda args, y: _at_maximum(args[0], args[1], args[2]),
     **dict.fromkeys(["fft_r2c", "fft_c2r"], _loudest),
-    **dict.fromkeys(["convolution", "convolution_backward"], _over_plane),
+    "convolution": _over_plane,
+    "convolution_backward": _over_planes_of_terms,
     "native_layer_norm": _norm("layer", weight=2, form=1, eps=4),
     "native_batch_norm": _norm("batch", weight=1, form=5, eps=7),
     "native_group_norm": _norm("group", weight=1, form=6, eps=7),
-    "native_layer_norm_backward": _norm_backward("layer", weight=5, form=2, mean=3),
-    "native_batch_norm_backward": _norm_backward("batch", weight=2, form=7, mean=5),
-    "native_group_norm_backward": _norm_backward("group", weight=4, form=8, mean=2),
+    **{name: _norm_backward(*positions) for name, positions in NORM_BACKWARDS.items()},
 }

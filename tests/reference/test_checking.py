@@ -10,6 +10,7 @@ from torch import nn
 import accel
 import refimpl
 from accel.reference import checking
+from accel.reference.errors import Errors
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
@@ -213,3 +214,57 @@ def test_shapes_dtypes_and_missing_parts():
 def test_bad_input_gets_one_message(call, message):
     with pytest.raises(refimpl.InvalidInput, match=message):
         call(torch.randn(3, 4))
+
+
+def test_a_zero_point_may_be_multiplied_out_but_must_be_right():
+    def plain(x, codes, scales):
+        return x @ ((codes.float() - 8) * scales)
+
+    x, codes = torch.full((8, 768), 1.37), torch.randint(16, (768, 64))
+    scales = torch.randn(24, 64).repeat_interleave(32, 0)
+    parts = [sum(terms.unbind(1)) for terms in (x[..., None] * (codes * scales), x[..., None] * (8 * scales))]
+    assert accel.check(parts[0] - parts[1], plain, x, codes, scales).ok
+    assert accel.check(parts[0] - 1.01 * parts[1], plain, x, codes, scales).status == "fail"
+
+
+@pytest.mark.parametrize(("size", "target"), [(1e-4, 0.5), (0.02, 30.0)])
+def test_a_cross_entropy_with_logits_may_take_both_logarithms(size, target):
+    def defined(x, y):
+        return y * F.softplus(-x) + (1 - y) * F.softplus(x)
+
+    plain = with_gradients(lambda x, y: F.binary_cross_entropy_with_logits(x, y, reduction="none"))
+    operands = torch.randn(4096), size * torch.randn(4096), target * torch.rand(4096)
+    results = with_gradients(defined)(*operands)
+    assert accel.check(results, plain, *operands).ok
+    assert accel.check((*results[:2], results[2] * 1.1), plain, *operands).status == "fail"
+
+
+def test_a_filters_gradient_need_not_keep_its_zeros():
+    def plain(x, upstream):
+        return torch.nn.grad.conv1d_weight(x, (1, 1, 3), upstream)
+
+    x, upstream = torch.zeros(1, 1, 16), torch.zeros(1, 1, 14)
+    x[..., 8:], upstream[..., :4] = torch.randn(8), torch.randn(4)  # no term has both
+    by_transform = torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(upstream, 16).conj())[..., :3]
+    assert by_transform.any() and not plain(x, upstream).any()
+    assert accel.check(by_transform, plain, x, upstream).status != "fail"
+    assert accel.check(by_transform + 1e-3, plain, x, upstream).status == "fail"
+
+
+@pytest.mark.parametrize(("mean", "status"), [(3.0, "fail"), (3e4, "inconclusive")])
+def test_no_gradient_is_judged_through_a_norm_whose_input_is_lost_in_its_rounding(mean, status):
+    def plain(upstream, x):
+        return with_gradients(lambda x: F.layer_norm(x + mean, (64,)))(upstream, x)[1]
+
+    operands = torch.randn(2, 8, 64).bfloat16()
+    assert accel.check(plain(*operands) + 1e4, plain, *operands).status == status
+
+
+@pytest.mark.parametrize(("deviation", "is_spared"), [(0.01, False), (1.0, True)])
+def test_in_a_result_with_no_right_digit_an_element_that_no_run_moved_may_move_too(deviation, is_spared):
+    truth = torch.cat([torch.zeros(1), 1 + torch.rand(500)]).double()
+    errors = Errors(truth)
+    for _ in range(8):
+        errors.add_run(truth * (1 + deviation * torch.randn(501)))
+    bound = errors.as_truth(truth.numpy(), [], torch.bfloat16, flushes=False).error
+    assert (bound[0] > 1) == is_spared and bound.max() < 100 * deviation

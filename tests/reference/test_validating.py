@@ -267,11 +267,22 @@ class Counting(nn.Module):
         return x * self.calls
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.zeros(4, 6)
+
+    def forward(self, x):
+        self.hidden = self.hidden.copy_(x).tanh()
+        return self.hidden * 2
+
+
 @pytest.mark.parametrize(
     ("kernel", "keywords", "message"),
     [
         (F.relu, {"reference": F.dropout}, "it is random: it calls bernoulli"),
         (F.relu, {"reference": Counting()}, "two calls on the same inputs gave different results"),
+        (F.relu, {"reference": Remembering()}, "keeps state from call to call in hidden. Register it as a buffer"),
         (F.relu, {"reference": through_numpy}, "cannot run in float64: it takes numbers out of torch with numpy"),
         (F.relu, {"reference": lambda x: x / x.std().item()}, "cannot run in float64: it reads a computed number"),
         (F.relu, {"reference": lambda x: (x.view(torch.int32) >> 1).view(x.dtype)}, "reads the bits of a float"),
