@@ -8,7 +8,15 @@ import refimpl
 from refimpl.core.operators import find_operator, is_known
 
 HEAD = "# Written by `make docs`."
-TYPES = {"bool": "bool", "int": "int", "float": "float | Tensor", "string": "str", "pair": "tuple[int, int]"}
+TYPES = {
+    "bool": "bool",
+    "int": "int",
+    "float": "float | Tensor",
+    "string": "str",
+    "pair": "tuple[int, int]",
+    "shape": "int | Sequence[int]",
+    "dtype": "torch.dtype",
+}
 
 
 def exported(package, name):

@@ -69,7 +69,7 @@ class Operands:
         if leaves:
             like = arguments[operator.spec.first]
             made: list[Any] = given if isinstance(given, list) else [given]
-            dtypes = [result_dtype(operator, slot, self.call.dtypes) for slot in operator.upstream]
+            dtypes = [result_dtype(operator, slot, self.call.dtypes, self.call.facts) for slot in operator.upstream]
             self.upstream = [_random(like, *each) for each in zip(self.shapes, dtypes)] if given is None else made
 
     def split(self, arguments: Arguments) -> tuple[list[Any], Arguments]:

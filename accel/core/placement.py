@@ -1,6 +1,7 @@
 """Putting a case's arrays on a device, with the case's strides."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from accel.core import private_torch
 from accel.core.devices import usable_device
-from refimpl.core.arrays import map_slots
+from refimpl.core.arrays import as_numpy, map_slots
 from refimpl.core.case import Case
-from refimpl.core.dtypes import Array, name_of
+from refimpl.core.dtypes import AS_BITS, FLOAT8, Array, name_of
 from refimpl.core.errors import InvalidInput
 from refimpl.core.layouts import View
+from refimpl.core.operators import Operator
 
 
 def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -29,13 +31,15 @@ def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str,
         write(tensor, from_numpy(array))
         return made_lazy(tensor) if slot == case.lazy else tensor
 
-    return case.split(case.aliased(map_slots(case.values, placed)))
+    return case.split(with_torch_dtypes(case.operator, case.aliased(map_slots(case.values, placed))))
 
 
 def fill(buffer: Tensor, poison: float) -> Tensor:
     """For NaN, whole numbers get every bit set, which is NaN as a scale's byte. Booleans are True only then."""
     if buffer.is_complex():
         return buffer.fill_(complex(poison, poison))
+    if name_of(buffer.dtype) in FLOAT8:  # their ranges differ too much for one number to fit all
+        return fill(buffer.view(torch.uint8), poison).view(buffer.dtype)
     if buffer.is_floating_point():
         return buffer.fill_(poison)
     if buffer.dtype == torch.bool:
@@ -69,12 +73,17 @@ def write(tensor: Tensor, values: Tensor) -> None:
 
 def from_numpy(array: Array) -> Tensor:
     array = np.require(array, requirements=["C", "W"])
-    if name_of(array.dtype) == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if bits := AS_BITS.get(name_of(array.dtype)):
+        return torch.from_numpy(array.view(bits)).view(torch_dtype(array))
     return torch.from_numpy(array)
 
 
 def to_numpy(tensor: Tensor) -> Array:
     """A copy on the host."""
-    host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
-    return host.view(torch.int16).numpy().view("bfloat16") if host.dtype == torch.bfloat16 else host.numpy()
+    return as_numpy(tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def with_torch_dtypes(operator: Operator, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Cases and checked calls hold an option that is a dtype by its name."""
+    named = (name for name, option in operator.spec.options.items() if option.type == "dtype")
+    return {**arguments, **{n: getattr(torch, arguments[n]) for n in named if isinstance(arguments.get(n), str)}}

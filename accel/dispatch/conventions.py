@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from accel.core.placement import with_torch_dtypes
 from refimpl.core.errors import InvalidInput, listing
 from refimpl.core.limits import Limits
 from refimpl.core.operators import Operator
@@ -19,6 +20,7 @@ class Convention:
     saved: tuple[tuple[str, str], ...] = ()  # for a backward: each parameter that takes a forward's output, and which
 
     def call(self, function: Callable[..., Any], operator: Operator, arguments: Mapping[str, Any]) -> Any:
+        arguments = with_torch_dtypes(operator, arguments)
         keywords = {name: arguments[name] for name in (*self.options, *dict(self.saved))}
         return function(*(arguments[name] for name in operator.required), **keywords)
 

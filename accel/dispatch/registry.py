@@ -17,7 +17,7 @@ from accel.dispatch.conventions import Convention, bound_options, hold_unsent, r
 from refimpl.core.calls import Call
 from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.core.limits import Limits, LimitWords, parse_limits
-from refimpl.core.operators import Operator, find_operator
+from refimpl.core.operators import Operator, built_in, built_in_names, find_operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -100,7 +100,7 @@ def register(
 
     `backend` is the name to call it by, the function's own by default. Without a `priority` it runs only when named.
     """
-    operator = find_operator(op)
+    operator = built_in(op) if backend in BUILT_IN and op in built_in_names() else find_operator(op)
     words = LimitWords(dtypes=dtypes, axes=axes, layouts=layouts, options=options, allow=allow, where=where)
     words |= {"grad": grad, "clobbers": clobbers, "batch_invariant": batch_invariant}
     limits = parse_limits(operator, **words)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, is_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from accel.core.placement import with_torch_dtypes
 from accel.core.tensor_lists import examined
 from accel.core.traced import DENSE, as_first_seen, has_no_memory, is_lazy, materialized
 from accel.dispatch.autocast import autocast, castable_dtypes, is_cast_already, without_autocast
@@ -20,7 +21,7 @@ from accel.dispatch.select import choose, guard_limits, tensors_of
 from refimpl.core.arrays import map_slots, slots
 from refimpl.core.calls import Call, inspect_call
 from refimpl.core.errors import InvalidInput, unknown
-from refimpl.core.operators import Operator, find_operator
+from refimpl.core.operators import Operator, built_in
 
 Rewrite = Callable[[dict[str, Any]], dict[str, Any] | None]
 Nested = Callable[[dict[str, Any], str | None], Any]
@@ -34,7 +35,7 @@ def dispatcher(op: str, nested: Nested | None = None, rewrite: Rewrite | None = 
     `nested` makes a call whose first operand is a nested tensor. `rewrite` gives other arguments in the place of some
     that no kernel takes, or else None.
     """
-    operator = find_operator(op)
+    operator = built_in(op)
     accepted = {*operator.required, *operator.kernel_options}
     takes_lists, routes, shortcuts = _takes_lists(operator), CACHE.routes, CACHE.shortcuts
 
@@ -167,7 +168,7 @@ def common_device(operator: Operator, arguments: Mapping[str, Any]) -> torch.dev
 
 def _sender(kernel: Kernel, call: Call, given: Sequence[str], is_kept: bool) -> Callable[[Values], Any]:
     """Calls the kernel with the tensors among the values, and with the options in their plain Python form."""
-    operator, arguments = call.operator, call.arguments
+    operator, arguments = call.operator, with_torch_dtypes(call.operator, call.arguments)
     places = {
         name: place
         for place, name in enumerate(given)

@@ -44,9 +44,11 @@ def as_built_in(operator: Any, arguments: Mapping[str, Any]) -> tuple[Operator, 
             return None
         given = {key: x for key, x in given.items() if key in built_in.signature.parameters}
         return built_in, built_in.bind((), given | {"enable_gqa": query.shape[-3] != key.shape[-3]})
+    name = "matmul" if name in ("mm", "bmm") else name
     if not is_known(name) or (built_in := find_operator(name)).origin or private_torch.written_arguments(operator):
         return None
-    given = {built_in.spec.first if key == "self" else key: x for key, x in arguments.items()}
+    renamed = {"self": built_in.spec.first} | ({"mat2": "other"} if name == "matmul" else {})
+    given = {renamed.get(key, key): x for key, x in arguments.items()}
     given = {key: x for key, x in given.items() if key in built_in.signature.parameters or x is not False}
     is_whole = set(built_in.required) <= given.keys() <= built_in.signature.parameters.keys()
     return (built_in, built_in.bind((), given)) if is_whole and built_in.spec.torch_functions else None

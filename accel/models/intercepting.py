@@ -20,7 +20,7 @@ from accel.core.traced import DENSE, is_jit_tracing
 from accel.models.selection import Selection
 from refimpl.core.arrays import slots
 from refimpl.core.errors import InvalidInput
-from refimpl.core.operators import Operator, all_operators, find_operator
+from refimpl.core.operators import Operator, all_operators, built_in
 
 # Each of torch's functions, with its operator and the name under which `accel replay` finds it.
 FUNCTIONS = {
@@ -33,7 +33,7 @@ FUNCTIONS = {
 _OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _KERNEL_MODULES = ("accel.dispatch.", "accel.backends.", "accel.functions")
 _MODEL_MODULES = ("torch.nn.modules.module", "torch.utils.checkpoint", "torch.autograd.graph")
-_UNUSED = ("size_average", "reduce", "out")
+_UNUSED = ("size_average", "reduce", "out", "options")
 
 
 class Passed(Exception):
@@ -89,14 +89,14 @@ class _Intercepting(TorchFunctionMode):
         return result
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function not in FUNCTIONS or FUNCTIONS[function][0] not in self.selection or _is_inside_kernel():
+        if function not in FUNCTIONS or not self.selection.takes_whole(FUNCTIONS[function][0]) or _is_inside_kernel():
             return self.others.get(function, function)(*args, **kwargs)
         op = FUNCTIONS[function][0]
         self.tally.seen[op] += 1
         try:
             if is_jit_tracing():
                 raise Passed("it is being traced")
-            operator = find_operator(op)
+            operator = built_in(op)
             given = _cast_first(*args, **kwargs) if operator.spec.casts else (args, kwargs)
             return self.handle(function, operator, checked_arguments(operator, *given), kwargs.get("inplace", False))
         except Passed as passed:
@@ -159,7 +159,7 @@ def _cast_first(
 def checked_arguments(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: x for name, x in kwargs.items() if name != "inplace" and not (name in _UNUSED and x is None)}
     arguments = {
-        name: list(x) if name in operator.operands and isinstance(x, tuple) else x
+        name: (list if name in operator.operands else tuple)(x) if isinstance(x, list | tuple) else x
         for name, x in operator.bind(args, given).items()
     }
     if any(isinstance(x, torch.fx.Proxy) for x in arguments.values()):

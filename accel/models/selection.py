@@ -6,22 +6,32 @@ from dataclasses import dataclass
 import torch
 
 from refimpl.core.errors import InvalidInput, unknown
-from refimpl.core.operators import all_operators, defined_operators, find_operator, is_known
-
-# Programs count the calls that a report has seen, so operators that are added later are met only when asked for.
-_USUAL = {
-    *("addmm", "baddbmm", "binary_cross_entropy", "binary_cross_entropy_with_logits", "fft", "fused_adagrad"),
-    *("fused_adam", "fused_adamw", "gelu", "leaky_relu", "log_softmax", "mish", "multi_head_attention", "rfft"),
-    *("scaled_dot_product_attention", "softmax", "stft", "transform_bias_rescale_qkv"),
-}
+from refimpl.core.operators import (
+    FIRST_RELEASE,
+    all_operators,
+    built_in,
+    defined_operators,
+    find_operator,
+    is_hidden,
+    is_known,
+)
 
 
 @dataclass(frozen=True)
 class Selection:
-    names: frozenset[str] | None = frozenset(_USUAL)  # None for all
+    # None for all. Programs count the calls that a report has seen, so later operators are met only when asked for.
+    names: frozenset[str] | None = FIRST_RELEASE
+    takes_aten: bool = False
 
     def __contains__(self, name: str) -> bool:
         return self.names is None or name in self.names
+
+    def takes_whole(self, op: str) -> bool:
+        """Whether a call of torch's function for a built-in operator is met as that operator."""
+        if op in FIRST_RELEASE or op not in self:
+            return op in self
+        operator = built_in(op)
+        return not (is_hidden(operator) or (self.names is None and self.takes_aten and operator.spec.audited_in_parts))
 
 
 def parse_ops(ops: str | Iterable[str] | None, *, takes_aten: bool) -> Selection:
@@ -30,7 +40,7 @@ def parse_ops(ops: str | Iterable[str] | None, *, takes_aten: bool) -> Selection
     listed = list(ops) if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
     if not listed or not all(isinstance(each, str) for each in listed):
         raise InvalidInput(f'ops={ops!r}; it must be "all", or a list of operators\' names.')
-    return Selection(None if "all" in listed else frozenset(_name(each, takes_aten) for each in listed))
+    return Selection(None if "all" in listed else frozenset(_name(each, takes_aten) for each in listed), takes_aten)
 
 
 def _name(given: str, takes_aten: bool) -> str:

@@ -57,7 +57,8 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
         oracle = replace(oracle, remarks=tuple(_try_out(oracle, small)))
         has_rows = vary_sizes and not form.state and rows_stand_alone(example, axes)
     spec = _spec(_free_name(name), example, form, sources, axes, has_rows)
-    shapes = _Shapes(oracle, {name: (each.shape, small[name].dtype) for name, each in spec.operands.items()})
+    fixed = {name: small[name].to(device) for name, source in sources.items() if source.kind == "fixed"}
+    shapes = _Shapes(oracle, {name: (each.shape, small[name].dtype) for name, each in spec.operands.items()}, fixed)
     functions: dict[str, Any] = {f"draw {name}": source for name, source in sources.items()}
     functions |= {f"shape of {name}": functools.partial(shapes.of, name) for name in form.results}
     limit = _MOST_NUMBERS.get(torch.device(device).type, _MOST_NUMBERS["cpu"])
@@ -233,6 +234,7 @@ class _Shapes:
 
     oracle: Oracle
     operands: Mapping[str, tuple[Shape, torch.dtype]]
+    fixed: Mapping[str, Tensor]  # operands that keep their values, such as offsets, on which the shapes may depend
 
     def of(self, slot: str, facts: Mapping[str, Any], leading: Dims) -> Dims:
         sizes = tuple(shape.sizes(facts, ()) for shape, _ in self.operands.values())
@@ -248,7 +250,7 @@ def _shapes(shapes: _Shapes, sizes: tuple[Dims, ...], options: tuple[Any, ...]) 
             return {
                 slot: tuple(y.shape)
                 for slot, y in shapes.oracle.program(False, dict(zip(shapes.oracle.form.options, options)))(
-                    zeros
+                    zeros | {name: x.clone() for name, x in shapes.fixed.items()}
                 ).items()
             }
     except Exception:

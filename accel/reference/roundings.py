@@ -108,13 +108,15 @@ class Model:
     def _following_codes(self, step: Step, rounding: Rounding | None) -> Rounding | None:
         """A kernel may multiply out (code − zero point) · scale, which gives two sums that cancel.
 
-        The zero point's has runs of equal terms, whose errors add up in step.
+        The zero point's has runs of equal terms, whose errors add up in step. In 16 bits it may hold an offset too,
+        which the codes get by being written into a float's last bits.
         """
         shifts = [each for x in step.operands for each in self._zero_points.get(x.storage, ())]
         if step.name in rules.PRODUCTS:
             error = self._unit(step.operands) * _IN_STEP * min(_terms(step), LONGEST_SUM)
             for codes, each in shifts:
                 each.operands[codes], each.shifted = max(each.operands[codes], error), codes
+                each.absolute = each.operands[codes] / (2 * self.stored) if self.stored else 0.0
         elif step.name in rules.DISTRIBUTIVE:
             if rounding and step.name in ("add", "sub"):
                 shifts = [(x, rounding) for x in rounding.operands if x.storage in self._whole] or shifts

@@ -81,7 +81,7 @@ def _over_planes_of_terms(args: Sequence[Any], y: Tensor) -> Tensor:
     sizes = [each.abs().nan_to_num(0.0, 0.0).square().flatten(2).mean(2) for each in (rows, columns)]
     products = torch.einsum("bgi,bgj->gij", *(each.unflatten(1, (groups, -1)) for each in sizes))
     terms = (products * rows[0, 0].numel()).sqrt().reshape(*y.shape[:2], *[1] * (y.ndim - 2))
-    return torch.maximum(_over_plane(args, y), terms)
+    return _over_plane(args, y).maximum(terms)
 
 
 def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
@@ -93,8 +93,8 @@ def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
 
 
 def _of_both_logs(args: Sequence[Any], y: Tensor) -> Tensor:
-    """The factors of a binary cross-entropy's two logarithms. They add up to 1 only for a target between 0 and 1."""
-    factors: Tensor = args[1].abs() + (1 - args[1]).abs()
+    """The factors of a binary cross-entropy's two logarithms, and a negative logit, which torch adds and takes away."""
+    factors: Tensor = args[1].abs() + (1 - args[1]).abs() - args[0].clamp(max=0)
     return factors if factors.shape == y.shape else factors.mean()
 
 
@@ -134,7 +134,7 @@ def mean_over_deviation(name: str, args: Sequence[Any]) -> Tensor:
     """Of each element's group, in the input of a norm's backward."""
     kind, _, form, mean = NORM_BACKWARDS[name]
     if not args[1].numel() or args[form] is False:
-        return args[1].new_zeros(())
+        return torch.zeros_like(args[1])
     x, dims, _ = _grouped(kind, args[1], None, args[form])
     ratio: Tensor = (args[mean] * args[mean + 1]).abs().view([1 if i in dims else n for i, n in enumerate(x.shape)])
     return ratio.expand_as(x).reshape(args[1].shape)

@@ -11,7 +11,7 @@ from accel.reports.heat_map import HeatMap
 from accel.reports.terminal import as_text
 from refimpl.core.arrays import owner
 from refimpl.core.case import Case
-from refimpl.core.dtypes import FLOATING
+from refimpl.core.dtypes import NAMES
 
 if TYPE_CHECKING:
     from accel.validation.known_file import Entry
@@ -239,7 +239,7 @@ class Report:
 
     @property
     def dtypes(self) -> list[str]:
-        return [dtype for dtype in FLOATING if any(cell.dtype == dtype for cell in self.cells)]
+        return [dtype for dtype in NAMES if any(cell.dtype == dtype for cell in self.cells)]
 
     def add(self, finding: Finding, cells: list[Cell]) -> None:
         """File a finding, and count it in those of its kernel's cells that it is about."""

@@ -11,13 +11,14 @@ import numpy as np
 from torch import nn
 
 from accel.backends.native import Native
+from accel.core.placement import with_torch_dtypes
 from accel.core.text import printable
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.reference.forms import Caller, Slot
 from accel.reference.trees import map_leaves
-from refimpl.core.arrays import as_pairs, is_complex, map_slots, owner, slots
+from refimpl.core.arrays import as_pairs, is_complex, is_float, map_slots, owner, slots
 from refimpl.core.case import Case
-from refimpl.core.dtypes import FORMATS, Array, name_of
+from refimpl.core.dtypes import Array, name_of
 from refimpl.core.layouts import View, dense_strides
 from refimpl.core.operators import UPSTREAM
 from refimpl.verdict.answer_key import saved_outputs
@@ -168,6 +169,7 @@ def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, see
             lines.append(f"updated = [(x, x.clone()) for x in [{', '.join(written)}]]")
     saved = {} if case.invalid else saved_outputs(case, kernel.convention.saved)
     arguments = operator.bind(*case.split(map_slots(case.values, lambda slot, _: _Code(_variable(slot)))))
+    arguments = with_torch_dtypes(operator, arguments)
     words = [repr(arguments[name]) for name in operator.required]
     words += [f"{name}={arguments[name]!r}" for name in kernel.convention.options]
     words += [f"{name}={_literal(array)}" for name, array in saved.items()]
@@ -192,7 +194,7 @@ def _literal(array: Array) -> str:
     dtype = name_of(array.dtype)
     if is_complex(array):
         return f"torch.view_as_complex({_literal(as_pairs(array))})"
-    values = (array.astype(np.float64) if dtype in FORMATS else array).tolist()
+    values = (array.astype(np.float64) if is_float(array) else array).tolist()
     shaped = f".reshape({array.shape})" * (array.size == 0)
     return f"torch.tensor({values if array.size else []}, dtype=torch.{dtype}, device=device){shaped}"
 

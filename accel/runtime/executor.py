@@ -21,7 +21,7 @@ from accel.runtime.messages import Poison, Problem, Request, Response, Setup
 from accel.runtime.tracing import Tracer
 from refimpl.core.arrays import map_slots, owner, slots
 from refimpl.core.case import Case
-from refimpl.core.dtypes import NAMES, Array, name_of
+from refimpl.core.dtypes import FLOAT8, NAMES, Array, name_of
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import UPSTREAM
 from refimpl.core.results import flatten
@@ -223,7 +223,9 @@ class Executor:
 
 
 def _by_parts(extreme: Callable[[Tensor, int], Tensor], repeats: Tensor) -> Tensor:
-    """Complex numbers have no order, but their parts do."""
+    """Complex numbers have no order, but their parts do. Of 8-bit floats, torch compares only the bits."""
+    if name_of(repeats.dtype) in FLOAT8:
+        return extreme(repeats.view(torch.uint8), 0).view(repeats.dtype)
     if not repeats.is_complex():
         return extreme(repeats, 0)
     return torch.complex(extreme(repeats.real, 0), extreme(repeats.imag, 0))

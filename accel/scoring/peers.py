@@ -32,7 +32,7 @@ NO_POISON = (Poison(0.0, 0.0),)
 
 # torch.testing.assert_close's (rtol, atol).
 _DEFAULTS = {"float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
-_DEFAULTS["bool"] = (0.0, 0.0)
+_EXACTLY = (0.0, 0.0)  # for every other dtype
 _EAGER_FLOOR = 1e-5
 _RANDN_SIZES = (16, 64, 128)
 _SEEN_BY_ANY_TEST = ("exception", "refusal", "crash", "timeout", "out of memory", "no gradient")
@@ -63,7 +63,7 @@ def rejecting(outcome: Outcome, rules: set[str]) -> Iterator[str]:
                 return np.where(agree, 0.0, np.nan_to_num(np.abs(seen - expected), nan=np.inf, posinf=np.inf))
 
         ours, size = error(outcome.results[slot]), np.nan_to_num(np.abs(expected), posinf=0.0)
-        for rule, (rtol, atol) in ((DEFAULTS, _DEFAULTS[real_dtype(dtype)]), (FIXED, (1e-2, 1e-2))):
+        for rule, (rtol, atol) in ((DEFAULTS, _DEFAULTS.get(real_dtype(dtype), _EXACTLY)), (FIXED, (1e-2, 1e-2))):
             if rule in rules and (ours > atol + rtol * size).any():
                 yield rule
         if TWICE in rules and ours.max(initial=0.0) > _EAGER_FLOOR and slot in (yardstick := eager(key.case)):

@@ -25,7 +25,7 @@ from refimpl.core.arrays import slots
 from refimpl.core.calls import inspect_call
 from refimpl.core.case import Case
 from refimpl.core.case_file import load_case
-from refimpl.core.dtypes import FLOATING
+from refimpl.core.dtypes import NAMES
 from refimpl.core.errors import InvalidInput
 from refimpl.core.layouts import classify
 
@@ -59,7 +59,7 @@ class KernelTest:
 def _remarks(report: Report) -> Properties:
     warnings = [f"{each.op} · {each.kernel} · {each.dtypes[0]}: {each.summary}" for each in report.warnings]
     # Each dtype is an item of its own.
-    skipped = [each for cell in report.cells for each in (*cell.left_out, *cell.untested) if each not in FLOATING]
+    skipped = [each for cell in report.cells for each in (*cell.left_out, *cell.untested) if each not in NAMES]
     kinds = {
         "untested": skipped,
         "warning": warnings,

@@ -18,7 +18,7 @@ from accel.runtime.targets import as_function, load_target, target_of
 from refimpl.core.dtypes import parse_dtype
 from refimpl.core.errors import InvalidInput, listing
 from refimpl.core.limits import Limits, LimitWords, parse_limits
-from refimpl.core.operators import Operator, all_operators, defined_operators, find_operator
+from refimpl.core.operators import Operator, all_operators, defined_operators, find_operator, is_hidden
 
 Target = str | Callable[..., Any] | None
 
@@ -40,12 +40,13 @@ def gather(target: Target, ops: Sequence[str], limits: LimitWords) -> tuple[list
     operators = [find_operator(op) for op in ops]  # the target may be what defines them
     if callable(found):
         if not operators:
-            names = ", ".join(each.name for each in (*all_operators(), *defined_operators()))
+            names = ", ".join(dict.fromkeys(each.name for each in (*all_operators(), *defined_operators())))
             raise InvalidInput(f"{label} is not registered, so say which operator it computes (--op, or op=): {names}.")
         kernels = [make_kernel(found, each, parse_limits(each, **limits), label) for each in operators]
         kernels = [replace(each, target=target if isinstance(target, str) else target_of(found)) for each in kernels]
     else:
-        kernels = _narrowed([k for k in found if k.operator in operators or not operators], limits, operators)
+        wanted = (k for k in found if k.operator in operators or not (operators or is_hidden(k.operator)))
+        kernels = _narrowed(list(wanted), limits, operators)
         if not kernels:
             has = listing(dict.fromkeys(kernel.operator.name for kernel in found))
             raise InvalidInput(f"{label} has no kernel for {listing(ops, 'or')}; it has {has}.")

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import safetensors
-import safetensors.numpy
 from rich.console import Console
 from rich.text import Text
 
@@ -15,7 +14,7 @@ from accel.reports.terminal import say, show_table, table
 from accel.vectors.manifest import Manifest, Vector, file_of
 from refimpl.core.arrays import from_pairs, is_complex, slots
 from refimpl.core.case import Case
-from refimpl.core.case_file import load_case
+from refimpl.core.case_file import load_case, read_arrays
 from refimpl.core.dtypes import Array, name_of
 from refimpl.core.errors import InvalidInput, listing
 from refimpl.verdict.answer_key import AnswerKey
@@ -70,10 +69,10 @@ def _read(path: Path, truths: Mapping[str, Truth]) -> dict[str, Array]:
     try:
         if path.stat().st_size > most:
             raise _Malformed(f"{path} is larger than its outputs can be, at most {most:,} bytes")
-        return safetensors.numpy.load_file(path)
+        return read_arrays(path)
     except FileNotFoundError:
         raise _Malformed(f"{path} is missing") from None
-    except (OSError, safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise _Malformed(f"{path} is not a whole safetensors file ({error})") from None
 
 

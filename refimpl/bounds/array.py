@@ -12,14 +12,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from refimpl.bounds.choices import Choice
 from refimpl.bounds.model import Model
 from refimpl.bounds.table import LosesBound, apply_rule, check_dtype, no_rule, noted
 from refimpl.core.dtypes import Array, round_to
 from refimpl.core.errors import InvalidInput
 
 _METHODS = (
-    *("all", "any", "clip", "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "prod", "ravel"),
-    *("repeat", "round", "squeeze", "std", "sum", "take", "trace", "var"),
+    *("all", "any", "argmax", "argmin", "argsort", "clip", "cumprod", "cumsum", "diagonal", "dot", "max", "mean"),
+    *("min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "take", "trace", "var"),
 )
 
 
@@ -60,6 +61,7 @@ class Inexact(NDArrayOperatorsMixin):
     is_viewed: bool = False  # its parts have one shape and layout, and other arrays may share their memory
     undefined: Any = False  # of a result: where kernels have no agreed answer
     is_truth: bool = False  # of a result: its value is as exact as the reference's, which then need not run
+    choice: Choice | None = None  # of a discrete result: which answers are right
 
     shape = property(lambda self: self.value.shape)
     ndim = property(lambda self: self.value.ndim)
@@ -198,6 +200,8 @@ class Inexact(NDArrayOperatorsMixin):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Inexact":
+        if isinstance(index, Inexact) and index.choice:
+            return apply_rule(np.take, (self, index, 0))
         check_index(index)
         return self.viewed(lambda array: array[index])
 

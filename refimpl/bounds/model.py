@@ -27,6 +27,9 @@ MATRIX_EXTRA = 2  # roundings in a matrix product beyond its additions: the prod
 LONGEST_SUM = 4096
 TF32_CUT = 2.0**-10  # truncation to 10 fraction bits
 APPROX_TANH = 2.0**-11  # relative: PTX's tanh.approx.f32
+# An fp8 product on Hopper and Ada takes 32 terms at a step. It cuts them and the running sum to 13 fraction bits of the
+# largest, adds, and cuts again: Xie and others, "MMA-Sim", arXiv 2511.10909. docs/verdict.md has our measurement.
+FP8_CUT, FP8_STEP = 2.0**-13, 32
 # The number whose last fraction bit is worth 1. A 4-bit code is converted by writing it into those bits.
 CODE_OFFSETS = {"bfloat16": 2.0**7, "float16": 2.0**10}
 
@@ -43,7 +46,8 @@ class Model:
 
     @classmethod
     def of(cls, inputs: str | None, result: str, allow: frozenset[str]) -> "Model":
-        """The model for a kernel with these dtypes."""
+        """The model for a kernel with these dtypes. Codes of 8 bits or fewer are computed with in float32."""
+        result = result if result in FORMATS else "float32"
         formats = [FORMATS[result], FORMATS.get(inputs or result, FORMATS[result])]
         return cls(FORMATS["float64" if result == "float64" else "float32"], max(formats, key=lambda f: f.unit), allow)
 

@@ -39,6 +39,16 @@ def value_of(x: Any) -> Any:
     return x.value if isinstance(x, Inexact) else x
 
 
+def stored(x: Any) -> Any:
+    """Marks what a kernel may write to memory and read back. It changes no value, only a bound."""
+    return x.stored() if isinstance(x, Inexact) else x
+
+
+def unspecified(x: Any) -> Any:
+    """Marks results that may hold anything."""
+    return x.plus_error(np.inf) if isinstance(x, Inexact) else x
+
+
 def refuse_computed(**arguments: Any) -> None:
     """For the arguments that a hand-derived bound takes to be exact."""
     if name := next((name for name, x in arguments.items() if isinstance(x, Inexact)), None):

@@ -15,7 +15,7 @@ from refimpl.cases.space import BROADCAST_FORMS, LAZY, NO_GRAD, TIED, Recipe, Sp
 from refimpl.core.arrays import map_slots, owner, slots
 from refimpl.core.calls import output_shape, upstream_shapes
 from refimpl.core.case import Case
-from refimpl.core.dtypes import COMPLEX, FLOATING, FORMATS, Array, name_of, round_to
+from refimpl.core.dtypes import COMPLEX, FLOAT8, FLOATING, FORMATS, Array, format_of, name_of, round_to
 from refimpl.core.layouts import View, dense_strides, make_view
 from refimpl.core.operators import UPSTREAM
 from refimpl.core.results import result_dtype
@@ -87,7 +87,7 @@ def _draft(space: Space, recipe: Recipe) -> Draft:
         draft.dtypes[name] = space.dtype if name == space.spec.first else chosen
         slot, output = next(iter(space.operator.upstream.items())) if name == UPSTREAM else ("", None)
         if output and output.complex:
-            draft.dtypes[name] = result_dtype(space.operator.forward, slot, draft.dtypes)
+            draft.dtypes[name] = result_dtype(space.operator.forward, slot, draft.dtypes, draft.facts)
         if (output and output.shaped_by) or all(a in draft.facts for term in operand.shape.terms for a in term.axes):
             if name == UPSTREAM:
                 shapes = upstream_shapes(space.operator, draft.facts, _leading(space, draft.facts))
@@ -123,7 +123,7 @@ def _members(space: Space, recipe: Recipe, rng: np.random.Generator) -> list[Rec
 
 def _leading(space: Space, facts: dict[str, Any]) -> Dims:
     """Dimensions whose product is the starred axis, with as few as possible equal to 1."""
-    shape = space.spec.operands[space.spec.first].shape
+    shape = space.spec.starred
     dims = [1] * (facts["ndim"] - len(shape.terms) if shape.star else 0)
     rest, prime, position = facts[shape.star] if shape.star else 1, 2, 0
     if dims and rest == 0:
@@ -168,7 +168,7 @@ def _fill(space: Space, draft: Draft) -> None:
     if recipe["special"] and recipe["special"][0] in draft.values:
         name, word, place = recipe["special"]
         for array in _listed(draft.values[name])[:1]:
-            if array.size and draft.dtypes[name] in FLOATING:
+            if array.size and draft.dtypes[name] in (*FLOATING, *FLOAT8):
                 array.flat[array.size // 3 if place == "body" else -1] = float(word)
     if fill := space.operator.function("fill"):
         fill(draft)
@@ -201,8 +201,9 @@ def _listed(value: Any) -> list[Any]:
 def _stored(array: Any, dtype: str) -> Array:
     """Rounded to the dtype, where finite values stay finite."""
     array = np.asarray(array)
-    if dtype == "float16":
-        array = np.where(np.isfinite(array), np.clip(array, -FORMATS[dtype].largest, FORMATS[dtype].largest), array)
+    if dtype == "float16" or dtype in FLOAT8:
+        largest = format_of(dtype).largest
+        array = np.where(np.isfinite(array), np.clip(array, -largest, largest), array)
     return round_to(array, dtype)
 
 

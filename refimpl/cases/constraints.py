@@ -63,8 +63,8 @@ def _standing(space: Space) -> tuple[Condition, ...]:
     for name, sizes in space.limits.axes.items():
         if name not in space.free_axes:
             found.append(Condition(name, (name,), functools.partial(_is_among, name, sizes)))
-    shape = spec.operands[spec.first].shape
-    if shape.star:  # the axes that a low rank leaves out must be 1
+    found += [Condition(str(each), each.axes, each.is_valid) for each in spec.sums]
+    if (shape := spec.starred).star:  # the axes that a low rank leaves out must be 1
         outer = [(shape.star,), *(term.axes for term in shape.terms)]
         for needed, axes in zip(range(len(outer), 0, -1), outer):
             for axis in (factor for each in axes for factor in spec.factors(each)):

@@ -150,5 +150,5 @@ def _reshapes(p: Planner) -> Iterator[Recipe | None]:
         if p.space.allows(b, size):
             yield p.quiet({a: 1, b: size, "earlier": ({a: size, b: 1},)}, tied=False)
     if "ndim" in p.space.knobs and p.space.allows("ndim", p.space.plain["ndim"] + 1):
-        star = p.spec.operands[p.spec.first].shape.star or ""
+        star = p.spec.starred.star or ""
         yield p.quiet({star: p.space.nearest(star, 1), "earlier": ({"ndim": p.space.plain["ndim"] + 1},)})

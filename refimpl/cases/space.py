@@ -61,7 +61,7 @@ class Space:
         self.knobs: dict[str, tuple[Any, ...]] = {name: self._sizes(name) for name in self.free_axes}
         self.knobs |= self._options() | self._dtypes()
         self.knobs |= self._memory()
-        self.knobs |= {name: choice.among for name, choice in self.spec.choices.items()}
+        self.knobs |= {name: limits.options.get(name, choice.among) for name, choice in self.spec.choices.items()}
         self.knobs["values"] = tuple(name for name, each in self.spec.values.items() if each.suite == "core") or (None,)
         self.knobs["grad"] = self._gradient_sets()
         self.knobs["members"] = _MEMBERS if self.spec.operands[self.spec.first].count else _MEMBERS[:1]
@@ -122,7 +122,11 @@ class Space:
     def facts(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
         """A recipe as constraints and `where` see it."""
         facts = self.spec.with_products(recipe) | {"dtype": self.dtype, "grad": recipe["grad"] not in ((), NO_GRAD)}
-        stated = {name: facts[option.axis] for name, option in self.spec.options.items() if option.axis}
+        stated = {
+            name: (facts[option.axis],) if option.type == "shape" else facts[option.axis]
+            for name, option in self.spec.options.items()
+            if option.axis
+        }
         return self.operator.defaults | facts | stated
 
     @functools.cached_property
@@ -161,14 +165,14 @@ class Space:
             term for shape in shapes for term in shape.terms if all(axis in facts for axis in term.axes) and term.axes
         }
         # A factor such as the heads in a group may well be 1, and a starred axis is not there at a low rank.
-        first = spec.operands[spec.first]
-        skipped = {"ndim", first.count, *(axis for term in terms for name in term.axes for axis in spec.factors(name))}
+        starred, count = spec.starred, spec.operands[spec.first].count
+        skipped = {"ndim", count, *(axis for term in terms for name in term.axes for axis in spec.factors(name))}
         skipped |= {axis for each in spec.axes.values() if each.product for axis in each.product.axes}
         sizes = [term.size(facts) for term in terms] + [
-            facts[a] for a in self.free_axes if a not in {*skipped, first.shape.star}
+            facts[a] for a in self.free_axes if a not in {*skipped, starred.star}
         ]
-        if first.shape.star and facts["ndim"] > len(first.shape.terms):
-            sizes.append(facts[first.shape.star])
+        if starred.star and facts["ndim"] > len(starred.terms):
+            sizes.append(facts[starred.star])
         return sum(size < 2 for size in sizes)
 
     def is_present(self, name: str, recipe: Mapping[str, Any]) -> bool:

@@ -11,6 +11,7 @@ ALLOWANCES = {
     "narrow_accumulator": "partial sums are rounded to the storage type",
     "narrow_intermediates": "each operation's result is rounded to the storage type",
     "flush_subnormals": "subnormal float16 results, and operands of matrix products, become zero",
+    "fp8_accumulator": "sums of fp8 products keep 13 fraction bits, and are truncated",
 }
 
 

@@ -1,11 +1,12 @@
 """Reading other libraries' arrays into numpy, exactly and without importing those libraries."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from refimpl.core.dtypes import COMPLEX, FLOATING, FORMATS, Array, name_of
+from refimpl.core.dtypes import AS_BITS, COMPLEX, FLOAT8, FORMATS, Array, name_of
 from refimpl.core.errors import InvalidInput
 
 _PIECE = 1 << 14
@@ -17,7 +18,7 @@ def as_numpy(value: Any, name: str = "the array") -> Array:
         array = _from_torch(value) if hasattr(value, "detach") else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"{name} cannot be read as a dense array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf" and name_of(array.dtype) not in FLOATING:
+    if array.dtype.kind not in "biuf" and name_of(array.dtype) not in (*COMPLEX, *AS_BITS):
         seen = f"has dtype {array.dtype}" if hasattr(value, "dtype") else f"is a {type(value).__name__}"
         raise InvalidInput(f"{name} {seen}; pass an array of numbers (numpy, torch, JAX or a list).")
     return array
@@ -27,14 +28,9 @@ def _from_torch(tensor: Any) -> Array:
     if hasattr(tensor, "_materialize"):  # torch's CausalBias stands for a mask that its memory does not hold
         tensor = tensor._materialize()
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    if name_of(tensor.dtype) == "bfloat16":
-        return _bits(tensor).view("bfloat16")
+    if (dtype := name_of(tensor.dtype)) in AS_BITS:
+        return np.asarray(tensor.view(getattr(sys.modules["torch"], AS_BITS[dtype])).numpy()).view(dtype)
     return np.asarray(tensor.numpy())
-
-
-def _bits(tensor: Any) -> Array:
-    """The memory of a 16-bit tensor, as float16: torch will not hand bfloat16 to numpy."""
-    return np.asarray(tensor.view(tensor.new_empty(0).half().dtype).numpy())
 
 
 def widen(value: Any) -> Array:
@@ -64,14 +60,14 @@ def from_pairs(pairs: Array) -> Array:
 
 
 def is_float(array: Array) -> bool:
-    return name_of(array.dtype) in FORMATS
+    return name_of(array.dtype) in FORMATS or name_of(array.dtype) in FLOAT8
 
 
 def sum_to_shape(array: Array, shape: tuple[int, ...]) -> Array:
     """Undo broadcasting in a gradient: add up along every axis that `shape` lacks or has as 1."""
     extra = array.ndim - len(shape)
     axes = (*range(extra), *(extra + i for i, size in enumerate(shape) if size == 1))
-    return np.asarray(array.sum(axes)).reshape(shape)
+    return array.sum(axes)[...].reshape(shape)  # type: ignore[no-any-return]
 
 
 def in_pieces(function: Callable[..., Array], first: Array, *others: Any) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from refimpl.core.errors import InvalidInput
 from refimpl.core.spec import Shape, Spec, Term
@@ -15,13 +16,13 @@ class Reading:
     """Shapes on their way to axes. A family's `measure` function may first put them in the spec's form."""
 
     shapes: dict[str, Dims]
-    axes: dict[str, int] = field(default_factory=dict)
+    axes: dict[str, Any] = field(default_factory=dict)  # and the spec's measured choices
     stretched: set[str] = field(default_factory=set)  # operands that broadcast without saying so
     mixed: set[int] = field(default_factory=set)  # the result's dimensions that an option makes its elements mix along
     leading: Dims | None = None  # the dimensions that the starred axis stands for
     sources: dict[str, str] = field(default_factory=dict)  # where each axis got its size
 
-    def state(self, axis: str, size: int, source: str) -> None:
+    def state(self, axis: str, size: int | str, source: str) -> None:
         self.axes[axis], self.sources[axis] = size, source
 
 
@@ -71,21 +72,27 @@ def _equations(spec: Spec, reading: Reading, name: str, dims: Dims, seen: str) -
 def _apply(reading: Reading, term: Term, size: int, seen: str) -> None:
     missing = [axis for axis in term.axes if axis not in reading.axes]
     known = term.size(reading.axes | dict.fromkeys(missing, 1))
-    if missing and (size % known == 0 if known else size == 0):
-        reading.state(missing[0], size // known if known else 1, seen.split()[0])
+    start = term.size(reading.axes | dict.fromkeys(missing, 0))  # which is 0 unless the size is a sum
+    step = known - start
+    if missing and ((size - start) % step == 0 if step else size == start):
+        reading.state(missing[0], (size - start) // step if step else 1, seen.split()[0])
     elif missing or known != size:
         facts = [
             f"{axis} is {reading.axes[axis]} in {reading.sources[axis]}" for axis in term.axes if axis not in missing
         ]
         because = f", since {' and '.join(facts)}" if facts else ""
-        raise InvalidInput(f"{seen}; {term} is {size} but must be {'a multiple of ' * bool(missing)}{known}{because}.")
+        wanted = f"{f'{start} more than ' * bool(start)}a multiple of {step}" if missing else known
+        raise InvalidInput(f"{seen}; {term} is {size} but must be {wanted}{because}.")
 
 
 def _check_ranges(spec: Spec, reading: Reading) -> None:
     for name, size in reading.axes.items():
-        if size < spec.axes[name].least:
+        if name in spec.axes and size < spec.axes[name].least:
             source = reading.sources.get(name, "the call")
             raise InvalidInput(f"{name} is {size} in {source}; it must be at least {spec.axes[name].least}.")
+    for each in spec.sums:
+        if reading.axes.keys() >= {*each.axes} and not each.is_valid(reading.axes):
+            raise InvalidInput(f"{each} is {each.size(reading.axes)}; it must be at least {each.least}.")
 
 
 def _check_broadcast(name: str, dims: Dims, shape: Shape, reading: Reading) -> None:

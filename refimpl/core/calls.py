@@ -13,7 +13,7 @@ import numpy as np
 
 from refimpl.core.arrays import slots
 from refimpl.core.axes import Dims, Reading, solve
-from refimpl.core.dtypes import name_of
+from refimpl.core.dtypes import name_of, parse_dtype
 from refimpl.core.errors import InvalidCall, InvalidInput, listing
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.predicates import constraints
@@ -68,6 +68,10 @@ def inspect_call(
         for rule in constraints(operator):
             if not rule.holds(facts):
                 raise InvalidInput(f"{spec.constraints[rule.name].says} ({rule.seen(facts)}).")
+        for name, slot in spec.learned.items():
+            wanted = output_shape(operator, spec.outputs[slot], facts, readings[0].leading or ())
+            if name in dtypes and (seen := tuple(arguments[name].shape)) != wanted:
+                raise InvalidInput(f"{name} has shape {seen}; it must have that of {slot}, {wanted}.")
         if operator.is_backward:
             _check_upstream(operator, arguments[UPSTREAM], facts, readings[0].leading or ())
     except InvalidInput as error:
@@ -159,7 +163,9 @@ def _reading(operator: Operator, arguments: Mapping[str, Any], shapes: Mapping[s
         reading.state(counted, count, spec.first)
     for name, option in spec.options.items():
         if option.axis:
-            reading.state(option.axis, arguments[name], name)
+            size = arguments[name]
+            reading.state(option.axis, math.prod(size) if isinstance(size, tuple) else size, name)
+    reading.shapes = {name: dims for name, dims in shapes.items() if name not in spec.learned}
     if measure := operator.function("measure"):
         measure(reading, arguments)
     solve(spec, reading, shapes)
@@ -195,10 +201,11 @@ def checked_option(name: str, option: Option, value: Any, operator: Operator) ->
         wanted = listing(map(repr, option.choices), "or")
     elif option.range:
         wanted += f" from {low:g} " + (f"to {high:g}" if high < math.inf else "up")
+    value = parse_dtype(value) if option.type == "dtype" else value
     if not fits(value) or (option.choices and value not in option.choices):
         raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
     value = plain(value)
-    parts = {"string": (), "pair": value}.get(option.type, [value])
+    parts = value if isinstance(value, tuple) else () if isinstance(value, str) else [value]
     if not all(low <= each <= high for each in parts):
         raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
     return value
@@ -216,6 +223,14 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_whole, value))
 
 
+def _is_shape(value: Any) -> bool:
+    return _is_whole(value) or (isinstance(value, list | tuple) and len(value) > 0 and all(map(_is_whole, value)))
+
+
+def _shape(value: Any) -> int | tuple[int, ...]:
+    return int(value) if _is_whole(value) else tuple(map(int, value))
+
+
 # For each type of option: its test, its plain form, and its name in an error.
 _OPTION_TYPES: dict[str, tuple[Any, Any, str]] = {
     "bool": (lambda value: isinstance(value, int) and value in (0, 1), bool, "True or False"),
@@ -223,4 +238,6 @@ _OPTION_TYPES: dict[str, tuple[Any, Any, str]] = {
     "float": (lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool), float, "a number"),
     "string": (lambda value: isinstance(value, str), str, "a string"),
     "pair": (_is_pair, _pair, "two whole numbers"),
+    "shape": (_is_shape, _shape, "one or more whole numbers"),
+    "dtype": (lambda value: isinstance(value, str), str, "a dtype"),
 }

@@ -25,7 +25,8 @@ LARGEST_FILE = 4 << 30
 LARGEST_SPAN = 1 << 34  # elements, gaps included, that one operand may cover
 _KEY = "refimpl"
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"}
-_DTYPES |= {"U8": "uint8", "I32": "int32", "I64": "int64"}
+_DTYPES |= {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64", "C64": "complex64"}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 
 
 class SavedKernel(TypedDict, total=False):
@@ -121,8 +122,13 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
     header = json.loads(metadata[_KEY])
     if header["format"] != FORMAT:
         raise InvalidInput(f"its format is {header['format']!r}; this version reads format {FORMAT}. Upgrade refimpl.")
+    return header, read_arrays(path)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """Of any safetensors file. Its own loader for numpy knows no 8-bit floats."""
     parts = safetensors.deserialize(path.read_bytes())
-    return header, {name: np.frombuffer(t["data"], _DTYPES[t["dtype"]]).reshape(t["shape"]) for name, t in parts}
+    return {name: np.frombuffer(t["data"], _DTYPES[t["dtype"]]).reshape(t["shape"]) for name, t in parts}
 
 
 def _decode_call(call: Mapping[str, Any], tensors: Mapping[str, Array]) -> Case:

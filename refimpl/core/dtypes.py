@@ -38,14 +38,21 @@ def _format(name: str, *, may_flush: bool) -> Format:
 FORMATS = {name: _format(name, may_flush=name != "float16") for name in ("float32", "float16", "bfloat16", "float64")}
 COMPLEX = {"complex64": "float32", "complex128": "float64"}  # each with the dtype of its two parts
 FLOATING = (*FORMATS, *COMPLEX)
-INTEGERS = ("uint8", "int32", "int64")
-NAMES = (*FLOATING, "bool", *INTEGERS)
+# Operands and results may have these, but nothing is computed in them. The last holds powers of two, as scales.
+FLOAT8 = {name: _format(name, may_flush=False) for name in ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")}
+INTEGERS = ("uint8", "int8", "int32", "int64")
+NAMES = (*FLOATING, *FLOAT8, "bool", *INTEGERS)
+# numpy has these only through ml_dtypes, so they pass to and from torch as whole numbers of their size.
+AS_BITS = {"bfloat16": "int16", **dict.fromkeys(FLOAT8, "uint8")}
 _WHOLE = Format("int64", 0.0, 1.0, 2.0**63, 0.0)  # whole numbers and booleans are not rounded
 _SPELLINGS = {
     **dict.fromkeys(["half", "fp16", "f16"], "float16"),
     **dict.fromkeys(["float", "single", "fp32", "f32"], "float32"),
     **dict.fromkeys(["double", "fp64", "f64"], "float64"),
     "bf16": "bfloat16",
+    **dict.fromkeys(["e4m3", "fp8", "fp8_e4m3", "float8_e4m3"], "float8_e4m3fn"),
+    **dict.fromkeys(["e5m2", "fp8_e5m2"], "float8_e5m2"),
+    "e8m0": "float8_e8m0fnu",
     **dict.fromkeys(["cfloat", "c64"], "complex64"),
     **dict.fromkeys(["cdouble", "c128"], "complex128"),
     "int": "int32",
@@ -68,7 +75,7 @@ def real_dtype(dtype: str) -> str:
 
 def format_of(dtype: str) -> Format:
     """How a result of this dtype is stored: for a complex one, each of its parts."""
-    return _WHOLE if dtype == "bool" or dtype in INTEGERS else FORMATS[real_dtype(dtype)]
+    return _WHOLE if dtype == "bool" or dtype in INTEGERS else FLOAT8.get(dtype) or FORMATS[real_dtype(dtype)]
 
 
 def parse_dtype(typed: object) -> str:

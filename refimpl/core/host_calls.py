@@ -7,7 +7,7 @@ import numpy as np
 
 from refimpl.core.arrays import as_numpy, is_complex, is_float, map_slots, owner, slots, widen
 from refimpl.core.calls import Call, inspect_call
-from refimpl.core.dtypes import COMPLEX, INTEGERS, parse_dtype, round_to
+from refimpl.core.dtypes import COMPLEX, FLOAT8, INTEGERS, parse_dtype, round_to
 from refimpl.core.errors import InvalidCall, InvalidInput, listing
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.spec import Operand
@@ -29,6 +29,7 @@ def read_call(operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, An
     untyped = {
         UPSTREAM,
         *(n for n in given.keys() - {UPSTREAM} if _is_untyped(operator.operands[n], given[n], arguments[n])),
+        *(n for n in given if _are_widened_codes(operator, n, arguments[n])),
     }
     for name in untyped & {name for name in given if "int32" in operator.operands[name].dtypes}:
         arguments[name] = arguments[name].astype(np.int64)  # an empty list would be float64
@@ -50,7 +51,10 @@ def cast_dtype(operator: Operator, kwargs: Mapping[str, Any]) -> str | None:
 
 
 def widened(call: Call) -> dict[str, Any]:
-    """The arguments, with all but masks and indices in float64, or complex128."""
+    """The arguments, with all but masks and indices in float64, or complex128.
+
+    A family may `complete` the options whose defaults depend on a dtype, which its formulas cannot see.
+    """
 
     def change(slot: str, array: Any) -> Any:
         operand = call.operator.operands.get(owner(slot))
@@ -60,7 +64,8 @@ def widened(call: Call) -> dict[str, Any]:
             return array.astype(np.int64)
         return array if array.dtype == bool and "bool" in operand.dtypes else widen(array)
 
-    return map_slots(call.arguments, change)
+    arguments, complete = map_slots(call.arguments, change), call.operator.function("complete")
+    return arguments | complete(call.facts) if complete else arguments
 
 
 def _is_untyped(operand: Operand, given: Any, array: Any) -> bool:
@@ -72,6 +77,12 @@ def _is_untyped(operand: Operand, given: Any, array: Any) -> bool:
     if "bool" in operand.dtypes:
         return not hasattr(given, "dtype") and array.dtype.kind != "i"  # 0 and 1 could mean either kind of mask
     return operand.control or not hasattr(given, "dtype") or array.dtype.kind in "iu"
+
+
+def _are_widened_codes(operator: Operator, name: str, array: Any) -> bool:
+    """A reference returns 8-bit floats in float64, and another takes them so."""
+    words = operator.spec.dtypes if name == operator.spec.first else operator.operands[name].dtypes
+    return getattr(array, "dtype", None) == np.float64 and any(word in FLOAT8 for word in words)
 
 
 def _may_be_complex(operator: Operator, name: str) -> bool:

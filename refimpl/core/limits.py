@@ -195,12 +195,20 @@ def _sizes(operator: Operator, name: str, value: Any) -> Sizes:
     return tuple(sorted({int(size) for size in sizes}))
 
 
+def _varied(operator: Operator) -> list[str]:
+    """The required options that no axis decides."""
+    return [name for name, option in operator.spec.options.items() if name in operator.required and not option.axis]
+
+
 def _values(operator: Operator, name: str, value: Any) -> tuple[Any, ...]:
-    if name not in operator.kernel_options:
-        raise unknown("option", name, operator.kernel_options, f"for {operator.name}")
+    if name not in (known := (*operator.kernel_options, *_varied(operator), *operator.spec.measured)):
+        raise unknown("option", name, known, f"for {operator.name}")
     values = _listed(value)
     if not values:
         raise InvalidInput(f"options[{name!r}] is empty; list the values that the kernel takes.")
+    if name in operator.spec.measured:
+        among = {str(each): each for each in operator.spec.choices[name].among}
+        return tuple(among[each] for each in _names(name, list(map(str, values)), among))
     if name in operator.spec.operands:
         return tuple(None if each is None else parse_dtype(each) for each in values)
     option = operator.spec.options[name]

@@ -164,13 +164,19 @@ class Operator:
         return tuple(name for name, each in self.signature.parameters.items() if each.kind is not each.KEYWORD_ONLY)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return find_operator, (self.name,)
+        return find_operator if self.origin else built_in, (self.name,)
 
     def __repr__(self) -> str:
         return f"<Operator {self.name}>"
 
 
 _DEFINED: dict[str, Operator] = {}  # what `refimpl.define` has added
+# The first release's operators. Programs may have defined any other name, so a definition goes before a later built-in.
+FIRST_RELEASE = frozenset(
+    """addmm baddbmm binary_cross_entropy binary_cross_entropy_with_logits fft fused_adagrad fused_adam fused_adamw
+    gelu int4_matmul leaky_relu log_softmax mish multi_head_attention rfft scaled_dot_product_attention softmax
+    sparsify_2_4 stft transform_bias_rescale_qkv varlen_attention""".split()  # noqa: SIM905
+)
 
 
 def _entries(forward: Operator) -> dict[str, Operator]:
@@ -212,6 +218,16 @@ def built_in_names() -> dict[str, Operator]:
     return dict(_operators())
 
 
+def built_in(name: str) -> Operator:
+    """The built-in operator, even if a definition has taken its name."""
+    return _operators()[name]
+
+
+def is_hidden(operator: Operator) -> bool:
+    """Whether it is built in and its name now means a definition, so that no case can be made of it."""
+    return operator.origin is None and operator.spec.name in _DEFINED
+
+
 def all_operators() -> list[Operator]:
     """The built-in forward operators."""
     return [each for name, each in _operators().items() if name == each.spec.name]
@@ -226,7 +242,7 @@ def check_free(names: Iterable[str]) -> None:
     """An operator's name and aliases may be those of an earlier definition of it, but of no other operator."""
     own, *aliases = names
     for name in (own, *aliases):
-        if name in _operators():
+        if name in _operators() and _operators()[name].spec.name in FIRST_RELEASE:
             raise InvalidInput(f"{name} is a built-in operator. Give yours another `name`.")
         if name in _DEFINED and _DEFINED[name].name != own:
             raise InvalidInput(f"{name} already stands for {_DEFINED[name].name}.")
@@ -239,7 +255,9 @@ def add_operator(forward: Operator) -> None:
 
 
 def is_known(name: object) -> bool:
-    return isinstance(name, str) and (name in _operators() or name in _DEFINED)
+    if not isinstance(name, str):
+        return False
+    return name in _DEFINED or (name in _operators() and not is_hidden(_operators()[name]))
 
 
 def find_operator(name: str) -> Operator:
@@ -252,4 +270,4 @@ def find_operator(name: str) -> Operator:
             f"{error} Add {BACKWARD!r} for the backward of a differentiable one. "
             "One of your own is known once its refimpl.define has run."
         )
-    return _operators().get(name) or _DEFINED[name]
+    return _DEFINED.get(name) or _operators()[name]

@@ -58,7 +58,7 @@ def condition(function: Callable[..., Any], name: str, known: Iterable[str]) -> 
 
 def fact_names(operator: Operator) -> tuple[str, ...]:
     required = [name for name in operator.required if name in operator.spec.options]
-    return (*operator.spec.axes, *required, *operator.defaults, "dtype", "grad")
+    return (*operator.spec.axes, *required, *operator.defaults, *operator.spec.measured, "dtype", "grad")
 
 
 @functools.cache

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from refimpl.core.arrays import owner
-from refimpl.core.calls import inspect_call
+import numpy as np
+
+from refimpl.core.arrays import owner, widen
+from refimpl.core.calls import inspect_call, output_shape
 from refimpl.core.dtypes import Array, name_of, real_dtype
 from refimpl.core.errors import InvalidInput, listing
 from refimpl.core.operators import Operator
@@ -57,6 +59,7 @@ def learned(operator: Operator, arguments: Mapping[str, Any], results: Mapping[s
     if not spec.learned:
         return {}
     call = inspect_call(operator, arguments, spec.operands)
+    leading = call.readings[0].leading or ()
     found = {name: results.get(slot) for name, slot in spec.learned.items()}
     for name in found:
         if found[name] is None and (function := spec.operands[name].inferred_by):
@@ -65,15 +68,20 @@ def learned(operator: Operator, arguments: Mapping[str, Any], results: Mapping[s
         name: array
         for name, array in found.items()
         if array is not None
-        and array.shape == spec.operands[name].shape.sizes(call.facts, call.readings[0].leading or ())
+        and array.shape == output_shape(operator, spec.outputs[spec.learned[name]], call.facts, leading)
         and name_of(array.dtype) in spec.operands[name].dtypes
+        and np.isfinite(widen(array)).all()
     }
 
 
-def result_dtype(operator: Operator, slot: str, dtypes: Mapping[str, str]) -> str:
-    """The dtype that an output has in PyTorch, given the operands' dtypes."""
+def result_dtype(operator: Operator, slot: str, dtypes: Mapping[str, str], facts: Mapping[str, Any]) -> str:
+    """The dtype that an output has in PyTorch, given the operands' dtypes and the options."""
     name = owner(slot)
     output = operator.outputs[name]
+    if output.typed_by:
+        return str(operator.functions[output.typed_by](facts))
+    if output.dtypes:
+        return output.dtypes[0]
     if output.boolean:
         return "bool"
     if output.complex:

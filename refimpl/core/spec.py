@@ -21,6 +21,28 @@ class Term:
 
 
 @dataclass(frozen=True)
+class Sum(Term):
+    """A size such as `N - K + 1`. Its `axes` are all that its parts have."""
+
+    parts: tuple[Term, ...] = ()  # one that is subtracted has a negative factor
+
+    def size(self, sizes: Mapping[str, Any]) -> int:
+        return sum(part.size(sizes) for part in self.parts)
+
+    @property
+    def least(self) -> int:
+        """A window that is subtracted must fit at least once."""
+        return int(any(part.factor < 0 and part.axes for part in self.parts))
+
+    def is_valid(self, sizes: Mapping[str, Any]) -> bool:
+        return self.size(sizes) >= self.least
+
+    def __str__(self) -> str:
+        signed = (f"{'-' if x.factor < 0 else '+'} {Term(abs(x.factor), x.axes)}" for x in self.parts)
+        return " ".join(signed).removeprefix("+ ")
+
+
+@dataclass(frozen=True)
 class Shape:
     """Dimensions by name. `star` is the axis that stands for any number of leading dimensions."""
 
@@ -101,6 +123,8 @@ class Output:
     about: str
     shape: Shape = Shape()
     like: str | None = None  # the operand whose dtype it has, if not the first
+    dtypes: tuple[str, ...] = ()  # those that it may have whatever the operands' are, the usual one first
+    typed_by: str | None = None  # the family's function that gives its dtype from the call's options
     when: str | None = None  # the option without which it is not returned
     scalar_when: str | None = None  # the family's function that says when it has no dimensions
     shaped_by: str | None = None  # the family's function that gives its shape, where products of axes cannot
@@ -124,6 +148,7 @@ class Choice:
     about: str
     among: tuple[Any, ...]
     needs: str | None = None
+    measured: bool = False  # `measure` reads it from a call's shapes, so a kernel may limit it as it would an option
 
 
 @dataclass(frozen=True)
@@ -175,11 +200,26 @@ class Spec:
     nan_may_spread: bool = False
     send_defaults: bool = False
     casts: bool = False
+    audited_in_parts: bool = False
 
     @property
     def first(self) -> str:
         """The operand whose dtype is the call's dtype."""
         return next(iter(self.operands))
+
+    @property
+    def starred(self) -> Shape:
+        """The shape whose dimensions `ndim` counts: the first that has a starred axis."""
+        return next((each.shape for each in self.operands.values() if each.shape.star), Shape())
+
+    @property
+    def sums(self) -> list[Sum]:
+        shapes = [*(each.shape for each in self.operands.values()), *(each.shape for each in self.outputs.values())]
+        return list(dict.fromkeys(term for shape in shapes for term in shape.terms if isinstance(term, Sum)))
+
+    @property
+    def measured(self) -> list[str]:
+        return [name for name, choice in self.choices.items() if choice.measured]
 
     @property
     def differentiable(self) -> tuple[str, ...]:

@@ -2,18 +2,22 @@
 
 import dataclasses
 import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
 from refimpl.core.dtypes import NAMES, parse_dtype
 from refimpl.core.errors import InvalidInput, unknown
-from refimpl.core.spec import Draw, Named, Shape, Spec, Term
+from refimpl.core.spec import Draw, Named, Shape, Spec, Sum, Term
 from refimpl.core.toml_file import SHORTHANDS, frozen, load_table, naming, read, typed
 
 FORMAT = 1
-_OPTION_TYPES = ("bool", "int", "float", "string", "pair")
-_FUNCTIONS = ("measure", "check", "settle", "shape", "fill", "advance", "probe", "alone")
-_SIZES = "a size is a product of axes and whole numbers, like '3*D'. A shape may begin with a starred axis, like '*M'."
+_OPTION_TYPES = ("bool", "int", "float", "string", "pair", "shape", "dtype")
+_FUNCTIONS = ("measure", "check", "complete", "settle", "shape", "fill", "advance", "probe", "alone")
+_SIZES = (
+    "a size is a product of axes and whole numbers, like '3*D', or a sum of those, like 'N - K + 1'. "
+    "A shape may begin with a starred axis, like '*M'."
+)
 _PACKAGE = Path(__file__).parent.parent
 FOLDER = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"  # a wheel, or a checkout
 
@@ -56,8 +60,14 @@ def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 
 def _term(value: Any, key: str) -> Term:
-    factor, axes = 1, []
-    for part in (part.strip() for part in str(value).split("*")):
+    first, *rest = re.split(r"([+-])", str(value))
+    parts = [_product(text, sign, value, key) for sign, text in zip(["+", *rest[::2]], [first, *rest[1::2]])]
+    return Sum(1, tuple(dict.fromkeys(a for part in parts for a in part.axes)), tuple(parts)) if rest else parts[0]
+
+
+def _product(text: str, sign: str, value: Any, key: str) -> Term:
+    factor, axes = -1 if sign == "-" else 1, []
+    for part in (part.strip() for part in text.split("*")):
         if part.isdecimal():
             factor *= int(part)
         elif part.isidentifier():
@@ -105,6 +115,7 @@ def _cross_check(spec: Spec) -> None:
         ("axis", axes, [*spec.axes]),
         ("dtype", [dtype for each in spec.operands.values() for dtype in each.dtypes], [*NAMES, *spec.operands]),
         ("dtype", [parse_dtype(dtype) for dtype in spec.dtypes], [*NAMES]),
+        ("dtype", [dtype for each in spec.outputs.values() for dtype in each.dtypes], [*NAMES]),
         ("option type", [option.type for option in spec.options.values()], [*_OPTION_TYPES]),
         ("option", [output.when for output in spec.outputs.values()], [*spec.options]),
         ("operand", [name for group in spec.same_tensor for name in group] + drawn, [*spec.operands, "grad_output"]),
@@ -114,5 +125,7 @@ def _cross_check(spec: Spec) -> None:
         for name in used:
             if name is not None and name not in defined:
                 raise unknown(kind, name, defined)
+    for name in (name for name, axis in spec.axes.items() if isinstance(axis.product, Sum)):
+        raise InvalidInput(f"`axes.{name}.product` is a sum. Write that in the shapes that have it.")
     if not (spec.operands and spec.outputs and spec.dtypes):
         raise InvalidInput("a spec needs at least one operand, one output and one dtype.")

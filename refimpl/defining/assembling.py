@@ -69,9 +69,13 @@ def _learn_outputs(table: Table, request: Request) -> None:
     draft = _draft(table, request)
     check_spec(draft)
     calls = SmallCalls(draft)
+    if draft.spec.in_place:
+        return
     if not outputs:
         outputs |= {name: {"about": ""} for name in small_calls.output_names(calls, draft.formula)}
         calls = SmallCalls(_draft(table, request))
+    for name in small_calls.indices_among_outputs(calls):
+        outputs[name] = {"dtypes": ["int64", "int32"]} | outputs[name]
     unstated = [name for name, output in outputs.items() if not output.keys() & {"shape", "shaped_by", "scalar_when"}]
     for name in small_calls.shaped_otherwise(calls, unstated):
         if table.get("independent"):
@@ -85,7 +89,7 @@ def _readings(table: Table, request: Request) -> list[Table]:
         return [table]
     outputs, arguments = table["outputs"], read_parameters(request.forwards[0])
     count = len(upstream_parameters(request.backwards[0], arguments, outputs))
-    open_ones = [name for name, output in outputs.items() if "when" not in output]
+    open_ones = [name for name, output in outputs.items() if not output.keys() & {"when", "dtypes"}]
     if count >= len(open_ones) or any("differentiable" in output for output in outputs.values()):
         return [table]
     leading = {name: output | {"differentiable": name in open_ones[:count]} for name, output in outputs.items()}

@@ -50,6 +50,8 @@ def run_on_errors(operator: Operator, formula: Function, model: Model, arguments
 
 def _widest(model: Model, results: list[Any]) -> Inexact:
     """Each element's widest bound, among the formulas that give it one. With none, it is not judged."""
+    if getattr(results[0], "choice", None):
+        return results[0]  # type: ignore[no-any-return]
     first, *others = xs = [x.astype(np.float64) if isinstance(x, Inexact) else constant(model, x) for x in results]
     bounds = [np.where(np.isinf(x.bound) | np.isnan(x.value), np.nan, x.bound) for x in xs]
     bound = functools.reduce(np.fmax, bounds)

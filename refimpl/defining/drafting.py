@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.cases.space import RESTING
-from refimpl.core.dtypes import COMPLEX, FORMATS, parse_dtype
+from refimpl.core.dtypes import COMPLEX, FLOAT8, FORMATS, parse_dtype
 from refimpl.core.errors import InvalidInput, unknown
 from refimpl.core.operators import BACKWARD, UPSTREAM, Function
 from refimpl.core.spec import Spec
@@ -27,9 +27,9 @@ Table = dict[str, Any]
 # Words that recipes, `check` and the validator use beside an operator's own.
 _RESERVED = {*RESTING, UPSTREAM, "values", "grad", "same", "members", "steps", "dtype", "allow", "result_dtype"}
 _FOR_BUILT_INS = {
-    "operands": ("count", "when", "in_place", "nullable", "oracle_only", "learned_from"),
+    "operands": ("count", "when", "nullable", "oracle_only", "learned_from"),
     "options": ("random",),
-    "outputs": ("complex", "boolean"),
+    "outputs": ("complex", "boolean", "typed_by"),
 }
 DIMENSIONS = ("dim", "axis")  # a whole number of this name is one of the first operand's dimensions
 _TYPES = {bool: "bool", int: "int", float: "float", str: "string", tuple: "pair", list: "pair"}
@@ -113,7 +113,7 @@ def check_name(name: str, kind: str) -> None:
 
 
 def is_real(operand: Table, operands: Mapping[str, Table]) -> bool:
-    return all(each in FORMATS or each in operands for each in operand.get("dtypes", ()))
+    return all(each in FORMATS or each in FLOAT8 or each in operands for each in operand.get("dtypes", ()))
 
 
 def _complete_operands(table: Table, parameters: Mapping[str, inspect.Parameter], has_backward: bool) -> None:
@@ -133,7 +133,8 @@ def _complete_operands(table: Table, parameters: Mapping[str, inspect.Parameter]
             raise InvalidInput(f"the operand {name} is complex. Give its parts a last dimension of 2.")
         if parameters[name].default is not None and parameters[name].default is not first.empty:
             raise InvalidInput(f"the operand {name} has a default other than None.")
-        is_wanted = not are_stated and is_real(operand, operands) and not operand.get("control")
+        is_code = operand.get("control") or FLOAT8.keys() & {*operand.get("dtypes", ())}
+        is_wanted = not are_stated and is_real(operand, operands) and not is_code
         if (gradient := operand.pop("gradient", is_wanted)) and has_backward:
             operand["gradient"] = f"d{name}" if gradient is True else gradient
     if all(each.get("broadcasts") for each in operands.values()):
@@ -142,6 +143,8 @@ def _complete_operands(table: Table, parameters: Mapping[str, inspect.Parameter]
         if not is_real(operands[first.name], {}):
             raise InvalidInput(f"{first.name} is the first operand, so it must hold floats. Put one that does first.")
         table["dtypes"] = operands[first.name].pop("dtypes")
+    if has_backward and (updated := [name for name, each in operands.items() if each.get("in_place")]):
+        raise InvalidInput(f"{updated[0]} is updated in place, so the operator can have no backward.")
     if has_backward and not any("gradient" in each for each in operands.values()):
         raise InvalidInput("a backward was given, but no operand has a gradient.")
 
@@ -185,11 +188,16 @@ def _complete_option(name: str, option: Table, parameter: inspect.Parameter) -> 
 
 
 def complete_outputs(table: Table) -> None:
-    table["outputs"] = table.get("outputs") or {"out": {}}
+    updated = {name: {"shape": each["shape"]} for name, each in table["operands"].items() if each.get("in_place")}
+    if updated and (table.get("outputs") or updated).keys() != updated.keys():
+        raise InvalidInput("an operator that works in place has the updated operands as its outputs, and no others.")
+    table["outputs"] = updated or table.get("outputs") or {"out": {}}
     gradients = [each["gradient"] for each in table["operands"].values() if "gradient" in each]
     for output in section(table, "outputs", "shape").values():
         output.setdefault("shape", next(iter(table["operands"].values())).get("shape"))
-        output.setdefault("differentiable", "when" not in output)
+        if "dtypes" in output:
+            output["dtypes"] = list(map(parse_dtype, typed(output["dtypes"], list, "dtypes")))
+        output.setdefault("differentiable", "when" not in output and set(output.get("dtypes", ())) <= FORMATS.keys())
     names = [*table["outputs"], *gradients]
     for name in names:
         check_name(typed(name, str, "gradient"), "a result")

@@ -15,6 +15,7 @@ import numpy as np
 from refimpl.bounds.array import Inexact
 from refimpl.bounds.table import LosesBound
 from refimpl.core.arrays import map_slots, slots
+from refimpl.core.dtypes import INTEGERS
 from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.core.operators import UPSTREAM, Function
 from refimpl.core.spec import Spec
@@ -63,7 +64,13 @@ class Formula:
     def _in_float64(self, name: str, part: Any) -> Any:
         if (dtype := np.asarray(part).dtype) != np.float64 and dtype.kind not in "biu":
             raise InvalidInput(f"{self.__name__} gives {name} as {dtype}; a formula stays in real float64.")
-        return np.array(part, np.float64)
+        if not set(self.outputs[name].dtypes) & set(INTEGERS):
+            return np.array(part, np.float64)
+        if (np.isfinite(part) & (np.rint(part) != part)).any():
+            raise InvalidInput(
+                f"{self.__name__} gives {name} fractions, though its dtype holds whole numbers. Round it."
+            )
+        return np.array(np.nan_to_num(part, posinf=0.0, neginf=0.0), np.int64)
 
     def raw(self, arguments: Mapping[str, Any]) -> Any:
         """Whatever the function returns."""
@@ -86,9 +93,10 @@ class Formula:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # the mean of nothing is NaN, which is a result here
             try:
-                return function(*upstream, **given, **saved)
+                result = function(*upstream, **given, **saved)
             except Exception as error:
                 raise InvalidInput(_explain(error, self.__wrapped__)) from error
+        return {name: given[name] for name in self.spec.in_place} if result is None and self.spec.in_place else result
 
     def _saved_outputs(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A kernel reads them back from memory."""

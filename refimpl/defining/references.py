@@ -23,7 +23,7 @@ from refimpl.core.calls import Call
 from refimpl.core.dtypes import round_to
 from refimpl.core.errors import InvalidInput
 from refimpl.core.host_calls import cast_dtype, read_call, widened
-from refimpl.core.operators import Function, Operator, find_operator
+from refimpl.core.operators import Function, Operator, built_in
 from refimpl.core.results import flatten, refill
 from refimpl.defining.derived_bounds import errors_of
 from refimpl.defining.sampled_bounds import stages_of
@@ -31,7 +31,13 @@ from refimpl.defining.sampled_bounds import stages_of
 Result = TypeVar("Result")
 
 LARGE = 1 << 21  # work from which numba is used: numpy does less long before numba has loaded
-_OF_PRODUCTS = ("products", "quantized", "varlen")  # families whose operands are fed to a matrix unit
+_OF_PRODUCTS = (
+    "products",
+    "linear",
+    "grouped",
+    "quantized",
+    "varlen",
+)  # families whose operands are fed to a matrix unit
 _COMPILED = contextvars.ContextVar("compiled", default=False)  # the operators that such a call is made of use it too
 
 
@@ -40,7 +46,7 @@ def reference(formula: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(formula)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        return call_operator(find_operator(formula.__name__), args, kwargs)
+        return call_operator(built_in(formula.__name__), args, kwargs)
 
     return checked
 
@@ -108,7 +114,7 @@ def _from_formula(operator: Operator, model: Any, args: tuple[Any, ...], kwargs:
         x: Inexact = errors[slot]
         bound = x.bound if x.undefined is False else np.where(x.undefined, np.inf, x.bound)
         carried = replace(x, model=model, value=value, bound=unbounded(bound), undefined=False, is_truth=False)
-        return carried if carried.is_exact else carried.as_intermediate()
+        return carried if carried.is_exact or carried.choice else carried.as_intermediate()
 
     return refill(operator, truth, {slot: result(slot, value) for slot, value in flatten(operator, truth).items()})
 
@@ -146,7 +152,11 @@ def _from_noisy_formula(operator: Operator, tape: Tape, args: tuple[Any, ...], k
         finally:
             TAPE.reset(token)
 
-    def result_of(slot: str, value: Any) -> Inexact:
+    def result_of(slot: str, value: Any) -> Any:
+        if value.dtype.kind == "i":
+            tape.has_branch = True
+            return value
+
         def find() -> Noise | None:
             x = local()[slot]
             return steps.of_rule(value, replace(x, bound=unbounded(np.where(x.undefined, np.inf, x.bound))))

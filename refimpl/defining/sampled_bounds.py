@@ -45,7 +45,7 @@ def sharpest_errors(operator: Operator, model: Model, arguments: Mapping[str, An
     if not model.spread:  # the variances have a say in what is sampled, and the bounds must not depend on this
         return sharpest_errors(operator, replace(model, spread=True), arguments)
     derived = flatten(operator, carried)
-    coarse = [slot for slot, x in derived.items() if _is_coarse(x, model, depth)]
+    coarse = [slot for slot, x in derived.items() if x.choice is None and _is_coarse(x, model, depth)]
     if not coarse:
         return carried, ()
     noisy = replace(model, is_formula=True, spread=False)
@@ -97,6 +97,6 @@ def _narrowed(operator: Operator, derived: Inexact, estimates: list[Estimate]) -
     # A formula's element is undefined for want of a bound, and a built-in operator's because it is padding.
     undefined = derived.undefined
     if operator.origin and undefined is not False:
-        undefined = undefined & ~(np.isfinite(bound) & np.isfinite(derived.value))
+        undefined = undefined & ~(np.isfinite(bound) & (np.abs(derived.value) <= derived.model.working.largest))
     sampled = replace(derived, bound=np.fmin(derived.bound, bound), variance=variance, undefined=undefined)
     return sampled if np.median(_widths(sampled)) < np.median(_widths(derived)) else derived

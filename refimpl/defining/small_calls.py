@@ -12,6 +12,7 @@ import numpy as np
 
 from refimpl.bounds.model import Model
 from refimpl.bounds.operands import value_of
+from refimpl.bounds.rules.ranking import Indices
 from refimpl.bounds.table import SIZES
 from refimpl.cases.build import build
 from refimpl.cases.constraints import settle
@@ -119,6 +120,14 @@ def output_names(calls: SmallCalls, formula: Any) -> list[str]:
     if isinstance(result, Mapping) or hasattr(result, "_fields"):
         return list(getattr(result, "_fields", result))
     return ["out", *(f"out{i + 1}" for i in range(1, len(result) if isinstance(result, tuple | list) else 1))]
+
+
+def indices_among_outputs(calls: SmallCalls) -> list[str]:
+    """Those that come of ranking the values."""
+    operator, small = calls.operator, calls.all[0]
+    with small.blamed(), np.errstate(all="ignore"):
+        results = flatten(operator, run_on_errors(operator, operator.formula, MODEL, small.arguments))
+    return [name for name, x in results.items() if isinstance(x, Indices)]
 
 
 def shaped_otherwise(calls: SmallCalls, names: Sequence[str]) -> list[str]:

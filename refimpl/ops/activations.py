@@ -87,6 +87,30 @@ def mish_backward(grad_output: Array, input: Array) -> Array:
 
 
 @reference
+def silu(input: Array) -> Array:
+    """Sigmoid linear unit, or swish (Elfwing et al. 2017).
+
+        x · σ(x)
+
+    >>> silu([0.0, 100.0])
+    array([  0., 100.])
+    """
+    return input * expit(input)
+
+
+@reference
+def silu_backward(grad_output: Array, input: Array) -> Array:
+    """The gradient of `silu`.
+
+        g · σ(x) · (1 + x σ(−x))
+
+    >>> float(silu_backward(1.0, 0.0))
+    0.5
+    """
+    return grad_output * expit(input) * (1 + input * expit(-input))
+
+
+@reference
 def leaky_relu(input: Array, negative_slope: float = 0.01) -> Array:
     """Leaky rectifier.
 
@@ -115,6 +139,11 @@ def leaky_relu_backward(grad_output: Array, input: Array, negative_slope: float 
 
 def gelu_by_tanh(input: Array, approximate: str) -> Array | None:
     return input * (0.5 * (1 + np.tanh(_tanh_argument(input)))) if approximate == "tanh" else None
+
+
+def silu_backward_by_complement(grad_output: Array, input: Array) -> Array:
+    s = expit(input)
+    return grad_output * (s + input * s * (1 - s))
 
 
 def gelu_backward_bound(model: Model, grad_output: Operand, input: Operand, approximate: str) -> Any:
@@ -175,6 +204,9 @@ def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
         )
         yield "a slope of 1 at x = 0", lambda: np.where(x >= 0, 1, a) * (x if g is None else g)
         yield "a slope of 0 at x = 0", lambda: np.where(x > 0, 1, a * (x != 0)) * (x if g is None else g)
-    yield "SiLU, x · σ(x)", lambda: gated(1.0)
+    if op.startswith("silu"):
+        yield "x · σ(1.702 x), which stands in for GELU", lambda: gated(1.702)
+    else:
+        yield "SiLU, x · σ(x)", lambda: gated(1.0)
     yield "ReLU", lambda: (x > 0) * (x if g is None else g)
     yield "the identity", lambda: x if g is None else g

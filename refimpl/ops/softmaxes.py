@@ -86,6 +86,11 @@ def log_probabilities(rows: Array) -> Array:
     return shifted - np.log1p(rest)
 
 
+def row_log_sums(rows: Any) -> Any:
+    """log Σ exp, of plain rows or of rows that carry errors."""
+    return rows.by_rule(special.logsumexp, -1) if isinstance(rows, Inexact) else special.logsumexp(rows, -1)
+
+
 def row_tops(rows: Array) -> Array:
     return rows.max(-1, keepdims=True, initial=-np.inf)
 

@@ -13,7 +13,7 @@ from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, Format, format_of, name_of, round_to
 from refimpl.core.host_calls import read_call
 from refimpl.core.operators import UPSTREAM, Operator
-from refimpl.core.results import flatten, learned, result_dtype
+from refimpl.core.results import flatten, learned
 from refimpl.verdict.expected import Expectation, Truth, expectation_of
 from refimpl.verdict.judge import Judgement, Verdict, failure, judge
 from refimpl.verdict.recall import Recall
@@ -94,7 +94,7 @@ class AnswerKey:
             return self._missing(slot, truth)
         wanted, seen = self.dtypes[slot], name_of(result.dtype)
         output = self.operator.outputs.get(slot)
-        if seen != wanted and not (output and output.wide and seen == "float64"):
+        if seen != wanted and not (output and (seen in output.dtypes or (output.wide and seen == "float64"))):
             return failure(slot, f"{slot} has dtype {seen}; it must be {wanted}")
         if (bits := (result.shape, seen, result.tobytes())) not in truth.judged:
             truth.judged.clear()
@@ -142,4 +142,4 @@ def saved_outputs(case: Case, wanted: tuple[tuple[str, str], ...]) -> dict[str, 
     arguments |= {when: True for _, output in wanted if (when := forward.outputs[output].when)}
     expectation = Expectation(read_call(forward, (), arguments))
     values = flatten(forward, expectation.result)
-    return {name: round_to(values[slot], result_dtype(forward, slot, expectation.call.dtypes)) for name, slot in wanted}
+    return {name: round_to(values[slot], expectation.dtype_of(slot)) for name, slot in wanted}

@@ -51,7 +51,7 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     if operator.is_backward and (cast := cast_dtype(operator, kwargs)):
         results = {slot: _before_widening(result, cast) for slot, result in results.items()}
     expectation = Expectation(_taught(call, results))
-    dtype = _storage_of(results)
+    dtype = _storage_of(results, call)
     truths = expectation.truths(dtype, allowed) if parts else expectation.values
     if not parts and truths:
         raise InvalidInput(f"the result holds nothing to judge; {operator.name} returns {listing(operator.outputs)}.")
@@ -104,13 +104,15 @@ def expect(op: str, /, *args: Any, allow: Iterable[str] = (), result_dtype: obje
         if parse_dtype(result_dtype) not in FLOATING:
             raise unknown("result_dtype", str(result_dtype), FLOATING)
     truths = expectation.truths(dtypes.get(operator.spec.first, "float64"), allowed, spread=False)
-    bounds = {slot: truth.bound(format_of(usual_dtype(operator, slot, dtypes))) for slot, truth in truths.items()}
+    stored_as = {slot: usual_dtype(operator, slot, dtypes, expectation.call.facts) for slot in truths}
+    bounds = {slot: truth.bound(format_of(stored_as[slot])) for slot, truth in truths.items()}
     return Expected(expectation.result, refill(operator, expectation.result, bounds))
 
 
-def _storage_of(results: Mapping[str, Array]) -> str:
-    """The dtype that tells a kernel's arithmetic: that of its first result."""
-    return next((name for each in results.values() if (name := name_of(each.dtype)) in FLOATING), "float64")
+def _storage_of(results: Mapping[str, Array], call: Call) -> str:
+    """The dtype that tells a kernel's arithmetic: that of its first result, unless it has only codes or indices."""
+    names = (*(name_of(each.dtype) for each in results.values()), call.facts["dtype"])
+    return next((name for name in names if name in FLOATING), "float32" if results else "float64")
 
 
 def curing_allowance(judge_with: Callable[[frozenset[str]], Verdict], allowed: frozenset[str]) -> str | None:

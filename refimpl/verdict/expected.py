@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refimpl.bounds.array import Inexact
+from refimpl.bounds.choices import Choice
 from refimpl.bounds.model import Model
 from refimpl.core.arrays import in_pieces, is_complex, map_slots, owner, slots, widen
 from refimpl.core.calls import Call
 from refimpl.core.case import Case
-from refimpl.core.dtypes import Array, Format, real_dtype, round_to
+from refimpl.core.dtypes import FLOATING, Array, Format, real_dtype, round_to
 from refimpl.core.host_calls import widened
 from refimpl.core.results import flatten, refill, result_dtype
 from refimpl.defining.references import evaluate
@@ -41,11 +42,14 @@ class Truth:
     before: Array | None = None  # what an in-place output held
     is_exact: bool = False  # whether it must be the truth itself, as nearly as the result's dtype holds that
     is_sampled: bool = False  # whether its errors come from sampled rounding, and are not derived
+    choice: Choice | None = None  # of a discrete result: which answers are right
     judged: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last result, and its judgement
 
     def bound(self, storage: Format) -> Array:
         """The whole allowance. It is infinite where nothing can be said, and 0 where the truth is not finite."""
         with np.errstate(all="ignore"):
+            if self.choice:
+                return np.where(self.choice.is_open | self.undefined, np.inf, 0.0)
             if self.is_exact:
                 return _exactly(storage, self.value, self.undefined)
             return in_pieces(functools.partial(_allowance, storage), self.value, self.error, self.undefined)
@@ -126,7 +130,7 @@ class Expectation:
 
     def dtype_of(self, slot: str) -> str:
         """The dtype that a result must have."""
-        return result_dtype(self.operator, slot, self.call.dtypes)
+        return result_dtype(self.operator, slot, self.call.dtypes, self.call.facts)
 
     def is_beyond_doubt(self, case: Case, verdict: "Verdict") -> bool:
         """Whether a failing verdict stands, whatever a closer look would show."""
@@ -142,6 +146,8 @@ class Expectation:
 
     def truths(self, dtype: str, allow: frozenset[str], *, spread: bool = True) -> dict[str, Truth]:
         """For a result in `dtype`. Without `spread`, the variances may be left out."""
+        if dtype not in FLOATING:  # the operands are codes, so it is the result that has the storage type
+            dtype = self.dtype_of(next(iter(self.operator.outputs)))
         inputs = real_dtype(self.call.facts["dtype"] or dtype)
         model = _model(inputs, real_dtype(dtype), allow, spread, self._is_one_of_many)
         if model not in self._truths:
@@ -158,6 +164,9 @@ class Expectation:
         truths = {}
         for slot, value in self.values.items():
             error, is_exact = errors[slot], self.operator.outputs[owner(slot)].exact
+            if error.choice:  # NaN and infinity have no agreed code or rank, unless they are only moved about
+                truths[slot] = Truth(value, 0.0, undefined=error.undefined | bool(self._odd), choice=error.choice)
+                continue
             error = error if is_exact else _as_written(model, error, value)
             truth = Truth(
                 value, error.bound, error.variance, error.undefined, False, before.get(slot), is_exact, slot in sampled

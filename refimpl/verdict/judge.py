@@ -4,13 +4,14 @@ import cmath
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from refimpl.bounds.choices import Choice
 from refimpl.bounds.spread import FEWEST_ERRORS
 from refimpl.bounds.spread import SPREAD_LIMIT as SPREAD_LIMIT
-from refimpl.core.arrays import is_complex, widen
+from refimpl.core.arrays import is_complex, is_float, widen
 from refimpl.core.dtypes import COMPLEX, FORMATS, INTEGERS, Array, Format, format_of, name_of
 from refimpl.verdict.expected import Truth
 
@@ -19,6 +20,7 @@ Method = Literal["derived", "sampled"]
 
 COARSEST = 0.25  # an output that could be so far off and pass is no evidence
 SAMPLED = "errors from sampled rounding"
+_NO_BOUND = "none of its elements has a bound at these inputs"
 
 
 @dataclass(frozen=True)
@@ -144,15 +146,44 @@ def judge(slot: str, result: Array, truth: Truth) -> Judgement:
     if result.shape != truth.value.shape:
         return failure(slot, f"{slot} has shape {result.shape}; the truth has shape {truth.value.shape}")
     dtypes = {"c": [*COMPLEX], "b": ["bool"], "i": [*INTEGERS]}.get(truth.value.dtype.kind, [*FORMATS])
-    if name_of(result.dtype) not in dtypes:
+    if name_of(result.dtype) not in dtypes and not (is_float(result) and is_float(truth.value)):
         wanted = "one of " * (len(dtypes) > 1) + ", ".join(dtypes)
         return failure(slot, f"{slot} has dtype {result.dtype}; it must be {wanted}")
     with np.errstate(all="ignore"):
+        if truth.choice:
+            return _judge_choice(slot, widen(result), truth, truth.choice)
         return _judge_values(slot, widen(result), truth, format_of(name_of(result.dtype)))
 
 
 def failure(slot: str, text: str) -> Judgement:
     return Judgement(slot, "fail", text, math.inf)
+
+
+def _judge_choice(slot: str, result: Array, truth: Truth, choice: Choice) -> Judgement:
+    is_judged = np.broadcast_to(np.logical_not(truth.undefined), result.shape)
+    wrong, judged = choice.wrong(result) & is_judged, int(is_judged.sum())
+    if wrong.any():
+        differs = wrong & (result != truth.value)  # of an index that comes twice, one may be the truth's
+        worst = _position((differs if differs.any() else wrong).argmax(), wrong)
+        value = truth.value[worst].item()
+        text = f"{_place(slot, worst)} is {result[worst]:.9g}; the truth is {value:.9g}"
+        text += f", and no tie or rounding gives the other; {_how_many(wrong)}"
+        return Judgement(slot, "fail", text, math.inf, None, judged, worst, value, 0.0, wrong)
+    if result.size and not judged:
+        return Judgement(slot, "inconclusive", f"{slot} is no evidence: {_NO_BOUND}")
+    return Judgement(slot, "pass", judged=judged, resolution=0.0)
+
+
+def _position(flat: Any, array: Array) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(flat, array.shape))
+
+
+def _place(slot: str, index: tuple[int, ...]) -> str:
+    return f"{slot}[{', '.join(map(str, index))}]" if index else slot
+
+
+def _how_many(wrong: Array) -> str:
+    return f"{wrong.sum():,} of {wrong.size:,} elements {'is' if wrong.sum() == 1 else 'are'} wrong"
 
 
 def _judge_values(slot: str, result: Array, truth: Truth, storage: Format) -> Judgement:
@@ -179,10 +210,9 @@ def _tested(
     ratio = error_ratio(result, truth, bound, storage)
     usage, judged = float(ratio.max(initial=0.0)), int(np.isfinite(bound).sum())
     if usage > 1:
-        wrong, worst = ratio > 1, tuple(int(i) for i in np.unravel_index(ratio.argmax(), ratio.shape))
+        wrong, worst = ratio > 1, _position(ratio.argmax(), ratio)
         value, allowed = truth.value[worst].item(), float(bound[worst])
-        count = f"{wrong.sum():,} of {wrong.size:,} elements {'is' if wrong.sum() == 1 else 'are'} wrong"
-        text = f"{_element(slot, worst, result[worst].item(), value, allowed, usage)}; {count}"
+        text = f"{_element(slot, worst, result[worst].item(), value, allowed, usage)}; {_how_many(wrong)}"
         return Judgement(slot, "fail", text, usage, None, judged, worst, value, allowed, wrong)
     spread = _spread(result, truth, weights)
     if spread is not None and spread > SPREAD_LIMIT:
@@ -200,6 +230,8 @@ def _tested(
 
 def error_ratio(result: Array, truth: Truth, bound: Array, storage: Format) -> Array:
     """Error ÷ bound for each element. A NaN or an infinity out of place is infinitely wrong."""
+    if truth.choice:
+        return np.where(truth.choice.wrong(result) & np.logical_not(truth.undefined), np.inf, 0.0)
     value = truth.value
     error = np.abs(result - value)
     if not np.isfinite(error).all():
@@ -279,7 +311,7 @@ def _doubt(truth: Truth, bound: Array, weights: Array | None, storage: Format) -
     if error_ratio(idle, truth, bound, storage).max() > 1 or (_spread(idle, truth, weights) or 0) > SPREAD_LIMIT:
         return None
     if np.isinf(bound).all():
-        return "none of its elements has a bound at these inputs"
+        return _NO_BOUND
     if (np.isinf(bound) | (idle == truth.value) | np.isnan(idle)).all():
         return None
     return (
@@ -288,7 +320,7 @@ def _doubt(truth: Truth, bound: Array, weights: Array | None, storage: Format) -
 
 
 def _element(slot: str, index: tuple[int, ...], seen: complex, value: complex, bound: float, usage: float) -> str:
-    place = f"{slot}[{', '.join(map(str, index))}]" if index else slot
+    place = _place(slot, index)
     if isinstance(value, bool):
         return f"{place} is {bool(seen)}; the truth is {value}"
     if not cmath.isfinite(value):

@@ -142,8 +142,11 @@ def _result_shape(case: Case) -> tuple[Shape, int]:
 def _place(case: Case, slot: str, array: Array, dimension: int) -> int | None:
     """Where an operand has one of the result's dimensions, if it has it."""
     shape, ndim = _result_shape(case)
+    own = case.operator.operands[owner(slot)].shape
+    if shape.star and not own.star and dimension < ndim - len(shape.terms):
+        return None  # a weight, which all rows share
     if not shape.star:
-        terms = case.operator.operands[owner(slot)].shape.terms
+        terms = own.terms
         if shape.terms[dimension] not in terms:
             return None
         dimension, ndim = terms.index(shape.terms[dimension]), len(terms)
@@ -176,7 +179,9 @@ def cut_case(case: Case, cut: Cut) -> Case:
 def _is_cut(case: Case, name: str, cut: Cut) -> bool:
     """Whether an operand has the cut's dimension. If not, its gradient adds up over what was cut away."""
     operand, shape = case.operator.spec.operands[name], _result_shape(case)[0]
-    return not operand.broadcasts and bool(shape.star or shape.terms[cut.dimension] in operand.shape.terms)
+    if shape.star:
+        return not operand.broadcasts and bool(operand.shape.star)
+    return not operand.broadcasts and shape.terms[cut.dimension] in operand.shape.terms
 
 
 def _cut_results(case: Case, results: Mapping[str, Array], cut: Cut) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """`accel.check`: sampled rounding passes honest kernels that were written another way, and fails wrong ones."""
 
+import functools
 import math
 
 import pytest
@@ -268,3 +269,21 @@ def test_in_a_result_with_no_right_digit_an_element_that_no_run_moved_may_move_t
         errors.add_run(truth * (1 + deviation * torch.randn(501)))
     bound = errors.as_truth(truth.numpy(), [], torch.bfloat16, flushes=False).error
     assert (bound[0] > 1) == is_spared and bound.max() < 100 * deviation
+
+
+def test_torchs_own_cancellation_at_negative_logits_is_not_held_against_a_float64_kernel():
+    x, y = torch.full((4096,), -300.0, dtype=torch.float64), 1e-4 * torch.rand(4096, dtype=torch.float64)
+    plain = functools.partial(F.binary_cross_entropy_with_logits, reduction="none")
+    assert accel.check(-x * y, plain, x, y).ok
+    assert not accel.check(-x * y * (1 + 1e-8), plain, x, y).ok
+
+
+def test_codes_may_get_an_offset_in_16_bits():
+    def plain(x, codes, scale, zero):
+        return x @ ((codes.to(x.dtype) - 8) * scale + zero)
+
+    x, zero, scale = torch.randn(256, 1).bfloat16(), 1e-3 * torch.randn(256).bfloat16(), 1 + torch.rand(256).bfloat16()
+    codes = torch.full((1, 256), 8)
+    offset = (x.float() * 3.3) @ (codes + 128.0) * scale / 3.3 - x.float() * 136 * scale + x.float() * zero
+    assert accel.check(offset.bfloat16(), plain, x, codes, scale, zero).status != "fail"
+    assert accel.check(offset.bfloat16() + x * scale, plain, x, codes, scale, zero).status == "fail"

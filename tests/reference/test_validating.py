@@ -404,3 +404,15 @@ def test_the_callers_autocast_does_not_widen_the_bounds():
 def test_a_pass_says_when_no_gradient_was_judged():
     report = accel.validate(layer, reference=layer, inputs=example(), **BRIEF | {"budget": 1})
     assert report.ok and "gradients, since no case with them gave evidence" in " ".join(str(report).split()), report
+
+
+def test_gradients_are_judged_where_offsets_decide_the_results_shape():
+    def plain(x, offsets):
+        return x[: int(offsets[-1])].square()
+
+    def halved(x, offsets):
+        return plain((x + x.detach()) / 2, offsets)
+
+    inputs = torch.randn(9, 4), torch.tensor([0, 2, 7])
+    assert accel.validate(plain, reference=plain, inputs=inputs, **BRIEF).ok
+    assert "x.grad" in accel.validate(halved, reference=plain, inputs=inputs, **BRIEF).findings[0].summary

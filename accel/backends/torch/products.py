@@ -31,7 +31,7 @@ def _register(op: str, own: Any) -> None:
     def kernel(input: Tensor, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
         if has_wide_results(a):
             return rounded_once(input, a, b, beta=float(beta), alpha=float(alpha))
-        factors = wide(_within_reach(a)), wide(_within_reach(b))
+        factors = wide(within_reach(a)), wide(within_reach(b))
         return own(wide(input), *factors, beta=float(beta), alpha=float(alpha)).to(input.dtype)  # type: ignore[no-any-return]
 
     kernel.__name__ = kernel.__qualname__ = op
@@ -52,7 +52,7 @@ def has_wide_results(factor: Tensor) -> bool:
     return torch.cuda.get_device_properties(factor.device).major >= _BFLOAT16_CAPABILITY
 
 
-def _within_reach(factor: Tensor) -> Tensor:
+def within_reach(factor: Tensor) -> Tensor:
     """A dense copy of matrices whose rows or columns lie far apart in a huge tensor."""
     reach = sum((size - 1) * stride for size, stride in zip(factor.shape[-2:], factor.stride()[-2:]))
     return factor.contiguous() if reach > _LONGEST_REACH and not factor.mT.is_contiguous() else factor
@@ -60,7 +60,7 @@ def _within_reach(factor: Tensor) -> Tensor:
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in float32 or wider. Autograd does not work through it on CUDA."""
-    a, b = _within_reach(a), _within_reach(b)
+    a, b = within_reach(a), within_reach(b)
     if has_wide_results(a) and a.numel() and b.numel():
         return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
     return wide(a) @ wide(b)
@@ -100,7 +100,7 @@ class _RoundedOnce(torch.autograd.Function):
         is_eager, has_addend = a.is_cuda and _is_eager(a, b), c is not None and beta != 0
         if is_eager and alpha and not has_addend and a.ndim == 2 and has_wide_results(a) and a.numel() and b.numel():
             with _summing_in_float32(a.dtype):
-                return torch.addmm(a.new_empty(()), _within_reach(a), _within_reach(b), beta=0, alpha=alpha)
+                return torch.addmm(a.new_empty(()), within_reach(a), within_reach(b), beta=0, alpha=alpha)
         total = _wide_product(a, b)
         if alpha != 1:
             total.mul_(alpha)

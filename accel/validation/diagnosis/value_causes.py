@@ -43,6 +43,7 @@ def _multiple(outcome: Outcome) -> Cause | None:
     truth, result = outcome.key.truths(frozenset())[slot], outcome.results[slot]
     if (
         truth.value.dtype == bool
+        or truth.choice
         or np.count_nonzero(truth.value) < _FEWEST_TO_FIT
         or not np.isfinite(truth.value).all()
     ):
@@ -129,6 +130,8 @@ def _is_within_slack(key: AnswerKey, outcome: Outcome, truths: dict[str, Truth],
 
 
 def _around(truth: Truth, value: Any) -> Truth:
+    if truth.choice:
+        return replace(truth, value=value, choice=truth.choice.only(value))
     with np.errstate(all="ignore"):
         share = np.nan_to_num(np.median(truth.error / np.abs(truth.value)), posinf=0.0) if truth.value.size else 0.0
         error = _SLACK * np.maximum(truth.error, min(share, 1e-2) * np.nan_to_num(np.abs(value)))

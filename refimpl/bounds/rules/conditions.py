@@ -13,7 +13,7 @@ from refimpl.core.dtypes import Array, round_to
 from refimpl.core.errors import InvalidInput
 
 
-def _doubt(x: Inexact) -> Any:
+def doubt(x: Inexact) -> Any:
     """The bound that a comparison or a step goes by: an exact tie goes the same way in every kernel."""
     if x.rounded_once is False or x.model.working.name == "float64":  # the oracle cannot tell whether that rounded
         return x.bound
@@ -32,7 +32,7 @@ def _condition(like: Sequence[Inexact], value: Any, is_open: Any) -> Inexact:
 
 
 def _compared(function: Any, a: Inexact, b: Inexact) -> Inexact:
-    x, y, reach = _numbers(a), _numbers(b), _doubt(a) + _doubt(b)
+    x, y, reach = _numbers(a), _numbers(b), doubt(a) + doubt(b)
     return _condition((a, b), function(x, y), not is_zero(reach) and (reach > 0) & ~(np.abs(x - y) > reach))
 
 
@@ -42,7 +42,7 @@ def _classified(function: Any, x: Inexact) -> Inexact:
 
 def _stepped(function: Any, x: Inexact) -> Inexact:
     """A rising staircase is exact, but an error may reach another step."""
-    value, low, high = (function(_numbers(x) + side * _doubt(x) if side else _numbers(x)) for side in (0, -1, 1))
+    value, low, high = (function(_numbers(x) + side * doubt(x) if side else _numbers(x)) for side in (0, -1, 1))
     return Inexact(x.model, np.asarray(value), unbounded(np.maximum(high - value, value - low)), None, x.is_setting)
 
 

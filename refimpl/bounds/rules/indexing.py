@@ -19,7 +19,7 @@ SPLITS = (np.split, np.array_split, np.hsplit, np.vsplit)
 _COPYING_PADS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _moving(function: Any) -> Callable[..., Any]:
+def moving(function: Any) -> Callable[..., Any]:
     def move(a: Inexact, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(each, Inexact) for each in (*args, *kwargs.values())):
             raise InvalidInput(f"np.{function.__name__} takes one array of values here; the rest must be plain numbers")
@@ -50,7 +50,7 @@ def _filling(number: float) -> Callable[..., Inexact]:
     return lambda a, dtype=None, *, shape=None: full_like(a, number, dtype, shape=shape)
 
 
-RULES.update({each: _moving(each) for each in (*MOVES, *SPLITS)})
+RULES.update({each: moving(each) for each in (*MOVES, *SPLITS)})  # `ranking` replaces those that take indices
 RULES.update({each: _joining(each) for each in (np.concatenate, np.stack, np.hstack, np.vstack)})
 RULES.update({np.zeros_like: _filling(0.0), np.empty_like: _filling(0.0), np.ones_like: _filling(1.0)})
 RULES.update({np.shape: lambda a: a.shape, np.ndim: lambda a: a.ndim})
@@ -95,7 +95,6 @@ def assign(array: Any, index: Any, values: Any) -> None:
     array.chain = new.chain if is_whole else None
 
 
-@rule(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     new, places = lift_all(target(arr), values)[1], np.asarray(indices)
     _write(arr, new, lambda part, numbers: np.put_along_axis(part, places, numbers, axis))

@@ -37,6 +37,8 @@ def _contracted(
         bound = bound + (1 + worst) * contract(a.in_full(a.bound), size_b if b.is_exact else size_b + b.bound)
     if not b.is_exact:
         bound = bound + (1 + worst) * contract(size_a, b.in_full(b.bound))
+    if np.max(size, initial=0.0) > model.working.largest:  # a partial sum may overflow, and then meet its opposite
+        bound = np.where(size > model.working.largest, np.inf, bound)
     variance = None
     if with_variance:
         power = 1.0 if model.independent else 0.5  # what adds up is variances, or else standard deviations

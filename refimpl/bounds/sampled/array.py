@@ -228,5 +228,11 @@ def _put_along_axis(arr: Noisy, indices: Any, values: Any, axis: int) -> None:
     np.put_along_axis(arr.value, np.asarray(indices), new.value, axis)
 
 
+def _ranking(function: Any, keys: Noisy, *args: Any, **options: Any) -> Array:
+    keys.tape.has_branch = True
+    return np.asarray(function(keys.value, *args, **options))
+
+
 OWN_WAYS[np.put_along_axis] = _put_along_axis
+OWN_WAYS.update({each: functools.partial(_ranking, each) for each in (np.argsort, np.argmax, np.argmin)})
 OWN_WAYS[np.empty_like] = lambda a, dtype=None, *, shape=None: np.zeros_like(a, dtype, shape=shape)
