@@ -134,9 +134,11 @@ class Source:
         return STRUCTURES[self.structure](torch.from_numpy(drawn)).numpy() if self.structure and drawn.size else drawn
 
     def _own(self, draft: Draft, shape: Dims) -> Array:
-        """The example itself if it fits, or else a stretch of it."""
+        """The example itself if it fits, or else a stretch of it. Its NaNs are harmless only where they were."""
         values = self.values.real.astype(np.float64) if self.values.size else np.zeros(1)
-        return np.resize(values if shape == self.shape else np.roll(values, draft.rng.integers(len(values))), shape)
+        if shape != self.shape:
+            values = np.roll(np.where(np.isnan(values), 0.0, values), draft.rng.integers(len(values)))
+        return np.resize(values, shape)
 
     def _mask(self, draft: Draft, shape: Dims) -> Array:
         """The example's values: scattered, or with one of them filling some rows, or the start or the end of each."""

@@ -80,8 +80,8 @@ def _is_untyped(operand: Operand, given: Any, array: Any) -> bool:
 
 
 def _are_widened_codes(operator: Operator, name: str, array: Any) -> bool:
-    """A reference returns 8-bit floats in float64, and another takes them so."""
-    words = operator.spec.dtypes if name == operator.spec.first else operator.operands[name].dtypes
+    """A reference returns 8-bit floats and their scales in float64, and another takes them so."""
+    words = (*operator.spec.dtypes, *operator.operands[name].dtypes)
     return getattr(array, "dtype", None) == np.float64 and any(word in FLOAT8 for word in words)
 
 

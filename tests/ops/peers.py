@@ -1,5 +1,6 @@
 """Every operator on torch's own kernels, with the oracle's signatures. By default that is what its spec names."""
 
+import functools
 import itertools
 import math
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import accel
 from accel.core.discovery import torch_function
 from refimpl.core.operators import all_operators
 
@@ -120,8 +122,20 @@ def fused(kernel, **defaults):
 
 _ADAM = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
 # Those that the proofs serve: real numbers in and out. The others have proofs of their own.
-REAL = [op for op in all_operators() if not any(each.complex or each.boolean for each in op.spec.outputs.values())]
-PEERS = {(*op.spec.aliases, op.name)[0]: torch_function(op) for op in REAL} | {
+REAL = [
+    op
+    for op in all_operators()
+    if "float64" in op.spec.dtypes and not any(x.complex or x.boolean or x.dtypes for x in op.spec.outputs.values())
+]
+
+
+def usual_peer(op):
+    """torch's function if it takes every case. Else the torch backend, which is written in torch's other operators."""
+    is_whole = torch_function(op) and op.torch_options == op.kernel_options and op.spec.family != "norms"
+    return torch_function(op) if is_whole else functools.partial(getattr(accel, op.name), backend="torch")
+
+
+PEERS = {(*op.spec.aliases, op.name)[0]: usual_peer(op) for op in REAL} | {
     "sdpa": sdpa,
     "varlen_attention": varlen_attention,
     "transform_bias_rescale_qkv": transform_bias_rescale_qkv,

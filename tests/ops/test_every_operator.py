@@ -29,9 +29,14 @@ from refimpl.core.operators import find_operator
 from refimpl.defining.small_calls import carried_values_of, values_of
 from refimpl.verdict.expected import Expectation
 
-TOLERANCES = {"multi_head": 1e-9, "products": 1e-11, "quantized": 1e-11}  # their sums cancel, in another order
+# Their sums cancel, in another order.
+TOLERANCES = {"multi_head": 1e-9, "norms": 1e-9, **dict.fromkeys(["products", "linear", "grouped", "quantized"], 1e-11)}
 FORMULA = replace(Model.of("float32", "float32", frozenset()), is_formula=True)
 DERIVED = [op for op in EVERY_OP if not find_operator(op).override(f"{find_operator(op).name}_bound")]
+
+
+def widened(x):
+    return x.astype(np.float64) if x.dtype == np.float32 else x
 
 
 def plain_case(op, dtype):
@@ -50,7 +55,7 @@ def test_generated_cases_match_torch(op, data):
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)
 def test_gradients_match_finite_differences(op):
-    arguments = plain_case(op, "float64").arguments
+    arguments = mapped(widened, plain_case(op, "float64").arguments)
     assert_matches_differences(op, **{name: x for name, x in arguments.items() if x is not None})
 
 
@@ -71,7 +76,7 @@ def test_formulas_that_give_the_bound_are_the_function_on_either_array(op, data)
 def test_called_by_a_formula_its_bound_takes_in_its_operands_errors(op):
     """Each operand in turn is off by up to 1e-3, far more than the operator's own roundings."""
     arguments, reference, rng = plain_case(op, "float32").arguments, getattr(refimpl, op), np.random.default_rng(0)
-    arguments = mapped(lambda x: x.astype(np.float64) if x.dtype == np.float32 else x, arguments)
+    arguments = mapped(widened, arguments)
     for name, x in arguments.items():
         if getattr(x, "dtype", None) != np.float64:
             continue

@@ -416,3 +416,12 @@ def test_gradients_are_judged_where_offsets_decide_the_results_shape():
     inputs = torch.randn(9, 4), torch.tensor([0, 2, 7])
     assert accel.validate(plain, reference=plain, inputs=inputs, **BRIEF).ok
     assert "x.grad" in accel.validate(halved, reference=plain, inputs=inputs, **BRIEF).findings[0].summary
+
+
+def test_an_examples_unread_nan_is_not_moved_to_where_it_is_read():
+    def plain(x):
+        return x[:, :-1].relu()
+
+    x = torch.randn(5, 7).index_fill(1, torch.tensor(6), torch.nan)
+    report = accel.validate(lambda x: plain(x).nan_to_num(), reference=plain, inputs=x, **BRIEF)
+    assert report.ok, report
