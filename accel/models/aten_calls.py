@@ -36,6 +36,7 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
         super().__init__()
         self.auditor, self.selection, self.audit = auditor, selection, auditor.report
         self._forms: Counter[str] = Counter()
+        self._has_sampled = False  # for the present call
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, report = kwargs or {}, self.audit
@@ -64,12 +65,14 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
         # A registered kernel inside another's operator is below autograd, and has no gradient to be judged.
         with torch.no_grad() if operator.namespace != "aten" else contextlib.nullcontext():
             result = operator(*args, **kwargs)
-        is_judged = False
+        is_judged, self._has_sampled = False, False
         if is_seen and samples is not None:
             with self._passing(name), unobserved(self.auditor):
                 is_judged = self._judge(operator, arguments, samples, result)
         amount = _arithmetic(operator, name, arguments, result)
         (cover or report).count(name, amount, is_judged)
+        if is_judged and self._has_sampled:
+            report.count_sampled(amount)
         return result
 
     @contextlib.contextmanager
@@ -113,6 +116,7 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
                 raise Passed(reason)
             if results := _named(operator, before, part.operands(arguments), returned):
                 statuses.add(self._sample(operator, before, results))
+                self._has_sampled = True
         direction = "backward" if private_torch.graph_task() >= 0 else "forward"
         is_judged = bool(statuses - {"inconclusive"})
         report.verdicts[direction if is_judged else "inconclusive"] += 1

@@ -81,7 +81,7 @@ class Audit(Tally):
         self.failures_by_kind: dict[Any, Failure] = {}
         self.verdicts = {"forward": 0, "backward": 0, "inconclusive": 0}
         self._is_call_judged = False  # the one in progress
-        self._judged_arithmetic = 0
+        self._judged_arithmetic = self._sampled_arithmetic = 0  # the second is a part of the first
         self._unjudged_calls: Counter[str] = Counter()
         self._unjudged_arithmetic: Counter[str] = Counter()
 
@@ -100,6 +100,10 @@ class Audit(Tally):
             self._add(name, amount, is_judged)
         else:
             self._is_call_judged = is_judged
+
+    def count_sampled(self, amount: int) -> None:
+        """Of the arithmetic that was judged, so much had its errors from sampled rounding."""
+        self._sampled_arithmetic += amount
 
     def _add(self, name: str, amount: int, is_judged: bool) -> None:
         if is_judged:
@@ -155,6 +159,12 @@ class Audit(Tally):
         unjudged = self._unjudged_arithmetic.total()
         return unjudged / max(unjudged + self._judged_arithmetic, 1)
 
+    @property
+    def derived_share(self) -> float:
+        """The share of the arithmetic that was judged as a built-in or defined operator, and not as aten's."""
+        derived = self._judged_arithmetic - self._sampled_arithmetic
+        return derived / max(self._unjudged_arithmetic.total() + self._judged_arithmetic, 1)
+
     def _aten_lines(self) -> list[str]:
         """There are dozens of operators, so one line has them all, and one each reason."""
         left: dict[str, Counter[str]] = {}
@@ -164,6 +174,8 @@ class Audit(Tally):
         lines = [f"checked: {_counted(checked)}"] if checked else []
         for why, ops in left.items():
             lines.append(f"not checked, since {printable(why)}: {_counted(ops)}")
+        if self._sampled_arithmetic:
+            lines.append(f"Derived bounds judged {self.derived_share:.1%} of the arithmetic.")
         if REPEAT in left:
             lines.append(f"Of the calls with one operator, shapes, strides and dtypes, {BUDGET}.")
         return [*lines, *map(printable, self.remarks)]

@@ -14,7 +14,7 @@ IN_TURN = [(op.name, op.spec.dtypes[i % len(op.spec.dtypes)]) for i, op in enume
 
 @pytest.mark.parametrize(("op", "dtype"), IN_TURN)
 def test_the_torch_backend_passes_strictly(op, dtype):
-    report = accel.validate("torch", op, device="cpu", dtypes=[dtype], seed=0, strict=True, quick=True)
+    report = accel.validate("torch", op, device="cpu", dtypes=[dtype], seed=0, strict=True, quick=True, isolate=False)
     assert report.ok, str(report)
 
 
@@ -27,7 +27,8 @@ def test_the_numba_backend_passes_strictly(op, dtype):
 def test_no_operator_is_left_out_for_a_dtype_that_it_lacks_or_in_silence():
     kernels, _ = gather("torch", [], {"dtypes": ["float32", "bfloat16"]})
     dtypes = {each.operator.name: each.dtypes for each in kernels}
-    assert (len(dtypes), dtypes["fft"], dtypes["gelu"]) == (len(IN_TURN), ["float32"], ["float32", "bfloat16"])
+    assert dtypes.keys() == {each.name for each in all_operators() if "float32" in each.spec.dtypes}
+    assert (dtypes["fft"], dtypes["gelu"]) == (["float32"], ["float32", "bfloat16"])
     with pytest.raises(InvalidInput, match="fft takes float32"):
         gather("torch", ["gelu", "fft"], {"dtypes": ["bfloat16"]})
 

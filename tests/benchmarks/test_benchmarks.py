@@ -21,8 +21,9 @@ from accel.benchmarks.running import Operands, WrongResult, judge, worst
 from accel.benchmarks.session import Session
 from accel.benchmarks.workload import Inputs
 from accel.cli import app
+from accel.core.discovery import torch_function
 from accel.dispatch import registry
-from refimpl.core.operators import all_operators, find_operator
+from refimpl.core.operators import FIRST_RELEASE, all_operators, find_operator
 
 KERNELS = """
 import os, torch, accel
@@ -77,7 +78,9 @@ def test_every_workload_passes_and_its_peers_run():
             except NotImplementedError:
                 assert (entry.workload.op, peer) in {("varlen_attention", "flash"), ("multi_head_attention", "eager")}
     on_cuda_only = {"sparsify_2_4"}  # torch has no CPU kernel to be its peer
-    assert {op for op, peer in ran if peer} == {each.name for each in all_operators()} - on_cuda_only
+    in_torch = {each.name for each in all_operators() if torch_function(each)}
+    assert {op for op, peer in ran if peer} == (FIRST_RELEASE | in_torch) - on_cuda_only
+    assert {op for op, _ in ran} == {each.name for each in all_operators()}
 
 
 def test_the_large_workloads_are_valid_calls_with_distinct_names():

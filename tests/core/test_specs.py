@@ -31,11 +31,12 @@ def test_a_spec_describes_exactly_its_reference_s_arguments(operator):
 
 @OPERATORS
 def test_each_constraint_is_broken_by_its_example(operator):
-    space = Space(operator, Limits(), "float32")
+    space = Space(operator, Limits(), operator.spec.dtypes[0])
     recipes = [each.recipe for each in plan(space, ["extreme"], 0) if each.recipe["invalid"]]
     broken = {recipe["invalid"][1]: build(space, recipe) for recipe in recipes if recipe["invalid"][0] == "constraint"}
     assert broken.keys() == operator.spec.constraints.keys()
-    for case in broken.values():
+    # No kernel is asked to refuse what torch takes, or what no shapes can make.
+    for case in (broken[name] for name, each in operator.spec.constraints.items() if each.broken_by):
         with pytest.raises(refimpl.InvalidInput):
             getattr(refimpl, case.op)(*case.args, **case.kwargs)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from defining.fixtures import forget_definitions  # noqa: F401
 from numpy.lib.stride_tricks import sliding_window_view
 from support import python
 

@@ -21,13 +21,16 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 import refimpl
-from refimpl.core.operators import all_operators, find_operator
+from accel.backends.precision import wide
+from refimpl.core.operators import FIRST_RELEASE, all_operators, find_operator
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 IS_INTERPRETED = "TRITON_INTERPRET" in os.environ
 BACKENDS = ["triton", "torch"] if DEVICE == "cuda" else ["triton"] if IS_INTERPRETED else ["torch"]
 DTYPES = [torch.float32, *[torch.float16] * (DEVICE == "cuda")]
 NOT_IN_TRITON = {"addmm", "baddbmm", "fft", "rfft", "stft", "sparsify_2_4"}
+NOT_IN_TRITON |= {each.name for each in all_operators()} - FIRST_RELEASE
+OF_CODES = {"quantize", "dequantize", "scaled_mm"}  # these have no derivatives
 
 
 def whole(*values):
@@ -64,6 +67,15 @@ def layer(q, k, v, width, heads, w, b, out_w, out_b):
 def int4(x, codes, group_size, pairs):
     scales, zeros = pairs.repeat_interleave(group_size, 0).unbind(2)
     return x @ ((codes.T.to(x.dtype) - 8) * scales + zeros)
+
+
+def rope(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+def merge(out_a, lse_a, out_b, lse_b):
+    return torch.lerp(out_b, out_a, (lse_a - lse_b).sigmoid()[..., None]), torch.logaddexp(lse_a, lse_b)
 
 
 def pruned(x):
@@ -111,10 +123,34 @@ CALLS = {
     "fft": ("fft", torch.fft.fft, [(2, 6)] * 2, lambda f, x, y: f(torch.complex(x, y))),
     "rfft": ("rfft", torch.fft.rfft, [(2, 6)], lambda f, x: f(x, norm="ortho")),
     "stft": ("stft", torch.stft, [(2, 20), (8,)], lambda f, x, w: f(x, 8, window=w, return_complex=True)),
+    "silu": ("silu", F.silu, [(3, 5)], lambda f, x: f(x)),
+    "swiglu": ("swiglu", lambda a, b: F.silu(a) * b, [(3, 5)] * 2, lambda f, *xs: f(*xs)),
+    "geglu": ("geglu", lambda a, b: F.gelu(a) * b, [(3, 5)] * 2, lambda f, *xs: f(*xs)),
+    "rms_norm": ("rms_norm", F.rms_norm, [(3, 5), (5,)], lambda f, x, w: f(x, [5], w, 1e-3)),
+    "add_rms_norm": (
+        "add_rms_norm", lambda x, r, w, eps: (F.rms_norm(x + r, [5], w, eps), x + r), [(3, 5), (3, 5), (5,)],
+        lambda f, *xs: f(*xs, 1e-3),
+    ),
+    "layer_norm": ("layer_norm", F.layer_norm, [(3, 5), (5,), (5,)], lambda f, x, *ws: f(x, x.shape[1:], *ws)),
+    "rope": ("rope", rope, [(1, 2, 2, 8)], lambda f, x: f(x, *(part(PATTERN[:2].to(x)) for part in TABLES))),
+    "linear": ("linear", F.linear, [(2, 3, 8), (4, 8), (4,)], lambda f, *xs: f(*xs)),
+    "matmul": ("matmul", torch.matmul, [(2, 3, 8), (2, 8, 4)], lambda f, *xs: f(*xs)),
+    "grouped_mm": ("grouped_mm", lambda a, b: a @ b, [(2, 3, 8), (2, 8, 4)], lambda f, *xs: f(*xs)),
+    "embedding": ("embedding", F.embedding, [(4, 3)], lambda f, w: f(LABELS, w, 0)),
+    "cross_entropy": ("cross_entropy", F.cross_entropy, [(3, 5)], lambda f, x: f(x, LABELS, label_smoothing=0.1)),
+    "linear_cross_entropy": (
+        "linear_cross_entropy", lambda x, w, t: F.cross_entropy(x @ w.T, t), [(3, 8), (5, 8)],
+        lambda f, *xs: f(*xs, LABELS),
+    ),
+    "merge": ("merge_attention_states", merge, [(3, 4), (3,)] * 2, lambda f, a, x, b, y: f(a, wide(x), b, wide(y))),
+    "topk": ("topk", torch.topk, [(3, 5)], lambda f, x: f(x, 2)[0]),
+    "sort": ("sort", torch.sort, [(3, 5)], lambda f, x: f(x, dim=0)[0]),
+    "moe_route": ("moe_route", lambda x, k: (x.topk(k)[0].softmax(-1),), [(3, 5)], lambda f, x: f(x, 2)[0]),
     "2:4": (
         "sparsify_2_4", lambda x: (pruned(x),), [(4, 4)], lambda f, x: f(x + 9 * PATTERN.to(x))[0],
     ),
 }  # fmt: skip
+LABELS, TABLES = whole(2, 0, 2).long(), (torch.cos, torch.sin)
 STARTS = whole(0, 3, 7), whole(0, 5, 9)
 
 
@@ -257,7 +293,8 @@ def attention_that_has_every_derivative():
 
 
 def test_every_operator_is_here():
-    assert {find_operator(op) for op, *_ in CALLS.values()} == {op for op in all_operators() if not op.spec.in_place}
+    called = {find_operator(op).name for op, *_ in CALLS.values()}
+    assert called | OF_CODES == {op.name for op in all_operators() if not op.spec.in_place}
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -317,7 +354,7 @@ def test_a_patch_sees_the_models_call_and_none_of_its_kernels(name, dtype, backe
     _, theirs = functions(name, backend, dtype)
     for use, calls in ((gradients, 1), (second_derivatives, 1), (checkpointed, 2)):
         expected = use(lambda *xs: flat(theirs(*xs)), inputs(name, torch.float64))
-        with accel.patch(backend=backend) as routing:
+        with accel.patch(ops=[CALLS[name][0]], backend=backend) as routing:
             found = use(lambda *xs: flat(theirs(*xs)), inputs(name, dtype))
         assert_close(found, expected, dtype)
         assert (routing.calls, routing.routed) == (calls, calls), use.__name__

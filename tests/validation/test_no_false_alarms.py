@@ -158,7 +158,7 @@ def test_flush_subnormals_covers_attentions_gradients():
 def test_no_case_for_apples_gpus_holds_double_precision(op):
     (kernel,), _ = gather("torch", [op.name], {})
     kernel = _within_device(kernel, "mps:0")
-    assert "float32" in kernel.dtypes
+    assert set(kernel.dtypes) == set(op.spec.dtypes) - {"float64", "complex128"}
     for dtype in {kernel.dtypes[0], kernel.dtypes[-1]}:
         space = Space(op, kernel.limits, dtype)
         recipes = [each.recipe for each in plan(space, ["core"], 0) if each.purpose in ("plain", "options")]

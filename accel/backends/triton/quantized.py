@@ -16,7 +16,7 @@ from accel.backends.triton.heuristics import dense_product_is_better
 from accel.backends.triton.launching import ALIGNED, Launch, capability, multiprocessors, planned
 from accel.backends.triton.sums import plan_column_sums
 from accel.dispatch.registry import gives_way, register
-from refimpl.core.dtypes import INTEGERS
+from refimpl.core.operators import built_in
 
 _BLOCK_N = 128
 _RUN: int = kernels.RUN.value
@@ -138,7 +138,7 @@ def _packed_layer(codes: Tensor, group_size: int, scales_and_zeros: Tensor) -> C
 
 
 _DECLARED = declaration()
-_DECLARED["dtypes"] = {"x": _DECLARED["dtypes"], "codes": INTEGERS}
+_DECLARED["dtypes"] = {"x": _DECLARED["dtypes"], "codes": built_in("int4_matmul").spec.operands["codes"].dtypes}
 
 
 @gives_way(dense_product_is_better)
