@@ -106,6 +106,12 @@ def test_what_may_overflow_has_no_sampled_bound():
     assert np.isinf(bound[0]).all() and np.isfinite(bound[1]).all()
 
 
+def test_terms_that_overflow_and_cancel_have_no_sampled_bound():
+    x, w = np.array([[2.0**126, -(2.0**126)], [1.0, 1.0]]), np.full((2, 2), 16.0)
+    bound = sampled(lambda x, w: x @ w, "bfloat16", x, w)[1].bound
+    assert np.isinf(bound[0]).all() and np.isfinite(bound[1]).all()
+
+
 def test_a_call_always_gets_the_same_errors():
     x = stored(RNG.standard_normal((8, 8)))
     first, second = (sampled(lambda x: x @ x @ x, "bfloat16", x)[1] for _ in range(2))

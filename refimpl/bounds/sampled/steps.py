@@ -60,8 +60,8 @@ def of_sum(model: Model, value: Array, size: Array, terms: int, *, matrix: bool)
     if not np.isfinite(value).all():  # with a mask's −∞ among its terms
         own, drift = (np.where(np.isinf(value), 0.0, each) for each in (own, drift))
     held_in = model.storage if model.narrow_accumulator else model.working
-    if model.narrow_accumulator:
-        own = np.where(size > held_in.largest, np.inf, own)
+    if np.max(size, initial=0.0) > held_in.largest:  # a partial sum may overflow, whatever the total
+        own = np.where((size > held_in.largest) & (np.isfinite(size) | model.narrow_accumulator), np.inf, own)
     return Noise.of(value, held_in, own, np.copysign(drift, value))
 
 
