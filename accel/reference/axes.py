@@ -5,7 +5,8 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ _MOST_TRIALS = 400
 _LARGEST_GROUP = 6
 
 
+class Grouping(NamedTuple):
+    """With a switch on, one dimension may be a multiple of its axis, as the query's heads are of the key's."""
+
+    dim: Dim
+    switch: str
+
+
 @dataclass
 class Axes:
     factors: dict[Dim, tuple[int, str]] = field(default_factory=dict)  # each varying dimension is a multiple of an axis
@@ -29,10 +37,16 @@ class Axes:
     looped: list[str] = field(default_factory=list)  # along these, Python runs operators for each step
     elements: list[Term] = field(default_factory=list)  # how many numbers the reference takes and makes
     indexed: dict[str, list[Term]] = field(default_factory=dict)  # the sizes that each operand's indices stay below
+    groupings: dict[str, Grouping] = field(default_factory=dict)  # by the axis that is the multiple
 
     def shape_of(self, name: str, x: Tensor) -> Shape:
-        found = (self.factors.get((name, i)) for i in range(x.ndim))
-        return Shape(tuple(Term(each[0], (each[1],)) if each else Term(size, ()) for each, size in zip(found, x.shape)))
+        return Shape(tuple(self._term((name, i), size) for i, size in enumerate(x.shape)))
+
+    def _term(self, dim: Dim, size: int) -> Term:
+        if dim not in self.factors:
+            return Term(size, ())
+        factor, axis = self.factors[dim]
+        return Term(factor, (axis, *(name for name, each in self.groupings.items() if each.dim == dim)))
 
 
 def find_axes(example: Example, fixed: Sequence[Dim]) -> Axes:
@@ -49,7 +63,7 @@ class _Finder:
     def _size(self, dim: Dim) -> int:
         return self.example.tensors[dim[0]].shape[dim[1]]
 
-    def _tried(self, sizes: Mapping[Dim, int]) -> Trial | None:
+    def _tried(self, sizes: Mapping[Dim, int], **options: Any) -> Trial | None:
         self.trials += 1
         changes = {}
         for name in {name for name, _ in sizes}:
@@ -63,7 +77,9 @@ class _Finder:
             whole = (name for name in self.example.inputs if self.example.tensors[name].dtype in _INDICES)
             kept = {name for name, _ in self.open} | {name for name, _ in self.axes.factors}
             changes |= {n: torch.zeros_like(changes.get(n, self.example.tensors[n])) for n in whole if n in kept}
-        return self.example.tried(changes, on_meta=self.on_meta)
+        form = self.example.form
+        form = replace(form, options={**form.options, **{name: (value,) for name, value in options.items()}})
+        return replace(self.example, form=form).tried(changes, on_meta=self.on_meta)
 
     def _at(self, sizes: Mapping[str, int]) -> dict[Dim, int]:
         return {dim: factor * sizes[axis] for dim, (factor, axis) in self.axes.factors.items() if axis in sizes}
@@ -78,6 +94,7 @@ class _Finder:
             self.axes.least[axis] = self._least(axis)
         self._count_elements()
         self._find_indexed()
+        self._find_groupings()
         return self.axes
 
     def _groups(self) -> Iterator[tuple[Dim, ...]]:
@@ -152,6 +169,19 @@ class _Finder:
             terms = self.axes.shape_of(name, self.example.tensors[name]).terms
             factors[tuple(axis for term in terms for axis in term.axes)] += math.prod(term.factor for term in terms)
         self.axes.elements = [Term(factor, axes) for axes, factor in factors.items() if axes]
+
+    def _find_groupings(self) -> None:
+        axes, form = self.axes, self.example.form
+        switches = [name for name, values in form.options.items() if any(value is True for value in values[1:])]
+        leading = [(dim, axis) for dim, (_, axis) in axes.factors.items() if dim[0] == form.operands[0]]
+        for (dim, axis), switch in itertools.product(leading, switches):
+            sizes, name = self._at({axis: max(axes.sizes[axis], 2)}), f"{axis}_group"
+            grown = [sizes | {dim: times * sizes[dim]} for times in (2, 3)]
+            if name in axes.sizes or self._tried(grown[0]):
+                continue
+            if all(self._tried(each, **{switch: True}) for each in grown):
+                axes.groupings[name], axes.sizes[name], axes.least[name] = Grouping(dim, switch), 1, 1
+                axes.elements = [Term(x.factor, x.axes + (name,) * (axis in x.axes)) for x in axes.elements]
 
     def _find_indexed(self) -> None:
         """An operand indexes a dimension if the reference takes an index just below its size, but not its size."""

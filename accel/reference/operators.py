@@ -18,7 +18,7 @@ from accel.reference.folding import Dims
 from accel.reference.forms import Caller, Form, gradient_name
 from accel.reference.oracle import Oracle
 from accel.reference.sampling import Sampled, storage_type, undisturbed
-from accel.reference.tape import UnusableReference, record
+from accel.reference.tape import Tape, UnusableReference, record
 from accel.reference.values import AIMS, Source, read_sources, resized
 from refimpl.cases.probing import Untestable
 from refimpl.core.dtypes import COMPLEX, FORMATS, name_of
@@ -34,6 +34,8 @@ _LONGEST_LOOP = 40
 _SHARE = 8  # of the numbers that a reference makes, one in so many counts towards a case's cost
 _OPTION_TYPES = {bool: "bool", int: "int", float: "float", str: "string", tuple: "pair"}
 _FITS = "is_small_enough"
+_GROUPS = [1, 2, 3, 4, 8]
+_SOFTMAXES = ("softmax", "safe_softmax", "log_softmax")
 
 
 def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str, target: str | None) -> Operator:
@@ -54,15 +56,19 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
         form = form if gradients else replace(form, upstream=())
         oracle = Oracle(example.code, form, device, target)
         small = {n: resized(x, folding.shape(n)) if n in folding.shapes else x for n, x in example.tensors.items()}
-        oracle = replace(oracle, remarks=tuple(_try_out(oracle, small)))
+        sampled = Sampled(oracle.program(False, {}, is_short=True), small, storage_type(small.values()))
+        oracle = replace(oracle, remarks=tuple(_try_out(oracle, sampled)))
         has_rows = vary_sizes and not form.state and rows_stand_alone(example, axes)
     spec = _spec(_free_name(name), example, form, sources, axes, has_rows)
+    if _takes_logits(sampled.tape, form.operands[0]):
+        spec = replace(spec, values={**spec.values, "hidden": replace(spec.values["hidden"], suite="core")})
     fixed = {name: small[name].to(device) for name, source in sources.items() if source.kind == "fixed"}
     shapes = _Shapes(oracle, {name: (each.shape, small[name].dtype) for name, each in spec.operands.items()}, fixed)
     functions: dict[str, Any] = {f"draw {name}": source for name, source in sources.items()}
     functions |= {f"shape of {name}": functools.partial(shapes.of, name) for name in form.results}
     limit = _MOST_NUMBERS.get(torch.device(device).type, _MOST_NUMBERS["cpu"])
     functions[_FITS] = functools.partial(_is_small_enough, axes, limit)
+    functions |= {f"may have {name}": _MayGroup(name, each.switch) for name, each in axes.groupings.items()}
     return _installed(spec, oracle, functions)
 
 
@@ -120,9 +126,18 @@ def _refuse_unrepeatable(example: Example) -> None:
     )
 
 
-def _try_out(oracle: Oracle, tensors: Mapping[str, Tensor]) -> Iterator[str]:
+def _takes_logits(tape: Tape, name: str) -> bool:
+    """Whether the operand goes straight into a softmax. The −∞ that a mask leaves is then an ordinary value."""
+    holding = {tape.inputs[name].storage}
+    for step in (step for step in tape.steps if any(x.storage in holding for x in step.operands)):
+        if step.name not in ("to_copy", "clone"):
+            return step.name in _SOFTMAXES
+        holding.add(step.results[0].storage)
+    return False
+
+
+def _try_out(oracle: Oracle, sampled: Sampled) -> Iterator[str]:
     """Whatever would leave every case without a truth is raised here, once. It yields what the cases will leave out."""
-    sampled = Sampled(oracle.program(False, {}, is_short=True), tensors, storage_type(tensors.values()))
     sampled.check_usable()
     if sampled.by_settings:
         yield "float32 as finely as it can be, since torch's settings let the reference use TF32"
@@ -210,6 +225,7 @@ def _with_sizes(spec: Spec, axes: Axes) -> Spec:
         if least > 2:
             sizes = sorted({least, least + 1, least + 2, least + 5, 2 * least + 3, axes.sizes[axis]})
             stated[axis] |= {"sizes": sizes, "tiles": 64, "plain": min(2 * least + 3, axes.sizes[axis])}
+    stated |= {axis: {"least": 1, "sizes": _GROUPS, "plain": 1} for axis in axes.groupings}
     shapes = {name: {"about": "", "shape": list(map(str, x.shape.terms))} for name, x in spec.operands.items()}
     table: dict[str, Any] = {"name": spec.name, "family": spec.family, "summary": "", "dtypes": list(spec.dtypes)}
     table |= {"operands": shapes, "outputs": {"out": {"about": "", "shape": []}}, "options": {}, "axes": stated}
@@ -218,6 +234,7 @@ def _with_sizes(spec: Spec, axes: Axes) -> Spec:
     elements = tuple(Term(-(-term.factor // _SHARE), term.axes) for term in axes.elements)
     own = {"the example": Named({axis: (size,) for axis, size in axes.sizes.items()})}
     fits = {_FITS: Constraint("the case must be small enough for sampled rounding")}
+    fits |= {f"may have {n}": Constraint(f"{n} above 1 needs {x.switch}=True") for n, x in axes.groupings.items()}
     aims = {name: x for name, x in usual.aims.items() if AIMS.keys() >= {*x.settings.get("values", ())}} | own
     return replace(spec, axes=usual.axes, aims=aims, workloads=usual.workloads, elements=elements, constraints=fits)
 
@@ -226,6 +243,22 @@ def _is_small_enough(axes: Axes, limit: int, /, **sizes: Any) -> bool:
     """No larger than the limit. The example's own size is taken up to eight times that."""
     count = sum(term.size(sizes) for term in axes.elements)
     return count <= limit or (count <= 8 * limit and all(sizes[axis] <= size for axis, size in axes.sizes.items()))
+
+
+@dataclass(frozen=True)
+class _MayGroup:
+    """A constraint, whose parameters say what it reads."""
+
+    axis: str
+    switch: str
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in (self.axis, self.switch)])
+
+    def __call__(self, **facts: Any) -> bool:
+        return bool(facts[self.axis] == 1 or facts[self.switch])
 
 
 @dataclass(frozen=True, eq=False)

@@ -425,3 +425,24 @@ def test_an_examples_unread_nan_is_not_moved_to_where_it_is_read():
     x = torch.randn(5, 7).index_fill(1, torch.tensor(6), torch.nan)
     report = accel.validate(lambda x: plain(x).nan_to_num(), reference=plain, inputs=x, **BRIEF)
     assert report.ok, report
+
+
+def test_a_switch_that_lets_heads_be_grouped_gets_grouped_heads():
+    def attend(q, k, v, enable_gqa=False):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=enable_gqa)
+
+    def by_remainder(q, k, v, enable_gqa=False):
+        return attend(q, *(x.tile(q.shape[1] // max(k.shape[1], 1), 1, 1) for x in (k, v)))
+
+    inputs = (torch.randn(2, 3, 5, 8), torch.randn(2, 3, 7, 8), torch.randn(2, 3, 7, 8))
+    run = BRIEF | {"reference": attend, "inputs": inputs, "options": {"enable_gqa": [False, True]}, "budget": 150}
+    (finding, *_) = accel.validate(by_remainder, fail_fast=True, **run).findings
+    assert "enable_gqa=True" in finding.case.describe()
+    assert accel.validate(attend, **run).ok
+
+
+@pytest.mark.parametrize(
+    ("reference", "suite"), [(lambda x: x.float().softmax(-1), "core"), (lambda x: x.tanh().softmax(-1), "extreme")]
+)
+def test_minus_infinity_is_an_ordinary_input_of_a_softmax_alone(reference, suite):
+    assert shapes_of(reference, torch.randn(4, 9).bfloat16())[1].values["hidden"].suite == suite
