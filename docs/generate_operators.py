@@ -13,8 +13,8 @@ which takes the forward's arguments after the upstream gradient. `refimpl.jit.<n
 where the operator's section lists one, and the numpy code elsewhere.
 
 In a shape, `*B` stands for any number of leading dimensions, whose product is `B`. An *extension* is an argument that
-PyTorch's function lacks. Limits may name the axes that are listed. [PyTorch](pytorch.md) has the conventions that
-are kept from it, such as a slope at a kink."""
+PyTorch's function lacks. Limits may name the axes and forms that are listed. [PyTorch](pytorch.md) has the
+conventions that are kept from it, such as a slope at a kink."""
 
 
 def table(headings, rows):
@@ -69,6 +69,9 @@ def section(operator):
     lines += [f"- **`dtype=`** casts `{spec.first}` first. Kernels are sent the cast tensor."] * spec.casts
     axes = (f"`{name}` {a.about}" for name, a in spec.axes.items() if a.sizes or a.product)
     lines += [f"- **Axes:** {'; '.join(axes)}."]
+    for name in spec.measured:
+        choice = spec.choices[name]
+        lines += [f"- **Form** `{name}`, {choice.about}: {', '.join(f'`{each!r}`' for each in choice.among)}."]
     lines += [f"- **numba version:** {numba_versions(operator)}."]
     lines += [f"- **Constraint** `{name}`: {each.says}." for name, each in spec.constraints.items()]
     lines += [f"- **Regression cases:** {', '.join(f'`{name}`' for name in spec.regressions)}."] * bool(

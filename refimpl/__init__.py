@@ -9,7 +9,7 @@ from refimpl.core.operators import built_in_names
 from refimpl.defining.api import define
 from refimpl.ops.sparsity import apply_mask_2_4, pack_mask_2_4, unpack_mask_2_4
 from refimpl.verdict.check import assert_correct, check, expect
-from refimpl.verdict.judge import Verdict
+from refimpl.verdict.verdict import Verdict
 
 __all__ = ["Case", "InvalidInput", "Verdict", "assert_correct", "check", "define", "expect", "jit", "strategies"]
 __all__ += ["apply_mask_2_4", "pack_mask_2_4", "unpack_mask_2_4"]

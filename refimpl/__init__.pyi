@@ -84,6 +84,6 @@ from refimpl.ops.varlen import varlen_attention_backward as varlen_attention_bac
 from refimpl.verdict.check import assert_correct as assert_correct
 from refimpl.verdict.check import check as check
 from refimpl.verdict.check import expect as expect
-from refimpl.verdict.judge import Verdict as Verdict
+from refimpl.verdict.verdict import Verdict as Verdict
 sdpa = scaled_dot_product_attention
 sdpa_backward = scaled_dot_product_attention_backward

@@ -33,7 +33,7 @@ from accel.validation.settings import Settings
 from refimpl.core.allowances import parse_allowances
 from refimpl.core.case_file import SavedKernel
 from refimpl.core.errors import InvalidInput
-from refimpl.verdict.judge import Verdict
+from refimpl.verdict.verdict import Verdict
 
 
 def compare(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from accel.core.text import printable
 from accel.models.namesakes import some
-from refimpl.verdict.judge import SAMPLED, Status, Verdict, as_share
+from refimpl.verdict.verdict import SAMPLED, Status, Verdict, as_share
 
 _MOST_LINES = 3  # of one verdict
 

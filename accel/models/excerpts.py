@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.models.nests import is_real
 from accel.reference.tape import Tensors
-from refimpl.verdict.judge import Judgement
+from refimpl.verdict.verdict import Judgement
 
 _WHOLE = 1 << 16  # elements, up to which a result is judged whole
 _KEPT = 1 << 15

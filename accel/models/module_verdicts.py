@@ -20,7 +20,7 @@ from accel.models.trials import GRADIENT, STATE, Bench, Trial, common_results
 from accel.reference.sampling import Sampled, storage_type
 from accel.reference.tape import UnusableReference
 from refimpl.cases.probing import Untestable
-from refimpl.verdict.judge import Verdict
+from refimpl.verdict.verdict import Verdict
 
 _MANY = 1 << 18  # elements in the parameters' gradients, above which those wait for the verdict on the other results
 _GROSS = 1 / 16

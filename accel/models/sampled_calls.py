@@ -18,7 +18,7 @@ from accel.reference.sampling import Sampled, storage_type
 from accel.reference.tape import Program, Tensors, UnusableReference
 from refimpl.cases.probing import Untestable
 from refimpl.core.dtypes import NAMES, name_of
-from refimpl.verdict.judge import SAMPLED, Verdict
+from refimpl.verdict.verdict import SAMPLED, Verdict
 
 _CPU = torch.device("cpu")
 _LARGEST = 1 << 26  # elements in a call's operands and results

@@ -19,7 +19,8 @@ from refimpl.cases.probing import Untestable
 from refimpl.core.allowances import parse_allowances
 from refimpl.core.dtypes import NAMES, name_of
 from refimpl.core.errors import InvalidInput
-from refimpl.verdict.judge import Verdict, failure
+from refimpl.verdict.judge import failure
+from refimpl.verdict.verdict import Verdict
 
 # Elements of the largest input or result, above which only some rows of the batch are judged.
 _AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 24}

@@ -22,7 +22,7 @@ from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import UPSTREAM
 from refimpl.verdict.expected import Expectation, Truth
-from refimpl.verdict.judge import Verdict
+from refimpl.verdict.verdict import Verdict
 
 REFUSED = "cases that the reference does not take"
 TOO_LARGE = "cases whose truth does not fit in memory"

@@ -19,7 +19,8 @@ from refimpl.core.arrays import widen
 from refimpl.core.dtypes import COMPLEX, FORMATS, Array, name_of
 from refimpl.verdict.check import allowance_note, curing_allowance
 from refimpl.verdict.expected import Truth
-from refimpl.verdict.judge import Judgement, Verdict, failure, judge
+from refimpl.verdict.judge import failure, judge
+from refimpl.verdict.verdict import Judgement, Verdict
 
 # Noisy runs, and pairs of loud ones: at first, and before a failure stands.
 _FIRST_LOOK, _CLOSER_LOOK = (8, 1), (32, 8)

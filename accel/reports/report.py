@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from refimpl.cases.coverage import Reached
     from refimpl.cases.plan import Planned
     from refimpl.cases.space import Space
-    from refimpl.verdict.judge import Method, Verdict
+    from refimpl.verdict.verdict import Method, Verdict
 
 
 @dataclass(frozen=True, repr=False)

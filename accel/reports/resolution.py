@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from refimpl.core.errors import listing
-from refimpl.verdict.judge import COARSEST, SAMPLED, as_share
+from refimpl.verdict.verdict import COARSEST, SAMPLED, as_share
 
 if TYPE_CHECKING:
     from accel.reports.report import Cell, Report

@@ -9,7 +9,7 @@ from refimpl.core.arrays import owner
 from refimpl.core.case import Case
 from refimpl.core.dtypes import Array
 from refimpl.verdict.answer_key import AnswerKey
-from refimpl.verdict.judge import Judgement, Verdict
+from refimpl.verdict.verdict import Judgement, Verdict
 
 BATCH_VARIANCE = "batch variance"
 DECLINING = ("refusal", "exception")  # how a kernel meets a call that it was not written for

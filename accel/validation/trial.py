@@ -21,9 +21,9 @@ from refimpl.core.case import Case
 from refimpl.core.dtypes import Array, format_of, name_of
 from refimpl.core.limits import Limits
 from refimpl.verdict.answer_key import NO_GRADIENT, AnswerKey, saved_outputs
-from refimpl.verdict.judge import Verdict
 from refimpl.verdict.recall import Recall
 from refimpl.verdict.sampling import Sample, samples_to_judge, suspect_sample
+from refimpl.verdict.verdict import Verdict
 
 _UNRECORDED = (
     "the kernel overwrote `{}` without raising its version counter, so a backward that has saved that tensor goes "

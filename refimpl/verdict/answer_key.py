@@ -15,8 +15,9 @@ from refimpl.core.host_calls import read_call
 from refimpl.core.operators import UPSTREAM, Operator
 from refimpl.core.results import flatten, learned
 from refimpl.verdict.expected import Expectation, Truth, expectation_of
-from refimpl.verdict.judge import Judgement, Verdict, failure, judge
+from refimpl.verdict.judge import failure, judge
 from refimpl.verdict.recall import Recall
+from refimpl.verdict.verdict import Judgement, Verdict
 
 NO_GRADIENT = "no gradient"
 NO_BACKWARD = "If the kernel has no backward, declare grad=False"

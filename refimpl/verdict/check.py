@@ -19,7 +19,8 @@ from refimpl.core.results import flatten, learned, refill
 from refimpl.core.results import result_dtype as usual_dtype
 from refimpl.defining.references import evaluate
 from refimpl.verdict.expected import Expectation, Truth
-from refimpl.verdict.judge import Verdict, judge_all
+from refimpl.verdict.judge import judge_all
+from refimpl.verdict.verdict import Verdict
 
 _ONE_ROUNDING, _MANY_ROUNDINGS = 2.0**-7, 2.0**-4  # one and eight units in the last place of bfloat16
 

@@ -21,7 +21,7 @@ from refimpl.defining.references import evaluate
 from refimpl.defining.sampled_bounds import sharpest_errors
 
 if TYPE_CHECKING:
-    from refimpl.verdict.judge import Verdict
+    from refimpl.verdict.verdict import Verdict
 
 # What is put in the place of a NaN to see which results depend on it. The large ones get past a maximum or a minimum.
 _STAND_INS = (1.0, 1e30, -1e30)

@@ -8,7 +8,8 @@ from ml_dtypes import bfloat16
 
 import refimpl
 from refimpl.verdict.expected import Truth
-from refimpl.verdict.judge import Verdict, judge
+from refimpl.verdict.judge import judge
+from refimpl.verdict.verdict import Verdict
 
 VALUES = np.random.default_rng(0).standard_normal(1000)
 

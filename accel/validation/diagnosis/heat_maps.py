@@ -12,7 +12,8 @@ from accel.validation.outcome import Outcome
 from accel.validation.trial import Examiner
 from refimpl.core.arrays import widen
 from refimpl.core.dtypes import format_of, name_of
-from refimpl.verdict.judge import Judgement, error_ratio
+from refimpl.verdict.judge import error_ratio
+from refimpl.verdict.verdict import Judgement
 
 _SIZES = (100, 64)  # several tiles and a tail; and none, where a tail would bring in another fault
 _BUDGET = (300, 15.0)
