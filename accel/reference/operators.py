@@ -18,7 +18,7 @@ from accel.reference.folding import Dims
 from accel.reference.forms import Caller, Form, gradient_name
 from accel.reference.oracle import Oracle
 from accel.reference.sampling import Sampled, storage_type, undisturbed
-from accel.reference.tape import Tape, UnusableReference, record
+from accel.reference.tape import UnusableReference, record
 from accel.reference.values import AIMS, Source, read_sources, resized
 from refimpl.cases.probing import Untestable
 from refimpl.core.dtypes import COMPLEX, FORMATS, name_of
@@ -35,7 +35,6 @@ _SHARE = 8  # of the numbers that a reference makes, one in so many counts towar
 _OPTION_TYPES = {bool: "bool", int: "int", float: "float", str: "string", tuple: "pair"}
 _FITS = "is_small_enough"
 _GROUPS = [1, 2, 3, 4, 8]
-_SOFTMAXES = ("softmax", "safe_softmax", "log_softmax")
 
 
 def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str, target: str | None) -> Operator:
@@ -60,8 +59,8 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
         oracle = replace(oracle, remarks=tuple(_try_out(oracle, sampled)))
         has_rows = vary_sizes and not form.state and rows_stand_alone(example, axes)
     spec = _spec(_free_name(name), example, form, sources, axes, has_rows)
-    if _takes_logits(sampled.tape, form.operands[0]):
-        spec = replace(spec, values={**spec.values, "hidden": replace(spec.values["hidden"], suite="core")})
+    if sampled.tape.feeds_softmax(spec.first):
+        spec = replace(spec, values={**spec.values, "hidden": Values(AIMS["hidden"].about)})
     fixed = {name: small[name].to(device) for name, source in sources.items() if source.kind == "fixed"}
     shapes = _Shapes(oracle, {name: (each.shape, small[name].dtype) for name, each in spec.operands.items()}, fixed)
     functions: dict[str, Any] = {f"draw {name}": source for name, source in sources.items()}
@@ -124,16 +123,6 @@ def _refuse_unrepeatable(example: Example) -> None:
     raise UnusableReference(
         "it is random: two calls on the same inputs gave different results. It may keep state, other than in buffers."
     )
-
-
-def _takes_logits(tape: Tape, name: str) -> bool:
-    """Whether the operand goes straight into a softmax. The −∞ that a mask leaves is then an ordinary value."""
-    holding = {tape.inputs[name].storage}
-    for step in (step for step in tape.steps if any(x.storage in holding for x in step.operands)):
-        if step.name not in ("to_copy", "clone"):
-            return step.name in _SOFTMAXES
-        holding.add(step.results[0].storage)
-    return False
 
 
 def _try_out(oracle: Oracle, sampled: Sampled) -> Iterator[str]:

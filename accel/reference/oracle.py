@@ -119,6 +119,10 @@ class _SampledExpectation(Expectation):
             values = self._sampled.values if is_own else self._sampled.values_at(inputs)
         return tuple(values.get(slot) for slot in self.operator.outputs)
 
+    def _not_finite(self, slot: str, x: Array) -> Array:
+        odd = super()._not_finite(slot, x)
+        return odd & (x != -np.inf) if odd.any() and self._sampled.tape.feeds_softmax(slot) else odd
+
     def dtype_of(self, slot: str) -> str:
         return self._sampled.dtypes[slot]
 

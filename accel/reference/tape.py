@@ -87,6 +87,15 @@ class Tape:
     is_recurrent: bool
     logits: frozenset[int]  # the storages that a binary cross-entropy took as such, even if only gradients are kept
 
+    def feeds_softmax(self, name: str) -> bool:
+        """Whether an input goes straight into a softmax. The −∞ that a mask leaves is then an ordinary value."""
+        holding = {self.inputs[name].storage} if name in self.inputs else set()
+        for step in (step for step in self.steps if any(x.storage in holding for x in step.operands)):
+            if step.name not in ("to_copy", "clone"):
+                return step.name in ("softmax", "safe_softmax", "log_softmax")
+            holding.add(step.results[0].storage)
+        return False
+
 
 def name_of_operator(operator: Any) -> str:
     """Its name without overload or underscores, so that `add_` and `add.Scalar` are both `add`."""

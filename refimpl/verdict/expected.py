@@ -115,10 +115,14 @@ class Expectation:
     def __init__(self, call: Call, *, is_one_of_many: bool = False) -> None:
         self.call, self.operator, self.arguments = call, call.operator, widened(call)
         self._is_one_of_many = is_one_of_many
+        self._truths: dict[Model, dict[str, Truth]] = {}
+
+    @functools.cached_property
+    def _odd(self) -> dict[str, Array]:
+        """Where the inputs are NaN or infinite."""
         # Where nothing is computed, infinity is a value like any other, and the bounds say what NaN leaves open.
         computed = {} if all(each.exact for each in self.operator.outputs.values()) else self.arguments
-        self._odd = {slot: odd for slot, x in slots(computed) if (odd := self._not_finite(slot, x)).any()}
-        self._truths: dict[Model, dict[str, Truth]] = {}
+        return {slot: odd for slot, x in slots(computed) if (odd := self._not_finite(slot, x)).any()}
 
     @functools.cached_property
     def result(self) -> Any:

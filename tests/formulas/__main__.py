@@ -156,4 +156,5 @@ def main():
                     print(line, file=file)
 
 
-main()
+if __name__ == "__main__":
+    main()

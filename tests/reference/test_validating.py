@@ -446,3 +446,11 @@ def test_a_switch_that_lets_heads_be_grouped_gets_grouped_heads():
 )
 def test_minus_infinity_is_an_ordinary_input_of_a_softmax_alone(reference, suite):
     assert shapes_of(reference, torch.randn(4, 9).bfloat16())[1].values["hidden"].suite == suite
+
+
+def test_a_softmax_that_trips_on_a_hidden_first_tile_fails():
+    def kernel(x):
+        return x.softmax(-1).masked_fill((x[:, :4] == -torch.inf).all(-1, keepdim=True), torch.nan)
+
+    run = BRIEF | {"inputs": torch.randn(12, 37), "sizes": "given", "grad": False, "fail_fast": True}
+    assert "is nan" in accel.validate(kernel, reference=lambda x: x.softmax(-1), **run).findings[0].summary
