@@ -59,6 +59,10 @@ class Noise:
         shift = (weights * sizes).nan_to_num_(0.0, 0.0).sum(dim, keepdim=True)
         y.addcmul_(weights, shift * self._normal(shift), value=self.gain * size)
 
+    def shift(self, y: Tensor, sizes: Tensor, size: float) -> None:
+        """Add the part of a rounding error that a whole tensor shares, in place."""
+        y.add_(sizes.nan_to_num(0.0, 0.0, 0.0), alpha=self.gain * size * self.rng.gauss(0, _SHARED))
+
     def scale(self, y: Tensor, size: float) -> None:
         """Round it by so much, in place."""
         multiplier, shared = self._multiplier(), self.rng.gauss(0, _SHARED)

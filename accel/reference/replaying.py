@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.reference.noise import Noise
 from accel.reference.roundings import Rounding, addend_of, unit_of
-from accel.reference.rules import NORM_BACKWARDS, mean_over_deviation
+from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, mean_over_deviation
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.layouts import View
@@ -128,6 +128,8 @@ class Player:
             if addend is not None and step.name == "convolution":
                 addend = addend.view(-1, *[1] * (y.ndim - 2))
             noise.spoil(y, rounding, rounding.times(args, y) if rounding.times and rounding.absolute else None, addend)
+            if rounding.stale_mean:
+                noise.shift(y, NORM_SHIFTS[step.name](args, y), rounding.stale_mean)
             if rounding.keeps_terms:
                 run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
             if rounding.row_shift and (terms := run.terms.pop(rounding.row_shift[0], y[:0])).numel() == y.numel():

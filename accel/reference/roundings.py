@@ -38,6 +38,7 @@ class Rounding:
     underflow: float = 0.0  # an absolute error of its own, of a term that it stores
     is_pointwise: bool = False  # equal operands then move alike
     shifted: Place | None = None  # the operand whose elements also share an error
+    stale_mean: float = 0.0  # of a norm: how far its input may have moved since its mean was taken
     breaks_ties: bool = False
     keeps_terms: bool = False  # of a product, whose terms' size a later step needs
     row_shift: tuple[int, float] | None = None  # of softmax's backward: that product's storage, and the error's size
@@ -192,6 +193,9 @@ class Model:
             # A fused forward has its statistics from the input before that was stored, and the backward from after.
             # Adding a bias to stored numbers rounds them all the same way.
             moved[input], rounding.shifted = max(moved[input], _UNIFORM * unit_of(input.dtype)), input
+        elif name in rules.NORM_SHIFTS and (input := step.args[0]).storage in self._computed:
+            # The forward itself may then normalise the stored input, by those statistics.
+            rounding.stale_mean = _UNIFORM * unit_of(input.dtype)
         if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):
             # Fused attention takes each row's sum of P · dP from the stored output, whose terms round apart from dP's.
             source[1].keeps_terms, rounding.row_shift = True, (source[0], max(rounding.arithmetic, stored))

@@ -108,7 +108,7 @@ def _grouped(name: str, x: Tensor, weight: Tensor | None, form: Any) -> tuple[Te
     return x.reshape(len(x), form, x[0].numel() // form), [2], gain
 
 
-def _norm(name: str, weight: int, form: int, eps: int) -> Times:
+def _norm(name: str, weight: int, form: int, eps: int, least: float = 0.0) -> Times:
     """The mean is rounded, which shifts its whole group. Moving the inputs would move the mean with them."""
 
     def times(args: Sequence[Any], y: Tensor) -> Tensor:
@@ -116,11 +116,20 @@ def _norm(name: str, weight: int, form: int, eps: int) -> Times:
             return torch.zeros_like(y)
         x, dims, gain = _grouped(name, args[0], args[weight], args[form])
         variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
-        shift: Tensor = mean * (variance + args[eps]).rsqrt()
+        shift: Tensor = (mean.square() + least * variance).sqrt() * (variance + args[eps]).rsqrt()
         return shift.expand_as(x).reshape(y.shape) * gain
 
     return times
 
+
+# Each norm: its kind, and the positions of its weight, of what sets its groups, and of its epsilon.
+_NORMS = {
+    "native_layer_norm": ("layer", 2, 1, 4),
+    "native_batch_norm": ("batch", 1, 5, 7),
+    "native_group_norm": ("group", 1, 6, 7),
+}
+# How far its result moves if all the inputs move by their own typical size, and the mean stays.
+NORM_SHIFTS = {name: _norm(*positions, least=1.0) for name, positions in _NORMS.items()}
 
 # Each norm's backward: its kind, and the positions of its weight, of what sets its groups, and of its saved mean.
 NORM_BACKWARDS = {
@@ -170,8 +179,6 @@ TIMES: dict[str, Times] = {
     **dict.fromkeys(["fft_r2c", "fft_c2r"], _loudest),
     "convolution": _over_plane,
     "convolution_backward": _over_planes_of_terms,
-    "native_layer_norm": _norm("layer", weight=2, form=1, eps=4),
-    "native_batch_norm": _norm("batch", weight=1, form=5, eps=7),
-    "native_group_norm": _norm("group", weight=1, form=6, eps=7),
+    **{name: _norm(*positions) for name, positions in _NORMS.items()},
     **{name: _norm_backward(*positions) for name, positions in NORM_BACKWARDS.items()},
 }

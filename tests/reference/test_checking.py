@@ -287,3 +287,18 @@ def test_codes_may_get_an_offset_in_16_bits():
     offset = (x.float() * 3.3) @ (codes + 128.0) * scale / 3.3 - x.float() * 136 * scale + x.float() * zero
     assert accel.check(offset.bfloat16(), plain, x, codes, scale, zero).status != "fail"
     assert accel.check(offset.bfloat16() + x * scale, plain, x, codes, scale, zero).status == "fail"
+
+
+def test_a_norm_may_take_its_mean_before_its_input_is_stored():
+    def plain(x, bias):
+        return F.batch_norm(x + bias, None, None, training=True).mean(-1)
+
+    def fused(x, bias, lost=0.0):
+        total = x.float() + bias
+        variance, mean = torch.var_mean(total, (0, 2), correction=0, keepdim=True)
+        return ((total.bfloat16() - mean) * (variance + 1e-5).rsqrt() + lost).mean(-1).bfloat16()
+
+    x = ((17 + 4 * torch.rand(2, 4, 20000)) * torch.randn(2, 4, 20000).sign()).bfloat16()
+    bias = torch.full((4, 1), 0.06).bfloat16()  # under half an ulp, so storing the sum loses it
+    assert accel.check(fused(x, bias), plain, x, bias).status != "fail"
+    assert accel.check(fused(x, bias, 0.03), plain, x, bias).status == "fail"
