@@ -194,7 +194,7 @@ def test_a_backward_is_checked_beyond_ordinary_values():
         ({"operands": {"x": ["...", "N"]}}, square, "starred axis"),
         ({"operands": {"x": {"shape": ROWS, "dtypes": ["int64"]}}}, square, "first operand, so it must hold floats"),
         ({"operands": {"x": {"shape": ROWS, "domain": [1, 0]}}}, square, "the lower end comes first"),
-        ({"operands": {"x": {"shape": ROWS, "in_place": True}}}, square, "`in_place`.*built-in operators only"),
+        ({"operands": {"x": {"shape": ROWS, "oracle_only": True}}}, square, "`oracle_only`.*built-in operators only"),
         (X, rms_norm, "the parameter weight is not in the spec"),
         (X, np.log, "NaN at ordinary values.*`domain`"),
         (X + 'outputs.out = ["N"]', square, r"`outputs.out` is \(N\)"),

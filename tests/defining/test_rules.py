@@ -110,11 +110,11 @@ def fills_a_plain_array(x):
 @pytest.mark.parametrize(
     ("formula", "words"),
     [
-        (lambda x: np.sort(x), r"line \d+ \(`.*np.sort\(x\).*no rule for numpy.sort"),
+        (lambda x: np.median(x), r"line \d+ \(`.*np.median\(x\).*no rule for numpy.median"),
         (lambda x: np.fft.fft(x).real, "no rule for numpy.fft.fft"),
         (lambda x: special.gammaln(x), "no rule for scipy.special.gammaln"),
         (lambda x: np.maximum.accumulate(x), "no rule for numpy.maximum.accumulate"),
-        (lambda x: x.argmax(-1), r"no rule for the array's \.argmax"),
+        (lambda x: x.argpartition(0), r"no rule for the array's \.argpartition"),
         (lambda x: np.sum(x, where=x > 0), "numpy.sum does not take that call.*where"),
         (lambda x: x * scipy.linalg.norm(x), "scipy's norm makes a plain array"),
         (lambda x: refimpl.fft(x).real, "fft has results other than real arrays"),

@@ -240,6 +240,10 @@ def checkpointed(f, xs):
     return gradients(functools.partial(checkpoint, f, use_reentrant=False, early_stop=False), xs)
 
 
+def wrapped_first_input(f, xs):
+    return f(TwoTensor(xs[0].clone(), xs[0] / 2), *xs[1:]).b
+
+
 def wrapped_last_input(f, xs):
     return f(*xs[:-1], TwoTensor(xs[-1].clone(), xs[-1] / 2)).b
 
@@ -259,6 +263,7 @@ USES = [
     vmap_over_a_backward,
     negated_inputs,
     checkpointed,
+    wrapped_first_input,
     wrapped_last_input,
 ]
 

@@ -51,7 +51,7 @@ def test_a_training_step_is_judged_but_for_its_random_numbers_and_stays_as_it_is
 @pytest.mark.parametrize(
     ("packet", "op"),
     [
-        (aten.mm, "mm"),
+        (aten.mm, "matmul"),
         (aten.addmm, "addmm"),
         (aten.convolution_backward, "convolution_backward"),
         (aten.native_layer_norm, "native_layer_norm"),

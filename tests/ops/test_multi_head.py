@@ -235,3 +235,15 @@ def test_the_gradient_of_self_attentions_one_input_keeps_its_resolution():
     (gradient,) = torch.autograd.grad(out, x, x.detach().flip(1))
     verdict = key.judge({"out": as_numpy(out), "dQ": as_numpy(gradient)}, frozenset())
     assert verdict.ok and verdict.resolution < 0.04, verdict
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "pass"), (1.02, "fail")])
+def test_the_weights_may_be_computed_anew_from_the_log_sum_exp(factor, status):
+    torch.manual_seed(0)
+    x, weight, bias = 12 * torch.randn(3, 3, 19, 32), torch.randn(96, 32) / 32**0.5, torch.randn(96)
+    layers = zip(x, weight.chunk(3), bias.chunk(3))
+    q, k, _ = (torch.nn.functional.linear(*each).unflatten(-1, (2, 16)).transpose(1, 2) for each in layers)
+    lse = (q @ k.mT / 4).logsumexp(-1, keepdim=True)
+    weights = (q.flip(-1) @ k.flip(-1).mT / 4 - lse).exp() * factor  # its terms are added in another order
+    arguments = *x, 32, 2, weight, bias, torch.eye(32), torch.zeros(32), None, True, False
+    assert refimpl.check((None, weights), "multi_head_attention", *arguments).status == status

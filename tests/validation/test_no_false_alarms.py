@@ -175,9 +175,11 @@ def test_a_device_that_cannot_be_chosen_among_others_takes_an_index():
 def test_autocast_covers_the_operators_that_torchs_does(device):
     names = {"softmax": "softmax.int", "log_softmax": "log_softmax.int", "fft": "fft_fft", "rfft": "fft_rfft"}
     names |= {
+        "cross_entropy": "nll_loss",
         "multi_head_attention": "_native_multi_head_attention",
         "varlen_attention": "scaled_dot_product_attention",
     }
+    differing = []
     for op in all_operators():
         name = f"aten::{names.get(op.name, op.name)}"
         theirs = torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -187,7 +189,8 @@ def test_autocast_covers_the_operators_that_torchs_does(device):
             ours = _autocast_dtype(op, device.lower()) is not None
         except accel.UnsupportedCall:
             ours = True
-        assert ours == theirs, op.name
+        differing += [op.name] * (ours != theirs)
+    assert not differing
 
 
 INTERPRETED = """

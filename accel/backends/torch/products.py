@@ -66,8 +66,8 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     return wide(a) @ wide(b)
 
 
-def _is_eager(a: Tensor, b: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and are_plain(a, b)
+def _is_eager(c: Tensor | None, a: Tensor, b: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and are_plain(c, a, b)
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ def rounded_once(input: Tensor | None, a: Tensor, b: Tensor, *, beta: float = 1.
     if not torch.compiler.is_compiling() and (is_transformed() or is_batched(a) or is_batched(b)):  # in a backward
         product = alpha * (wide(a) @ wide(b))
         return (product if input is None or not beta else product + beta * wide(input)).to(a.dtype)
-    is_recorded = not _is_eager(a, b) or needs_autograd(input, a, b)
+    is_recorded = not _is_eager(input, a, b) or needs_autograd(input, a, b)
     function: Any = _RoundedOnce.apply if is_recorded else _RoundedOnce.forward  # `apply` outlasts a small product
     return function(input, a, b, float(beta), float(alpha))  # type: ignore[no-any-return]
 
@@ -97,7 +97,7 @@ def rounded_once(input: Tensor | None, a: Tensor, b: Tensor, *, beta: float = 1.
 class _RoundedOnce(torch.autograd.Function):
     @staticmethod
     def forward(c: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-        is_eager, has_addend = a.is_cuda and _is_eager(a, b), c is not None and beta != 0
+        is_eager, has_addend = a.is_cuda and _is_eager(c, a, b), c is not None and beta != 0
         if is_eager and alpha and not has_addend and a.ndim == 2 and has_wide_results(a) and a.numel() and b.numel():
             with _summing_in_float32(a.dtype):
                 return torch.addmm(a.new_empty(()), within_reach(a), within_reach(b), beta=0, alpha=alpha)

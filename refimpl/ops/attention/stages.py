@@ -92,19 +92,22 @@ class Attention:
         return self._dropped(stored_p).stored() if self.rules.dropout_p else stored_p
 
     def _recomputing(self) -> Noise:
-        """The backward's scores have other errors than those that went into the forward's lse and output."""
+        """A later kernel's scores have other errors than those that went into the forward's lse and output."""
         size = abs(self.scale) * np.abs(value_of(self.q)) @ np.abs(value_of(self.k)).swapaxes(-1, -2)
         model = replace(self.p.model, allow=frozenset())  # both passes cut their operands to TF32 alike
         p, error = self.p.value, 2 * model.sum_error(self.q.shape[-1], matrix=True)[1] * size
         return Noise.of(p, model.working, np.where(p > 0, p * np.expm1(error), 0.0))
 
+    def recomputed(self) -> Any:
+        """The probabilities as a later kernel gets them from the lse, since a fused forward keeps none."""
+        p = self._rows.by_the_lse().disturbed(self._recomputing)
+        # That kernel may fold the scale in at another place than the forward did.
+        return p * np.exp(self._scores() - self._s) if self._prescalings else p
+
     def gradients(self, grad_output: Noisy) -> tuple[Any, Any, Any, Any]:
         """Of each head's q, k and v, and of the scores. The probabilities are computed anew, and so rounded anew."""
         g: Any = grad_output.fed()
-        p = self._rows.by_the_lse().disturbed(self._recomputing)
-        if self._prescalings:  # the backward may fold the scale in at another place than the forward did
-            p = p * np.exp(self._scores() - self._s)
-        p = p.stored()
+        p = self.recomputed().stored()
         dp = self._dropped(self._handed_on(g @ self.v.mT))
         # From the stored output, this row sum shares none of dP's errors. As rowsum(P ∘ dP) it would cancel some.
         dm = p * (dp - (g * self.out.stored()).sum(-1, keepdims=True))

@@ -28,7 +28,8 @@ def multi_head_attention_in_stages(need_weights: bool, average_attn_weights: boo
     out = unpadded(_linear(layer.attended, arguments["proj_weight"], arguments["proj_bias"]), layer.lengths)
     if not (need_weights and out.size):
         return out, None
-    return out, layer.attention.p.stored().mean(1) if average_attn_weights else layer.attention.p
+    p = layer.attention.recomputed()
+    return out, p.stored().mean(1) if average_attn_weights else p
 
 
 def multi_head_attention_backward_in_stages(grad_output: Noisy, **arguments: Any) -> MultiHeadGradients:
