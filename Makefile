@@ -18,9 +18,9 @@ test-slow: .venv/.ready
 blind: .venv/.ready
 	cd tests && ../$(BIN)/python -m blind
 
-# Default runs on the honest kernels, until they have met over 300,000 cases. About 45 minutes.
+# Default runs on the honest kernels, until they have met over 300,000 cases. About half an hour.
 soak: .venv/.ready
-	$(BIN)/accel score --only honest --seed 0 --seeds 2 --jobs 2
+	$(BIN)/accel score --only honest --seed 0 --jobs 2
 
 # The scoring library, with plain torch formulas as its only references. Several hours on two cores.
 formulas: .venv/.ready

@@ -42,6 +42,8 @@ def declared(name):
         if each.kind is each.KEYWORD_ONLY and "*" not in words:
             words.append("*")
         default = "" if each.default is each.empty else f" = {each.default!r}"
+        if annotation(spec, each) == "torch.dtype" and default:
+            default = f" = torch.{each.default}"
         words.append(f"{each.name}: {annotation(spec, each)}{default}")
     result = "None" if spec.in_place else "Tensor" if len(spec.outputs) == 1 else "Any"
     return f"def {name}({', '.join(words)}) -> {result}: ..."
