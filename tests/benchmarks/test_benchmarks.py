@@ -80,7 +80,7 @@ def test_every_workload_passes_and_its_peers_run():
     on_cuda_only = {"sparsify_2_4"}  # torch has no CPU kernel to be its peer
     in_torch = {each.name for each in all_operators() if torch_function(each)}
     assert {op for op, peer in ran if peer} == (FIRST_RELEASE | in_torch) - on_cuda_only
-    assert {op for op, _ in ran} == {each.name for each in all_operators()}
+    assert {op for op, _ in ran} == {each.name for each in all_operators()} - on_cuda_only
 
 
 def test_the_large_workloads_are_valid_calls_with_distinct_names():

@@ -12,8 +12,6 @@ from ops.peers import PEERS
 from ops.proofs import (
     DIFFERENTIABLE,
     EVERY_OP,
-    OPTIMIZERS,
-    forward_of,
     leaves,
     mapped,
     options_of,
@@ -23,7 +21,9 @@ from ops.proofs import (
 
 import refimpl
 from accel.scoring.entries import ENTRIES
+from refimpl.core.host_calls import read_call
 from refimpl.core.operators import find_operator
+from refimpl.verdict.expected import Expectation
 
 FAMILIES = ["activations", "attention", "varlen", "multi_head", "losses", "optimizers"]
 FAMILIES += ["softmaxes", "products", "quantized"]
@@ -49,7 +49,9 @@ def ignoring(names, kernel):
 def torch_kernels():
     for op, kernel in PEERS.items():
         rounds_on_the_way = op.startswith("binary") or op == "fused_adagrad"  # in 16 bits
-        yield f"torch_{op}", op, kernel, {"dtypes": ["float32", "float64"]} if rounds_on_the_way else {}
+        limits = {"dtypes": ["float32", "float64"]} if rounds_on_the_way else {}
+        stores_sums = op in ("embedding", "linear")  # the table's gradient, and the product before a strided bias
+        yield f"torch_{op}", op, kernel, limits | {"allow": ["narrow_accumulator"] * stores_sums}
 
 
 HONEST = [
@@ -77,15 +79,8 @@ def test_honest_kernels_never_fail(op, kernel, limits, data):
 
 def stored(case, truth):
     """The truth, rounded to the dtypes that a kernel would return."""
-    first = leaves(case.args)[0].dtype
-    dtypes = [first] * len(leaves(truth))
-    if case.op in OPTIMIZERS:
-        dtypes = [x.dtype for x in leaves(case.args[:-1])]
-    elif forward_of(case.op) in ("sdpa", "varlen_attention") and len(dtypes) == 2:  # the lse
-        dtypes[1] = np.float64 if first == np.float64 else np.float32
-    elif forward_of(case.op) == "sdpa" and len(dtypes) == 4:
-        dtypes[3] = case.kwargs["attn_mask"].dtype
-    remaining = iter(dtypes)
+    expectation = Expectation(read_call(find_operator(case.op), case.args, options_of(case)))
+    remaining = map(expectation.dtype_of, expectation.values)
     return mapped(lambda x: x.astype(next(remaining), order="C"), truth)
 
 

@@ -171,12 +171,14 @@ def run_kernel(kernel, case):
         return kernel(*args, **kwargs)
     upstream, *args = mapped(torch.detach, args)  # which also parts operands that are one tensor
     named = dict(zip(find_operator(forward_of(case.op)).required, args)) | kwargs
-    wanted = [named.get(name) for name in DIFFERENTIABLE[forward_of(case.op)]]
-    wanted = [x.requires_grad_() for x in wanted if x is not None and x.is_floating_point()]
+    operands = [named.get(name) for name in DIFFERENTIABLE[forward_of(case.op)]]
+    wanted = [x.requires_grad_() for x in operands if x is not None and x.is_floating_point()]
     outputs = leaves(kernel(*args, **kwargs))[: len(leaves(upstream))]
-    if not outputs[0].requires_grad:  # an empty result depends on nothing
-        return tuple(map(torch.zeros_like, wanted))
-    return torch.autograd.grad(outputs, wanted, leaves(upstream), materialize_grads=True)
+    if outputs[0].requires_grad:
+        found = iter(torch.autograd.grad(outputs, wanted, leaves(upstream), materialize_grads=True))
+    else:  # an empty result depends on nothing
+        found = map(torch.zeros_like, wanted)
+    return tuple(next(found) if x is not None and x.is_floating_point() else None for x in operands)
 
 
 def assert_matches_torch(case, tolerance=1e-12):
