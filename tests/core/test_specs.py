@@ -53,7 +53,7 @@ def test_a_spec_saved_on_windows_reads_the_same(edited, encoding):
         ("format = 1", "format = 2", "format is 2; this version of refimpl reads `format = 1`"),
         ('name = "gelu"', "", "the key `name` is missing"),
         ('name = "gelu"', "name = 3", "`name` is 3; it must be a string"),
-        ('name = "gelu"', 'name = "gelu"\nwork = ["M+N"]', "a size is a product of axes"),
+        ('name = "gelu"', 'name = "gelu"\nwork = ["M/N"]', "a size is a product of axes"),
         ('name = "gelu"', 'name = "gelu"\nwork = ["M*K"]', "unknown axis 'K'"),
         ("shared/activation.toml", "gelu.toml", "goes in a circle"),
         ("tries = [", "tries = [[", "Unclosed array"),
