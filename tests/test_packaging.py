@@ -29,7 +29,7 @@ def source(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_validates_a_kernel_from_outside_the_checkout(way, source, tmp_path):
     package = f"git+file://{source}"
     if way == "wheel":

@@ -60,8 +60,9 @@ class Noise:
         y.addcmul_(weights, shift * self._normal(shift), value=self.gain * size)
 
     def shift(self, y: Tensor, sizes: Tensor, size: float) -> None:
-        """Add the part of a rounding error that a whole tensor shares, in place."""
-        y.add_(sizes.nan_to_num(0.0, 0.0, 0.0), alpha=self.gain * size * self.rng.gauss(0, _SHARED))
+        """Add the shared part of a rounding error, in place. A group has equal `sizes`, and so moves as one."""
+        sizes = sizes.nan_to_num(0.0, 0.0, 0.0)
+        y.addcmul_(sizes, self._errors(sizes, self._multiplier()), value=self.gain * size * _SHARED)
 
     def scale(self, y: Tensor, size: float) -> None:
         """Round it by so much, in place."""

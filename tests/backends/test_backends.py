@@ -12,7 +12,9 @@ DTYPES = ["bfloat16", "float32", "float16", "float64"]
 IN_TURN = [(op.name, op.spec.dtypes[i % len(op.spec.dtypes)]) for i, op in enumerate(all_operators())]
 
 
-@pytest.mark.parametrize(("op", "dtype"), IN_TURN)
+@pytest.mark.parametrize(
+    ("op", "dtype"), [pytest.param(op, x, marks=[pytest.mark.slow] * op.endswith("_attention")) for op, x in IN_TURN]
+)
 def test_the_torch_backend_passes_strictly(op, dtype):
     report = accel.validate("torch", op, device="cpu", dtypes=[dtype], seed=0, strict=True, quick=True, isolate=False)
     assert report.ok, str(report)

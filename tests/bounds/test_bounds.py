@@ -92,7 +92,7 @@ def moved(value, distance, dtype):
     return number
 
 
-@pytest.mark.parametrize("op", EVERY_OP)
+@pytest.mark.parametrize("op", [pytest.param(op, marks=[pytest.mark.slow] * ("multi_head" in op)) for op in EVERY_OP])
 @pytest.mark.filterwarnings("ignore:overflow encountered")
 @settings(max_examples=25)
 @given(data=st.data())

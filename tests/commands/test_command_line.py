@@ -167,6 +167,7 @@ def test_a_triton_kernel_in_an_unguarded_script_reaches_the_worker(command):
     assert done.stdout.split() == ["started", "True"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_finding_of_an_unguarded_script_replays_without_validating_again():
     Path("mine.py").write_text(
         "import accel\n"

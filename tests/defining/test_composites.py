@@ -24,7 +24,9 @@ def define(name):
     return refimpl.define(*DEFINITIONS[name])
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * ("block" in x)) for x in DEFINITIONS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "norm_linear")) for x in DEFINITIONS]
+)
 def test_honest_kernels_pass_and_wrong_ones_fail(name):
     op = define(name)
     for dtype in DTYPES:

@@ -13,6 +13,7 @@ import accel
 transformers = pytest.importorskip("transformers")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_A_CPU = [pytest.mark.slow] * (DEVICE == "cpu")
 SIZE = {"hidden_size": 512, "num_hidden_layers": 2, "num_attention_heads": 8, "vocab_size": 2048}
 MODELS = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, vocab_size=2048)),
@@ -48,7 +49,7 @@ def step(name, dtype, use, *blocks):
     return loss.item(), torch.cat([p.grad.float().flatten() for p in model.parameters()]), *reports
 
 
-@pytest.mark.parametrize("use", ["plain", "autocast", "checkpointing"])
+@pytest.mark.parametrize("use", ["plain", *(pytest.param(x, marks=ON_A_CPU) for x in ("autocast", "checkpointing"))])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_training_step_under_patch_and_audit(name, use):
     loss, gradients = step(name, torch.bfloat16, use)

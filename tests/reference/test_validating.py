@@ -350,6 +350,7 @@ def test_a_task_file_from_its_first_failure_to_a_replay_a_script_and_a_known_lis
     assert done.returncode == 0 and "1 known" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_bench_judges_and_then_times_beside_the_reference(tmp_path):
     (tmp_path / "task.py").write_text(TASK)
     flags = ["--reference", "task.py", "--device", "cpu", "--time", "1", "--json", "bench.json"]
@@ -358,6 +359,7 @@ def test_bench_judges_and_then_times_beside_the_reference(tmp_path):
     assert accel_command("bench", "task.py:Wrong", *flags).returncode == 1
 
 
+@pytest.mark.slow
 def test_as_tests_and_jobs(tmp_path):
     text = """
     import accel, torch

@@ -21,12 +21,19 @@ def test_the_library_has_every_kind_and_family():
         assert {find_operator(each.op).spec.family for each in group} == {each.spec.family for each in all_operators()}
 
 
-@pytest.mark.parametrize(("kind", "name"), FIRST_OF_EACH_KIND.items())
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        pytest.param(kind, name, marks=[pytest.mark.slow] * name.startswith(("sdpa", "varlen")))
+        for kind, name in FIRST_OF_EACH_KIND.items()
+    ],
+)
 def test_a_fault_of_each_kind_is_caught_and_explained_once(kind, name):
     result = mark(name, "cpu", parse_settings(seed=0) if kind in (19, 20, 21) else QUICK)
     assert (OURS in result.on_our_cases, result.diagnosed, len(result.findings)) == (True, True, 1), result.findings
 
 
+@pytest.mark.slow
 def test_the_peers_are_scored_on_the_same_results():
     subtle, honest = (mark(name, "cpu", QUICK) for name in ("gelu_tanh_passed_off_as_exact", "sdpa_split_keys"))
     assert (OURS in subtle.on_our_cases, FIXED in subtle.on_our_cases) == (True, False)
@@ -42,6 +49,7 @@ def test_the_command_prints_the_table():
     )
 
 
+@pytest.mark.slow
 def test_the_blind_faults_load_and_one_is_caught():
     done = python("-m", "blind", "first_sequence_angles_for_all")
     assert done.stdout.endswith("\n1 caught\n"), done.stderr

@@ -177,6 +177,7 @@ def test_an_adapter_needs_only_torch_and_is_right():
     assert accel.int4_matmul(*arguments).allclose(names["kernel"](*arguments), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_as_tests_has_an_item_for_each_dtype():
     Path("test_port.py").write_text(
         f"import accel\ntest_mish = accel.as_tests('native', 'mish', dtypes=['float32'], **{RUN | TINY})\n"
