@@ -79,8 +79,8 @@ from refimpl.ops.sparsity import apply_mask_2_4 as apply_mask_2_4
 from refimpl.ops.sparsity import pack_mask_2_4 as pack_mask_2_4
 from refimpl.ops.sparsity import sparsify_2_4 as sparsify_2_4
 from refimpl.ops.sparsity import unpack_mask_2_4 as unpack_mask_2_4
-from refimpl.ops.varlen import varlen_attention as varlen_attention
-from refimpl.ops.varlen import varlen_attention_backward as varlen_attention_backward
+from refimpl.ops.varlen.reference import varlen_attention as varlen_attention
+from refimpl.ops.varlen.reference import varlen_attention_backward as varlen_attention_backward
 from refimpl.verdict.check import assert_correct as assert_correct
 from refimpl.verdict.check import check as check
 from refimpl.verdict.check import expect as expect

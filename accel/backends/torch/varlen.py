@@ -12,7 +12,7 @@ from accel.backends.custom_operators import differentiable, operator
 from accel.backends.torch.attention import attention
 from accel.core.traced import has_no_memory
 from accel.dispatch.registry import register
-from refimpl.ops.varlen import Packing
+from refimpl.ops.varlen.reference import Packing
 
 # Not cuDNN, which builds a new plan for every pair of lengths. Each comes with whether the program has it switched on.
 _FUSED: dict[SDPBackend, Callable[[], bool]] = {

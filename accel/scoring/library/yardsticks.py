@@ -12,7 +12,7 @@ from accel.scoring.entries import EAGER
 from refimpl.ops.attention.reference import Rules
 from refimpl.ops.multi_head.reference import head_scale, join_heads, split_heads, thirds
 from refimpl.ops.optimizers.reference import Settings
-from refimpl.ops.varlen import Packing
+from refimpl.ops.varlen.reference import Packing
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, rules: Rules) -> tuple[Tensor, Tensor]:
