@@ -72,6 +72,21 @@ def _over_plane(args: Sequence[Any], y: Tensor) -> Tensor:
     return y.abs().nan_to_num(0.0, 0.0).square().mean(list(range(2, y.ndim)), keepdim=True).sqrt()
 
 
+# Winograd's transforms, with tiles of 6 × 6 at the points 0, ±1 and ±2, enlarge the errors of the sums between them.
+# Written out in float32, for planes of 1 to 32 a side, they gave up to 3 times the deviation allowed to a direct sum.
+_WINOGRAD = 4.0
+
+
+def _convolving(times: Times, weight: int) -> Times:
+    """Those transforms serve small square filters with a stride of 1."""
+
+    def enlarged(args: Sequence[Any], y: Tensor) -> Tensor:
+        may_transform = args[weight].shape[2:] in ((3, 3), (5, 5)) and set(args[weight + 2]) == {1}
+        return times(args, y) * (_WINOGRAD if may_transform else 1.0)
+
+    return enlarged
+
+
 def _over_planes_of_terms(args: Sequence[Any], y: Tensor) -> Tensor:
     """The same for a filter's gradient, whose two planes may have their zeros so that no term is left."""
     upstream, x, weight, *_, is_transposed, _, groups, _ = args
@@ -177,8 +192,8 @@ TIMES: dict[str, Times] = {
     "softmax_backward_data": lambda args, y: _at_maximum(args[0] * args[1], args[1], args[2]),
     "log_softmax_backward_data": lambda args, y: _at_maximum(args[0], args[1], args[2]),
     **dict.fromkeys(["fft_r2c", "fft_c2r"], _loudest),
-    "convolution": _over_plane,
-    "convolution_backward": _over_planes_of_terms,
+    "convolution": _convolving(_over_plane, 1),
+    "convolution_backward": _convolving(_over_planes_of_terms, 2),
     **{name: _norm(*positions) for name, positions in _NORMS.items()},
     **{name: _norm_backward(*positions) for name, positions in NORM_BACKWARDS.items()},
 }

@@ -27,7 +27,8 @@ def visible(L, S, is_causal=False, causal_align="top_left", window_size=(-1, -1)
 
 def sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False, **more):
     """The math backend, and eager operations for what it cannot express."""
-    softcap, kept, return_lse = (more.pop(name, None) for name in ("softcap", "dropout_mask", "return_lse"))
+    names = ("softcap", "dropout_mask", "return_lse", "sinks")
+    softcap, kept, return_lse, sinks = (more.pop(name, None) for name in names)
     q, k, v = wide(query), wide(key), wide(value)
     bias = q.new_zeros(()).where(visible(q.shape[-2], k.shape[-2], is_causal, **more), -math.inf)
     if attn_mask is not None:
@@ -42,6 +43,11 @@ def sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scal
         factor = float(dropout_p == 0) if kept is None else kept.to(q.dtype) / (1 - dropout_p)
         out = (torch._safe_softmax(scores, -1) * factor) @ values
     lse = scores.logsumexp(-1).expand(out.shape[:-1])
+    if sinks is not None:
+        empty, sinks = lse == -math.inf, sinks[:, None] if out.ndim > 2 else sinks
+        lse = scores.masked_fill((scores == -math.inf).all(-1, keepdim=True), 0).logsumexp(-1).expand(empty.shape)
+        lead = torch.where(empty, 0, lse) - sinks
+        out, lse = out * lead.sigmoid()[..., None], torch.logaddexp(lse.masked_fill(empty, -math.inf), sinks)
     return (out.to(query.dtype), lse) if return_lse else out.to(query.dtype)
 
 

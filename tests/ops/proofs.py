@@ -37,8 +37,9 @@ _EXTENSIONS = {
         "softcap": [None, 2.0, 30.0],
         "return_lse": [False, True],
         "dropout_p": [0.0, 0.25, 1.0],
+        "sinks": [None, "float32"],
     },
-    "varlen_attention": {"return_lse": [False, True]},
+    "varlen_attention": {"return_lse": [False, True], "sinks": [None, "float32"]},
     "transform_bias_rescale_qkv": {"lengths": [None, "int64"]},
     "multi_head_attention": {"lengths": [None, "int64"]},
 }

@@ -20,6 +20,7 @@ from ops.proofs import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refimpl
+import refimpl.jit
 from refimpl import sdpa, sdpa_backward
 
 G, Q, K, V, BIAS = normal((2, 4, 5, 2), (2, 4, 5, 3), (2, 4, 7, 3), (2, 4, 7, 2), (4, 5, 7))
@@ -68,6 +69,32 @@ def test_tiny_probabilities_keep_their_relative_accuracy(shift):
     assert_relative(sdpa_backward(g, *operands), expected, 1e-10)
 
 
+@pytest.mark.parametrize("module", [refimpl, refimpl.jit])
+@pytest.mark.parametrize("sink", [0.7, -40.0, 45.0])
+def test_a_sink_matches_mpmath(sink, module):
+    g, q, k, v = normal((3, 2), (3, 3), (4, 3), (4, 2))
+    seen, sinks = pattern("x.xx .... .xx."), np.array([sink])
+
+    def formula(q, k, v, sinks):
+        """The sink is the bias of a fifth key, and that key and its value are zero."""
+        bias = np.concatenate([np.where(seen, 0, -np.inf), np.broadcast_to(sinks, (3, 1))], 1)
+        return precise_attention(q, np.vstack([k, 0 * k[:1]]), np.vstack([v, 0 * v[:1]]), bias, 0.3, 1.5)
+
+    options = {"attn_mask": seen, "scale": 0.3, "softcap": 1.5, "sinks": sinks}
+    out, lse = module.sdpa(q, k, v, return_lse=True, **options)
+    assert_relative((out, lse), precisely(formula, q, k, v, sinks)[:2], 1e-12)
+    assert not out[1].any() and lse[1] == sink
+    expected = precise_gradients(lambda *x: formula(*x)[0], g, q, k, v, sinks)
+    assert_relative(module.sdpa_backward(g, q, k, v, **options), expected, 1e-10)
+
+
+def test_only_a_call_with_sinks_has_a_fifth_gradient():
+    plain, hidden = sdpa_backward(G, Q, K, V), sdpa_backward(G, Q, K, V, sinks=np.full(4, -np.inf))
+    assert plain._fields == hidden._fields[:-1] == ("query", "key", "value", "attn_mask")
+    assert_close(hidden[:3], plain[:3], 1e-15)
+    assert not hidden.sinks.any()
+
+
 def test_a_saturated_softcap_keeps_its_tiny_gradient():
     g, q, k, v = np.ones((1, 1)), np.array([[5.0]]), np.array([[5.0], [-6.0]]), np.array([[1.0], [3.0]])
     expected = precise_gradients(lambda *x: precise_attention(*x, softcap=1)[0], g, q, k, v)
@@ -89,6 +116,7 @@ def test_a_dominant_key_keeps_the_relative_accuracy_of_the_gradients():
         {"is_causal": True, "causal_align": "bottom_right", "window_size": (2, -1)},
         {"key": K[:, :2], "value": V[:, :1], "enable_gqa": True},
         {"query": Q[:1], "key": K[0, 0], "value": V[:, :1]},
+        {"key": K[:, :2], "value": V[:, :2], "enable_gqa": True, "attn_mask": BIAS, "sinks": BIAS[:, 0, 0]},
     ],
     ids="-".join,
 )

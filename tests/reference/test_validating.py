@@ -1,43 +1,14 @@
 """`accel.validate(reference=...)`: any torch function or module says what is right."""
 
-import json
-import textwrap
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import python
+from reference.layers import BRIEF, example, fused, layer
 from torch import nn
 
 import accel
 import refimpl
-from accel.reference import batches, operators
-from accel.validation.references import Reference, reference_kernel
-
-BRIEF = {"seed": 0, "isolate": False, "device": "cpu", "suites": ["core"], "budget": 60}
-
-
-@pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
-
-
-def layer(x, w, b):
-    return F.gelu(x @ w.T + b)
-
-
-def fused(x, w, b):
-    return layer(x.float(), w.float(), b.float()).to(x.dtype)
-
-
-def example(dtype=torch.float32):
-    return tuple(torch.randn(shape).to(dtype) for shape in ((8, 32), (16, 32), (16,)))
-
-
-def shapes_of(reference, inputs):
-    kernel, _ = reference_kernel(reference, Reference(reference, inputs), "cpu", {})
-    return {name: str(each.shape) for name, each in kernel.operator.spec.operands.items()}, kernel.operator.spec
+from accel.reference import batches
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -85,69 +56,6 @@ def test_empty_and_strided_cases_keep_the_reference_from_torchs_fused_attention(
 
     report = accel.validate(kernel, reference=reference, inputs=torch.randn(2, 3, 5, 8), **BRIEF)
     assert report.ok and 0 in set().union(*report.cells[0].tried.values()) and not any(fused_calls), report
-
-
-def test_dimensions_vary_together_only_where_they_must():
-    def attention(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, mask)
-
-    q = torch.randn(2, 8, 8)
-    shapes, _ = shapes_of(attention, (q, q + 1, q + 2, torch.rand(1, 8, 8) > 0.3))
-    assert shapes == {"q": "(q_0, q_1, q_2)", "k": "(q_0, k_1, q_2)", "v": "(q_0, k_1, v_2)", "mask": "(1, q_1, k_1)"}
-
-
-def test_listed_options_vary_and_are_named():
-    def kernel(x, dim, scale=1.0):
-        return (x * (scale if dim == -1 else 1.0)).softmax(dim)
-
-    def reference(x, dim, scale=1.0):
-        return (x * scale).softmax(dim)
-
-    settings = BRIEF | {"inputs": (torch.randn(3, 5), -1), "options": {"dim": [-1, 0], "scale": [1.0, 0.5]}}
-    (finding,) = accel.validate(kernel, reference=reference, **settings).findings
-    assert finding.case.kwargs == {"dim": 0, "scale": 0.5} and "ignores `scale`" in str(finding), finding
-    assert accel.validate(reference, reference=reference, **settings).ok
-
-
-def test_a_dimension_that_is_split_varies_in_multiples():
-    def gated(x, weight):
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate) * up * weight
-
-    assert shapes_of(gated, (torch.randn(5, 24), torch.randn(12)))[0] == {"x": "(x_0, 2*x_1)", "weight": "(x_1)"}
-
-
-def test_a_convolution_keeps_its_channels_and_its_least_size():
-    shapes, spec = shapes_of(nn.Conv2d(3, 4, 5), torch.randn(2, 3, 9, 11))
-    assert shapes["input"] == "(input_0, 3, input_2, input_3)" and spec.axes["input_2"].least == 5
-
-
-def test_labels_stay_within_the_classes_and_reach_the_last():
-    seen = []
-
-    def kernel(logits, labels):
-        seen.append((logits.shape[1], labels.clone()))
-        return F.cross_entropy(logits, labels)
-
-    labels = torch.tensor([0, 3, -100, 2, 1, 7, -100, 4])
-    assert accel.validate(kernel, reference=F.cross_entropy, inputs=(torch.randn(8, 10), labels), **BRIEF).ok
-    assert all((each < classes).all() for classes, each in seen if classes)
-    assert any(classes > 100 and classes - 1 in each for classes, each in seen) and any(-100 in x for _, x in seen)
-
-
-def test_probabilities_and_triangles_stay_what_they_are():
-    seen = []
-
-    def reference(p, target, triangle):
-        return F.binary_cross_entropy(p, target) + triangle.sum()
-
-    def kernel(p, target, triangle):
-        seen.append(bool((p >= 0).all() and (p <= 1).all() and torch.equal(triangle, triangle.tril())))
-        return reference(p, target, triangle)
-
-    inputs = torch.rand(4, 6), torch.rand(4, 6), torch.randn(5, 5).tril()
-    assert accel.validate(kernel, reference=reference, inputs=inputs, sizes="given", **BRIEF | {"budget": None}).ok
-    assert len(seen) > 20 and all(seen)
 
 
 class Block(nn.Module):
@@ -307,83 +215,6 @@ def test_a_reference_that_cannot_serve_gets_one_message(kernel, keywords, messag
         accel.validate(kernel, **BRIEF | {"inputs": torch.randn(4, 6)} | keywords)
 
 
-TASK = """
-import torch
-from torch import nn
-
-class Model(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.linear = nn.Linear(width, width)
-
-    def forward(self, x, scale):
-        return self.linear(x).sigmoid() * scale
-
-class Wrong(Model):
-    def forward(self, x, scale):
-        return (x @ self.linear.weight.T + self.linear.bias.flip(0)).sigmoid() * scale
-
-def get_init_inputs():
-    return [12]
-
-def get_inputs():
-    return [torch.rand(4, 12), 2.0]
-"""
-
-
-def accel_command(*words):
-    return python("-m", "accel", *words)
-
-
-def test_a_task_file_from_its_first_failure_to_a_replay_a_script_and_a_known_list(tmp_path):
-    (tmp_path / "7_Task.py").write_text(TASK)
-    flags = ["--reference", "7_Task.py", "--seed", "0", "--device", "cpu", "--budget", "6"]
-    done = accel_command("validate", "7_Task.py:Wrong", *flags, "--json", "report.json", "--html", "report.html")
-    assert done.returncode == 1, done.stdout + done.stderr
-    finding = json.loads((tmp_path / "report.json").read_text())["findings"][0]
-    assert accel_command("replay", finding["path"]).returncode == 1
-    assert accel_command("replay", finding["path"], "7_Task.py:Model").returncode == 0
-    assert "AssertionError" in (script := python("-c", finding["script"])).stderr, script.stderr
-    assert python("-c", finding["script"].replace("['Wrong']", "['Model']")).returncode == 0
-    (tmp_path / "known.toml").write_text("format = 1\n" + finding["entry"].replace('reason = ""', 'reason = "flipped"'))
-    done = accel_command("validate", "7_Task.py:Wrong", *flags, "--known", "known.toml", "--suite", "core")
-    assert done.returncode == 0 and "1 known" in done.stdout, done.stdout + done.stderr
-
-
-@pytest.mark.slow
-def test_bench_judges_and_then_times_beside_the_reference(tmp_path):
-    (tmp_path / "task.py").write_text(TASK)
-    flags = ["--reference", "task.py", "--device", "cpu", "--time", "1", "--json", "bench.json"]
-    assert (done := accel_command("bench", "task.py:Model", *flags)).returncode == 0, done.stdout + done.stderr
-    assert "eager" in done.stdout and "backward" in (tmp_path / "bench.json").read_text()
-    assert accel_command("bench", "task.py:Wrong", *flags).returncode == 1
-
-
-@pytest.mark.slow
-def test_as_tests_and_jobs(tmp_path):
-    text = """
-    import accel, torch
-    def plain(x): return x.softmax(-1)
-    def wrong(x): return x.softmax(0)
-    keywords = dict(reference=plain, inputs=lambda: torch.randn(3, 5), sizes="given", device="cpu", budget=6)
-    test_right = accel.as_tests(plain, dtypes=["float32", "bfloat16"], **keywords)
-    test_wrong = accel.as_tests(wrong, fail_fast=True, **keywords)
-    def test_jobs(): assert accel.validate(plain, dtypes=["float32", "float16"], jobs=2, **keywords).ok
-    """
-    (tmp_path / "test_it.py").write_text(textwrap.dedent(text))
-    done = python("-m", "pytest", "-q", "test_it.py")
-    assert "1 failed, 3 passed" in done.stdout and "test_wrong[plain-float32]" in done.stdout, done.stdout
-
-
-def test_an_operand_that_is_read_a_slice_at_a_time_counts_towards_a_cases_size():
-    def experts(x, w):
-        return sum(x @ w[k] + x for k in range(len(w)))
-
-    kernel, _ = reference_kernel(experts, Reference(experts, (torch.randn(6, 8), torch.randn(3, 8, 8))), "cpu", {})
-    fits = kernel.operator.functions[operators._FITS]
-    assert fits(x_0=1, x_1=256, w_0=3) and not fits(x_0=1, x_1=33000, w_0=3)
-
-
 def test_a_module_and_inputs_made_in_inference_mode_are_judged_with_gradients():
     with torch.inference_mode():
         module, x = nn.Linear(3, 3), torch.randn(4, 3)
@@ -406,53 +237,3 @@ def test_the_callers_autocast_does_not_widen_the_bounds():
 def test_a_pass_says_when_no_gradient_was_judged():
     report = accel.validate(layer, reference=layer, inputs=example(), **BRIEF | {"budget": 1})
     assert report.ok and "gradients, since no case with them gave evidence" in " ".join(str(report).split()), report
-
-
-def test_gradients_are_judged_where_offsets_decide_the_results_shape():
-    def plain(x, offsets):
-        return x[: int(offsets[-1])].square()
-
-    def halved(x, offsets):
-        return plain((x + x.detach()) / 2, offsets)
-
-    inputs = torch.randn(9, 4), torch.tensor([0, 2, 7])
-    assert accel.validate(plain, reference=plain, inputs=inputs, **BRIEF).ok
-    assert "x.grad" in accel.validate(halved, reference=plain, inputs=inputs, **BRIEF).findings[0].summary
-
-
-def test_an_examples_unread_nan_is_not_moved_to_where_it_is_read():
-    def plain(x):
-        return x[:, :-1].relu()
-
-    x = torch.randn(5, 7).index_fill(1, torch.tensor(6), torch.nan)
-    report = accel.validate(lambda x: plain(x).nan_to_num(), reference=plain, inputs=x, **BRIEF)
-    assert report.ok, report
-
-
-def test_a_switch_that_lets_heads_be_grouped_gets_grouped_heads():
-    def attend(q, k, v, enable_gqa=False):
-        return F.scaled_dot_product_attention(q, k, v, enable_gqa=enable_gqa)
-
-    def by_remainder(q, k, v, enable_gqa=False):
-        return attend(q, *(x.tile(q.shape[1] // max(k.shape[1], 1), 1, 1) for x in (k, v)))
-
-    inputs = (torch.randn(2, 3, 5, 8), torch.randn(2, 3, 7, 8), torch.randn(2, 3, 7, 8))
-    run = BRIEF | {"reference": attend, "inputs": inputs, "options": {"enable_gqa": [False, True]}, "budget": 150}
-    (finding, *_) = accel.validate(by_remainder, fail_fast=True, **run).findings
-    assert "enable_gqa=True" in finding.case.describe()
-    assert accel.validate(attend, **run).ok
-
-
-@pytest.mark.parametrize(
-    ("reference", "suite"), [(lambda x: x.float().softmax(-1), "core"), (lambda x: x.tanh().softmax(-1), "extreme")]
-)
-def test_minus_infinity_is_an_ordinary_input_of_a_softmax_alone(reference, suite):
-    assert shapes_of(reference, torch.randn(4, 9).bfloat16())[1].values["hidden"].suite == suite
-
-
-def test_a_softmax_that_trips_on_a_hidden_first_tile_fails():
-    def kernel(x):
-        return x.softmax(-1).masked_fill((x[:, :4] == -torch.inf).all(-1, keepdim=True), torch.nan)
-
-    run = BRIEF | {"inputs": torch.randn(12, 37), "sizes": "given", "grad": False, "fail_fast": True}
-    assert "is nan" in accel.validate(kernel, reference=lambda x: x.softmax(-1), **run).findings[0].summary

@@ -33,9 +33,11 @@ def attention(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     rules = Rules(None, dropout_p, is_causal, scale, enable_gqa, causal_align, window_size, softcap, None, return_lse)
-    if is_jit_tracing() and (softcap, return_lse, causal_align, window_size) == (None, False, "top_left", (-1, -1)):
+    is_torchs = (softcap, return_lse, causal_align, window_size) == (None, False, "top_left", (-1, -1))
+    if is_jit_tracing() and is_torchs and sinks is None:
         # A trace would keep this call's scale and mask for calls of every size.
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -44,14 +46,14 @@ def attention(
     first, last = rules.band(queries, keys)
     is_banded = bool(first > 1 - queries or last < keys - 1)
     is_top_left = first <= 1 - queries and last == 0
-    if _fused_is_right(query, key, value, attn_mask, rules):
+    if sinks is None and _fused_is_right(query, key, value, attn_mask, rules):
         if attn_mask is None and (is_top_left or not is_banded):
             return _fused(query, key, value, None, is_banded, rules)
         if attn_mask is not None and not is_banded and attn_mask.ndim > 1 and attn_mask.shape[-1] == keys:
             return _fused(query, key, value, attn_mask.contiguous(), False, rules)
         return _fused(query, key, value, _visible(query, keys, attn_mask, rules), False, rules)
     visible = _visible(query, keys, None, rules) if is_banded else None
-    p, lse = probabilities(query, key, attn_mask, visible, rules)
+    p, lse = probabilities(query, key, attn_mask, visible, rules, sinks)
     out = _laid_out_like(query, (F.dropout(p, dropout_p) @ grouped(wide(value), query, rules)).to(query.dtype))
     return (out, lse.expand(out.shape[:-1]).contiguous()) if return_lse else out
 
@@ -61,7 +63,7 @@ def is_fused(arguments: Mapping[str, Any]) -> bool:
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
     rules = Rules(**{name: x for name, x in arguments.items() if name not in ("query", "key", "value", "attn_mask")})
     is_plain = tuple(rules.window_size) == (-1, -1) and not (rules.is_causal and rules.causal_align != "top_left")
-    return is_plain and _fused_is_right(query, key, value, mask, rules)
+    return is_plain and rules.sinks is None and _fused_is_right(query, key, value, mask, rules)
 
 
 def _fused_is_right(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rules: Rules) -> bool:
@@ -132,7 +134,7 @@ def grouped(x: Tensor, query: Tensor, rules: Rules) -> Tensor:
 
 
 def probabilities(
-    query: Tensor, key: Tensor, mask: Tensor | None, visible: Tensor | None, rules: Rules
+    query: Tensor, key: Tensor, mask: Tensor | None, visible: Tensor | None, rules: Rules, sinks: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The softmax of the scores, in float32 or wider, and the lse."""
     s = wide(query) @ grouped(wide(key), query, rules).mT * rules.scale_for(query.shape[-1])
@@ -141,6 +143,12 @@ def probabilities(
     for each in (mask, visible):
         if each is not None:
             s = torch.where(each, s, -torch.inf) if each.dtype == torch.bool else s + each.to(s.dtype)
+    keys = s.shape[-1]
+    if sinks is not None:
+        column = sinks.to(s.dtype)[:, None, None] if len(sinks) != 1 else sinks.to(s.dtype)
+        leading = torch.broadcast_shapes(s.shape[:-1], column.shape[:-1])
+        s = torch.cat([s.expand(*leading, keys), column.expand(*leading, 1)], -1)
     empty = (s == -torch.inf).all(-1, keepdim=True)
     lse = s.detach().logsumexp(-1) if rules.return_lse else s.new_empty(0)
-    return s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0), lse
+    p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+    return p if sinks is None else p[..., :keys], lse

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from accel.backends.custom_operators import differentiable, operator
+from accel.backends.precision import wide
 from accel.backends.torch.attention import attention
 from accel.core.traced import has_no_memory
 from accel.dispatch.registry import register
@@ -37,23 +38,25 @@ def varlen_attention(
     enable_gqa: bool = False,
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Any:
     indices = cu_seq_q, cu_seq_k, seqused_k, block_table
     run = _opaque if has_no_memory(query) else _attend
-    out, lse = run(query, key, value, *indices, return_lse, scale, window_size)
+    out, lse = run(query, key, value, *indices, sinks, return_lse, scale, window_size)
     return (out, lse) if return_lse else out
 
 
 def _attend(
     query: Tensor, key: Tensor, value: Tensor,
-    starts_q: Tensor, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None,
+    starts_q: Tensor, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None, sinks: Tensor | None,
     return_lse: bool, scale: float | None, window_size: Sequence[int],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the lse or no columns of it."""
     indices: list[Any] = [None if x is None else np.array(x.tolist(), int) for x in (starts_q, starts_k, used, table)]
-    packing = Packing(
-        indices[0], indices[1], 0, 0, return_lse, scale, (window_size[0], window_size[1]), True, *indices[2:]
-    )
+    window = window_size[0], window_size[1]
+    if sinks is not None:  # so that the sequences' gradients are added up before they are rounded
+        sinks = wide(sinks.to(torch.promote_types(sinks.dtype, query.dtype)))
+    packing = Packing(indices[0], indices[1], 0, 0, return_lse, scale, window, True, indices[2], indices[3], sinks)
     outs, lses = [query[:0]], [_lse_for(query, 0)]
     for rows, keys in packing.sequences(key.shape):
         q, k, v = (x.transpose(0, 1)[None] for x in (query[rows], key[keys], value[keys]))
@@ -72,30 +75,35 @@ def _lse_for(query: Tensor, rows: int) -> Tensor:
 
 
 def _new_results(query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return query.new_empty(query.shape), _lse_for(query, query.shape[0] if rest[6] else 0)
+    return query.new_empty(query.shape), _lse_for(query, query.shape[0] if rest[7] else 0)
 
 
-@operator("torch_varlen_backward", lambda g, *rest: [x.new_empty(x.shape) for x in rest[:3]])
+def _new_gradients(g: Tensor, *rest: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (*rest[:3], rest[7]) if x is not None]
+
+
+@operator("torch_varlen_backward", _new_gradients)
 def _backward(
     g: Tensor, query: Tensor, key: Tensor, value: Tensor,
-    starts_q: Tensor, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None,
+    starts_q: Tensor, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None, sinks: Tensor | None,
     scale: float | None, window_size: Sequence[int],
 ) -> list[Tensor]:  # fmt: skip
-    def output(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return _attend(q, k, v, starts_q, starts_k, used, table, False, scale, window_size)[0]
+    def output(q: Tensor, k: Tensor, v: Tensor, s: Tensor | None = None) -> Tensor:
+        return _attend(q, k, v, starts_q, starts_k, used, table, s, False, scale, window_size)[0]
 
-    pull_back = torch.func.vjp(output, query, key, value)[1]
+    pull_back = torch.func.vjp(output, query, key, value, *([] if sinks is None else [sinks]))[1]
     return [each.clone(memory_format=torch.contiguous_format) for each in pull_back(g)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:7])
+    ctx.save_for_backward(*inputs[:8])
     ctx.mark_non_differentiable(output[1])
-    ctx.options = inputs[8:]
+    ctx.options = inputs[9:]
 
 
 def _gradients(ctx: Any, g: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return *_backward(g, *ctx.saved_tensors, *ctx.options), *(None,) * 7
+    dq, dk, dv, *of_sinks = _backward(g, *ctx.saved_tensors, *ctx.options)
+    return dq, dk, dv, *(None,) * 4, of_sinks[0] if of_sinks else None, None, None, None
 
 
 _opaque = differentiable("torch_varlen", _new_results, _save, _gradients)(_attend)

@@ -17,11 +17,13 @@ from accel.scoring.library.attention_parts import (
     fitted,
     nonzero,
     normalize,
+    online_softmax,
     plain_backward,
     prepare,
     prescaled,
     row_peak,
     tiled,
+    with_sinks,
 )
 from accel.scoring.library.parts import wide
 
@@ -90,6 +92,29 @@ def sdpa_by_exp2(
     scores = problem._replace(scale=problem.scale * math.log2(math.e)).scores()
     weights = torch.exp2(scores - row_peak(scores))
     return (weights @ problem.v / nonzero(weights.sum(-1, keepdim=True))).to(query.dtype)
+
+
+@honest("sdpa", dtypes=["bfloat16", "float32"])
+def sdpa_tiled_with_sinks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Tiles of keys, the last of which holds the sink."""
+    return tiled(with_sinks(prepare(query, key, value, scale=scale, enable_gqa=enable_gqa), sinks))
+
+
+@honest("sdpa", dtypes=["float16"], grad=False)
+def sdpa_applies_sinks_afterwards(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, sinks: Tensor | None = None
+) -> Tensor:
+    """A kernel that knows no sinks, whose stored output is then multiplied by σ(lse − sink)."""
+    rows = online_softmax(prepare(query, key, value, scale=scale))
+    lead = math.inf if sinks is None else rows.lse()[..., None] - sinks.reshape(*rows.out.shape[-3:-2], 1, 1)
+    return (rows.out * torch.as_tensor(lead).sigmoid()).to(query.dtype)
 
 
 @honest("sdpa", dtypes=["float32"])

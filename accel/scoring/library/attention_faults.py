@@ -27,6 +27,7 @@ from accel.scoring.library.attention_parts import (
     prepare,
     prescaled,
     tiled,
+    with_sinks,
 )
 from accel.scoring.library.parts import read, rounded, standing_for, wide
 
@@ -139,6 +140,28 @@ def sdpa_narrows_float32_mask(query: Tensor, key: Tensor, value: Tensor, attn_ma
         saturated = attn_mask.clamp(min=torch.finfo(query.dtype).min).where(attn_mask.isfinite(), attn_mask)
         attn_mask = rounded(standing_for(saturated, attn_mask), query.dtype)
     return eager(prepare(query, key, value, attn_mask))
+
+
+@planted("sdpa", kind=17, causes=["variant", "option:sinks"], dtypes=["bfloat16"])
+def sdpa_scales_its_sinks(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """The sinks are multiplied by the scale, as the scores are."""
+    problem = prepare(query, key, value)
+    return tiled(with_sinks(problem, None if sinks is None else sinks * problem.scale))
+
+
+@planted("sdpa", kind=20, causes=["variant", "option:sinks", "size:S"], dtypes=["float16"], grad=False)
+def sdpa_sink_enters_both_splits(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """Decoding cuts a long cache in two, and each half starts from the sink."""
+    is_split = query.shape[-2] == 1 and key.shape[-2] > 4 * TILE
+    problem = with_sinks(prepare(query, key, value), sinks)
+    return eager(with_sinks(problem, sinks) if is_split else problem)
+
+
+@planted("sdpa", kind=13, causes=["only:sinks", "option:sinks", "size:B"], dtypes=["float32"], axes={"ndim": [4]})
+def sdpa_sinks_learn_from_one_batch(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """The sinks' gradient is stored, not added, so only the last batch element's is left."""
+    problem = with_sinks(prepare(query, key, value), sinks)
+    return eager(problem._replace(bias=torch.cat([problem.bias[:-1].detach(), problem.bias[-1:]])))
 
 
 @planted("sdpa", kind=9, causes=["allow:narrow_accumulator", "size:S"], dtypes=["bfloat16"], grad=False)

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel.scoring.library.parts import rounded, wide, with_gradient
@@ -128,6 +129,15 @@ def normalize(scores: Tensor) -> tuple[Tensor, Tensor]:
     total = weights.sum(-1, keepdim=True)
     lse = (peak + nonzero(total).log()).masked_fill(total == 0, -math.inf)
     return weights / nonzero(total), lse.squeeze(-1)
+
+
+def with_sinks(problem: Problem, sinks: Tensor | None) -> Problem:
+    """Each head's sink as one more key. That key and its value are zero, and its bias is the sink."""
+    if sinks is None:
+        return problem
+    column = sinks.to(problem.q.dtype).reshape(*problem.q.shape[-3:-2], 1, 1).expand(*problem.q.shape[:-1], 1)
+    k, v = (F.pad(x, (0, 0, 0, 1)) for x in (problem.k, problem.v))
+    return problem._replace(k=k, v=v, bias=torch.cat([problem.bias, column], -1))
 
 
 def finish(problem: Problem, scores: Tensor) -> Tensor:

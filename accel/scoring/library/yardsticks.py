@@ -23,24 +23,30 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, rules: Rules) -> tuple[T
     if mask is not None:
         s = torch.where(mask, s, -torch.inf) if mask.dtype == torch.bool else s + mask
     s = s.to(torch.promote_types(q.dtype, torch.float32))
+    if rules.sinks is not None:
+        sinks = torch.as_tensor(rules.sinks).reshape((-1, 1, 1) if s.ndim > 2 else (1, 1))
+        s = torch.cat([s, sinks.to(s.dtype).expand(*s.shape[:-1], 1)], -1)
     empty = (s == -torch.inf).all(-1, keepdim=True)
-    return s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(q.dtype), s.detach().logsumexp(-1)
+    p = s.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(q.dtype)
+    return p if rules.sinks is None else p[..., :-1], s.detach().logsumexp(-1)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Any:
     rules = Rules(**options)
     if rules.enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
+    if rules.sinks is not None:  # the values alone may have all the heads
+        q = q.expand(*torch.broadcast_shapes(q.shape[:-2], v.shape[:-2]), -1, -1)
     p, lse = _weights(q, k, attn_mask, rules)
     out = p @ v
     return (out, lse.expand(out.shape[:-1])) if rules.return_lse else out
 
 
-def _varlen(query: Tensor, key: Tensor, value: Tensor, *positions: Any, **options: Any) -> Any:
+def _varlen(query: Tensor, key: Tensor, value: Tensor, *positions: Any, sinks: Any = None, **options: Any) -> Any:
     def plain(x: Any) -> Any:
         return x.numpy() if isinstance(x, Tensor) else x
 
-    packing = Packing(*map(plain, positions), **{name: plain(x) for name, x in options.items()})
+    packing = Packing(*map(plain, positions), **{name: plain(x) for name, x in options.items()} | {"sinks": sinks})
     parts = [
         _attention(
             *(x.transpose(0, 1) for x in (query[rows], key[keys], value[keys])), return_lse=True, **packing.options

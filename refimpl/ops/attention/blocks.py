@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refimpl.core.arrays import sum_to_shape
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.reference import Rules
 
@@ -31,9 +32,9 @@ class Blocks:
         self._heads = max(_BLOCK // (self._rows * width), 1)
         self.size = self._heads * self._rows * width
 
-    def strips(self, threads: int = 1) -> list[Strip]:
+    def strips(self, threads: int = 1, *, even_empty: bool = False) -> list[Strip]:
         """If there are too few heads for the threads, a head's blocks are dealt out in turn, to even out a triangle."""
-        groups, blocks = _cut(self.count if self.keys else 0, self._heads), _cut(self.queries, self._rows)
+        groups, blocks = _cut(self.count if self.keys or even_empty else 0, self._heads), _cut(self.queries, self._rows)
         hands = min(threads // math.gcd(threads, len(groups)) if len(groups) < 2 * threads else 1, len(blocks))
         return [Strip(heads, blocks[hand::hands]) for heads in groups for hand in range(hands)]
 
@@ -47,6 +48,14 @@ class Blocks:
 
     def bias(self, heads: slice, rows: slice) -> Array:
         return self.rules.bias(self.queries, self.keys, self.part(self.rules.attn_mask, heads, rows), rows)
+
+    def sinks(self, heads: slice) -> Array | None:
+        sinks = self.rules.sinks
+        return None if sinks is None else sinks[np.arange(heads.start, heads.stop) % len(sinks)]
+
+    def gather_sinks(self, by_row: Array) -> Array:
+        """The sinks' gradient, from each row's share of it."""
+        return sum_to_shape(by_row.sum((1, 2)).reshape(self.leading or 1), self.leading[-1:] or (1,))
 
     def add_to_mask(self, total: Array, heads: slice, rows: slice, block: Array) -> None:
         """Add a block to a dense array of the mask's shape, along whichever axes the mask is broadcast."""

@@ -16,7 +16,7 @@ from refimpl.bounds.rules.products import fed
 from refimpl.bounds.spread import FEWEST_TERMS
 from refimpl.core.dtypes import Array
 from refimpl.ops.attention.blocks import Blocks, Strip
-from refimpl.ops.attention.reference import AttentionGradients, Rules, gather_heads
+from refimpl.ops.attention.reference import Rules, attention_gradients, gather_heads, with_sink_row, with_sinks
 from refimpl.ops.attention.row_bounds import Rows, Unfit, prescalings
 
 _COMPILED_FROM = 1 << 20  # scores; fewer take numpy less time than numba needs to load
@@ -43,7 +43,7 @@ def scaled_dot_product_attention_backward_bound(
 
 def _operands(model: Model, rules: Rules, *operands: Operand) -> list[Inexact]:
     """The variances here need long sums over the queries and the keys, and operands whose errors no rows share."""
-    refuse_computed(attn_mask=rules.attn_mask)
+    refuse_computed(attn_mask=rules.attn_mask, sinks=rules.sinks)
     spread = model.spread and all(
         x.size and x.shape[-2] >= FEWEST_TERMS and not isinstance(x, Inexact) for x in operands
     )
@@ -66,10 +66,11 @@ def _attend(q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> tuple[Inexact, 
 
 
 def _attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rules) -> Any:
-    """The gradients of the query, key, value and mask."""
+    """The gradients of the query, key, value, mask and sinks."""
     heads = _Heads(q, k, v, rules, g)
     upstream, turn = heads.flattened(g), threading.Lock()
-    dq, dk, dv = (heads.zeros(x.shape[-2], x.shape[-1]) for x in (q, k, v))
+    dq, dk, dv = (heads.zeros(x.shape[-2], x.shape[-1]) for x in (q, heads.k, heads.v))
+    keys, by_row = slice(k.shape[-2]), zeros(q.model, (*dq.shape[:-1], 1), with_variance=False)
     dm = None if rules.additive_mask is None else zeros(q.model, rules.additive_mask.shape, with_variance=False)
 
     def fill(strip: Strip) -> tuple[slice, list[Inexact]] | None:
@@ -81,16 +82,26 @@ def _attend_backward(g: Inexact, q: Inexact, k: Inexact, v: Inexact, rules: Rule
         ):
             for total, part in zip((dq[group, rows], *shares), parts):
                 accumulate(total, ..., part)
-            if dm is not None:
+            if dm is not None and heads.blocks.keys:
                 with turn:
-                    _add_to_mask(dm, heads.blocks, group, rows, parts[3])
+                    _add_to_mask(dm, heads.blocks, group, rows, parts[3][..., keys])
+            if rules.sinks is not None:
+                accumulate(by_row, (group, rows), parts[3][..., -1:])
         return None if is_first else (group, shares)
 
     for group, shares in filter(None, heads.each_strip(fill)):
         for total, share in zip((dk, dv), shares):
             accumulate(total, group, share)
-    gathered = [_gathered(heads.unflattened(d), x.shape, rules) for d, x in ((dq, q), (dk, k), (dv, v))]
-    return AttentionGradients._make(None if x is None else heads.result(x) for x in (*gathered, dm))
+    pairs = (dq, q), (dk[:, keys], k), (dv[:, keys], v)
+    gathered = [_gathered(heads.unflattened(d), x.shape, rules) for d, x in pairs]
+    d_sinks = None if rules.sinks is None else _of_sinks(by_row, heads.blocks)
+    return attention_gradients(*(None if x is None else heads.result(x) for x in (*gathered, dm, d_sinks)))
+
+
+def _of_sinks(by_row: Inexact, blocks: Blocks) -> Inexact:
+    terms = max(math.prod(blocks.leading[:-1]) * blocks.queries, 1)
+    error = by_row.model.sum_error(terms)[0] * (np.abs(by_row.value) + by_row.bound)
+    return by_row.plus_error(error).moved(blocks.gather_sinks)
 
 
 def _add_to_mask(total: Inexact, blocks: Blocks, group: slice, rows: slice, part: Inexact) -> None:
@@ -135,8 +146,11 @@ class _Heads:
         self.blocks = blocks = Blocks(leading, q.shape[-2], k.shape[-2], rules)
         self.q = q.moved(self._for_each_head)
         self.k, self.v = (x.moved(self._for_each_head) for x in (k, v))
+        if rules.sinks is not None:
+            self.k, self.v = self.k.moved(with_sink_row), self.v.moved(with_sink_row)
         self.is_large = blocks.count * blocks.queries * blocks.keys >= _COMPILED_FROM
         is_plain = not (rules.dropout_p or rules.softcap or prescalings(self.model) or self.model.flushes_subnormals)
+        is_plain &= rules.sinks is None
         is_worth_it = self.is_large or self.model.is_one_of_many
         self._numba_serves = is_worth_it and is_plain and all(x.is_exact and x.value.size for x in (q, k, v, *others))
         self._only_numba, self._scratch = self._numba_serves, Scratch()
@@ -162,8 +176,8 @@ class _Heads:
         return zeros(self.model, (count, length, size), with_variance=self.model.spread)
 
     def each_strip(self, task: Callable[[Strip], Any]) -> list[Any]:
-        if not self.is_large:
-            return list(map(task, self.blocks.strips()))
+        if not (self.is_large and self.blocks.keys):
+            return list(map(task, self.blocks.strips(even_empty=self.rules.sinks is not None)))
         from refimpl._numba.threads import cores, with_products
 
         threads = min(cores(), max(_SCORES_AT_ONCE // self.blocks.size, 1))
@@ -184,8 +198,16 @@ class _Heads:
             from refimpl.ops.attention.jit_bounds import makers
 
             yield from makers(q, k, v, blocks, group, self._scratch)
-        self._only_numba, keep = False, self.rules.dropout_mask
-        yield lambda rows: Rows(q[:, rows], k, v, blocks.bias(group, rows), blocks.part(keep, group, rows), self.rules)
+        self._only_numba = False
+        yield lambda rows: Rows(q[:, rows], k, v, *self._masks(group, rows), self.rules)
+
+    def _masks(self, group: slice, rows: slice) -> tuple[Array, Array | None]:
+        """A block's bias, and what dropout has kept of it."""
+        bias, keep = self.blocks.bias(group, rows), self.blocks.part(self.rules.dropout_mask, group, rows)
+        if (sinks := self.blocks.sinks(group)) is None:
+            return bias, keep
+        bias = with_sinks(np.broadcast_to(bias, (len(sinks), *bias.shape[-2:])), sinks)
+        return bias, None if keep is None else with_sinks(keep, np.ones(len(sinks), bool))
 
 
 def _attempt(step: Callable[[Any, slice], Any], make: Callable[[slice], Any], rows: slice) -> Any:

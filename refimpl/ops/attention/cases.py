@@ -65,6 +65,8 @@ def check_dropout_mask(arguments: Mapping[str, Any], facts: Mapping[str, Any]) -
 
 def shape_broadcasts(draft: Draft) -> None:
     """Give an operand a batch or head axis of size 1, as long as another still has the full size."""
+    if "sinks" in draft.shapes and len(draft.shapes["query"]) == 2:  # no head axis means one head
+        draft.shapes["sinks"] = (1,)
     for word, dims in (("batch", slice(None, -3)), ("heads", slice(-3, -2))):
         asked = [name for name in _OPERANDS if draft.recipe.get(f"layout:{name}") == f"broadcast:{word}"]
         kept = 1 if word == "heads" and draft.facts["enable_gqa"] else 2
@@ -91,6 +93,12 @@ def shift_scores(draft: Draft, keys: str, by: float) -> None:
         }
         root = math.sqrt(abs(by / scale))
         q[..., 0], k[..., 0] = root, math.copysign(root, by * scale) * share[keys]
+
+
+def attention_sinks(draft: Draft, shape: Dims, dtype: str) -> Array:
+    """A sink matters when it is near its rows' lse, and ordinary scores give one of about log S."""
+    near = math.log(max(draft.facts["S"], 1)) + draft.rng.standard_normal(shape)
+    return {"near": near, "high": near + 100, "low": near - 100}[draft.recipe["sink_level"]]
 
 
 def attention_mask(draft: Draft, shape: Dims, dtype: str) -> Array:
@@ -141,6 +149,8 @@ def recover_dropout(probe: Probe) -> dict[str, Any]:
     if keys > _MOST_PROBES * width:
         raise Untestable(f"dropout with more than {_MOST_PROBES} keys to each column of the values")
     flat = {"query": np.zeros_like(q), "key": np.zeros_like(arguments["key"])}
+    if arguments["sinks"] is not None:
+        flat["sinks"] = np.zeros_like(arguments["sinks"])
     if mask is not None and mask.dtype != bool:
         flat["attn_mask"] = np.where(mask == -np.inf, mask, np.zeros_like(mask))
 

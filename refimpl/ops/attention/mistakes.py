@@ -24,6 +24,7 @@ def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
     other = "top_left" if arguments["causal_align"] == "bottom_right" else "bottom_right"
     yield f"{other.replace('_', '-')} alignment", lambda: compute(causal_align=other)
     yield from scale_variants(arguments, compute, v.shape[-1])
+    yield from sink_variants(arguments, compute, k.shape[-3] if arguments["enable_gqa"] else 0)
     yield "a mask that also hides its last diagonal", lambda: seeing((first <= offset) & (offset < last))
     yield "a mask that shows one key too many on the right", lambda: seeing((first <= offset) & (offset <= last + 1))
     yield "a window one key too short on the left", lambda: seeing((first < offset) & (offset <= last))
@@ -57,3 +58,14 @@ def scale_variants(arguments: Mapping[str, Any], compute: Compute, value_size: i
         yield "a scale of 1/E", lambda: compute(scale=1 / size)
         yield "a scale of 1/√Ev", lambda: compute(scale=1 / math.sqrt(value_size))
         yield "a scale for E padded to a power of two", lambda: compute(scale=2 ** (-math.ceil(math.log2(size)) / 2))
+
+
+def sink_variants(arguments: Mapping[str, Any], compute: Compute, key_heads: int) -> Variants:
+    if (sinks := arguments["sinks"]) is None:
+        return
+    scale = Rules(scale=arguments["scale"]).scale_for(arguments["query"].shape[-1])
+    yield "sinks that are multiplied by the scale", lambda: compute(sinks=sinks * scale)
+    yield "sinks that are read as powers of 2", lambda: compute(sinks=sinks * math.log(2))
+    yield "sinks that are counted twice", lambda: compute(sinks=sinks + math.log(2))
+    if key_heads:
+        yield "the sink of the key head", lambda: compute(sinks=np.repeat(sinks[:key_heads], len(sinks) // key_heads))

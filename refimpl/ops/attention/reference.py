@@ -19,6 +19,21 @@ class AttentionGradients(NamedTuple):
     attn_mask: Array | None  # None unless the mask is additive
 
 
+class AttentionGradientsWithSinks(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    attn_mask: Array | None
+    sinks: Array
+
+
+def attention_gradients(dq: Any, dk: Any, dv: Any, d_mask: Any, d_sinks: Any) -> Any:
+    """Four gradients, and a fifth only for a call with sinks."""
+    if d_sinks is None:
+        return AttentionGradients(dq, dk, dv, d_mask)
+    return AttentionGradientsWithSinks(dq, dk, dv, d_mask, d_sinks)
+
+
 @dataclass(frozen=True)
 class Rules:
     """Attention's options, and what they mean for the scores."""
@@ -33,6 +48,7 @@ class Rules:
     softcap: float | None = None
     dropout_mask: Array | None = None
     return_lse: bool = False
+    sinks: Array | None = None
 
     @property
     def additive_mask(self) -> Array | None:
@@ -86,13 +102,15 @@ def scaled_dot_product_attention(
     softcap: float | None = None,
     return_lse: bool = False,
     dropout_mask: Array | None = None,
+    sinks: Array | None = None,
 ) -> Any:
     """Attention (Vaswani et al. 2017), with PyTorch's arguments.
 
         P = softmax(softcap(scale · Q Kᵀ) + M),  O = dropout(P) V
 
     Shapes are (…, H, L, E), (…, Hkv, S, E) and (…, Hkv, S, Ev), and leading axes broadcast. True in a boolean
-    mask means *attend*. A row that sees no key gives zeros, and an lse of −inf.
+    mask means *attend*. A row that sees no key gives zeros, and an lse of −inf. `sinks` has one more score
+    for each query head, which is neither scaled nor capped. It takes its share of each row, and has no value.
 
     >>> q = k = np.zeros((2, 1))
     >>> scaled_dot_product_attention(q, k, [[1.0], [3.0]], is_causal=True)
@@ -101,20 +119,22 @@ def scaled_dot_product_attention(
     """
     rules = Rules(attn_mask, dropout_p, is_causal, scale, enable_gqa, causal_align, window_size, softcap, dropout_mask)
     q, k, v = spread_heads(query, key, value, rules)
-    p, lse = softmax_rows(scores(q, k, rules) + rules.bias(q.shape[-2], k.shape[-2], attn_mask))
-    out = (p * rules.dropout(dropout_mask)) @ v
+    queries, keys = q.shape[-2], k.shape[-2]
+    p, lse = softmax_rows(with_sinks(scores(q, k, rules) + rules.bias(queries, keys, attn_mask), sinks))
+    out = (p[..., :keys] * rules.dropout(dropout_mask)) @ v
     return (out, lse) if return_lse else out
 
 
 @reference
 def scaled_dot_product_attention_backward(
     grad_output: Array, query: Array, key: Array, value: Array, *arguments: Any, **options: Any
-) -> AttentionGradients:
+) -> Any:
     """The gradients of attention's output. After `grad_output` come the forward's arguments.
 
         dV = Pᵀ g,  dM = P ∘ (g Vᵀ − rowsum(P ∘ g Vᵀ)),  dQ = scale · dM K,  dK = scale · dMᵀ Q
 
-    Each is added up over the axes along which its operand was broadcast or shared by a group of heads.
+    Each is added up over the axes along which its operand was broadcast or shared by a group of heads. The result
+    has the fields `query`, `key`, `value` and `attn_mask`, and then `sinks` if the call has them.
 
     >>> q = k = np.zeros((2, 1))
     >>> scaled_dot_product_attention_backward(np.ones((2, 1)), q, k, [[1.0], [3.0]], is_causal=True).value
@@ -123,27 +143,41 @@ def scaled_dot_product_attention_backward(
     """
     rules = Rules(*arguments, **options)
     q, k, v = spread_heads(query, key, value, rules)
-    s, kept = scores(q, k, rules), rules.dropout(rules.dropout_mask)
-    p, _ = softmax_rows(s + rules.bias(q.shape[-2], k.shape[-2], rules.attn_mask))
-    dv = (p * kept).mT @ grad_output
-    dp = (grad_output @ v.mT) * kept
+    queries, keys, kept, sinks = q.shape[-2], k.shape[-2], rules.dropout(rules.dropout_mask), rules.sinks
+    p, _ = softmax_rows(with_sinks(scores(q, k, rules) + rules.bias(queries, keys, rules.attn_mask), sinks))
+    dv = (p[..., :keys] * kept).mT @ grad_output
+    dp = with_sinks((grad_output @ v.mT) * kept, None if sinks is None else np.zeros_like(sinks))
     if dp.size:  # a constant changes nothing here, and this one keeps the likeliest key's term from cancelling
         dp = dp - np.take_along_axis(dp, p.argmax(-1, keepdims=True), -1)
-    dm = p * (dp - (p * dp).sum(-1, keepdims=True))
+    dm, d_sinks = np.split(p * (dp - (p * dp).sum(-1, keepdims=True)), [keys], -1)
     ds = dm * rules.scale_for(q.shape[-1])
     if rules.softcap is not None:
         ds = ds / np.cosh(rules.scale_for(q.shape[-1]) * (q @ k.mT) / rules.softcap) ** 2  # 1 − tanh² would cancel
-    return AttentionGradients(
+    return attention_gradients(
         gather_heads(ds @ k, query.shape, rules),
         gather_heads(ds.mT @ q, key.shape, rules),
         gather_heads(dv, value.shape, rules),
         None if rules.additive_mask is None else sum_to_shape(dm, rules.additive_mask.shape),
+        None if sinks is None else sum_to_shape(np.atleast_1d(d_sinks.sum((-2, -1))), sinks.shape),
     )
 
 
 def scores(q: Array, k: Array, rules: Rules) -> Array:
     s = rules.scale_for(q.shape[-1]) * (q @ k.mT)
     return s if rules.softcap is None else rules.softcap * np.tanh(s / rules.softcap)
+
+
+def with_sinks(s: Array, sinks: Array | None) -> Array:
+    """Rows of scores, each with its head's sink at the end."""
+    if sinks is None:
+        return s
+    column = sinks.reshape(*s.shape[-3:-2], 1, 1)
+    return np.concatenate([s, np.broadcast_to(column, (*s.shape[:-1], 1))], -1)
+
+
+def with_sink_row(x: Array) -> Array:
+    """Keys or values with a row of zeros at the end. A sink acts as such a key, with itself as that key's bias."""
+    return np.concatenate([x, np.zeros((*x.shape[:-2], 1, x.shape[-1]))], -2)
 
 
 def softmax_rows(s: Array) -> tuple[Array, Array]:

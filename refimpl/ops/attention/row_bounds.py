@@ -76,7 +76,7 @@ class RowSums:
 
 
 class Rows(RowSums):
-    """`q` is (heads, rows, E); `k` and `v` hold every key of those heads."""
+    """`q` is (heads, rows, E); `k` and `v` hold every key of those heads, and last the sink's if there is one."""
 
     def __init__(self, q: Inexact, k: Inexact, v: Inexact, bias: Array, keep: Any, rules: Rules) -> None:
         self.model, self.q, self.k, self.v, self.rules, self.keep = q.model, q, k, v, rules, keep
@@ -120,7 +120,7 @@ class Rows(RowSums):
         p = np.exp(log_p)
 
         own = EXPONENT * model.unit * (1 + np.abs(biased) + np.abs(top))
-        if self.rules.additive_mask is not None:
+        if self.rules.additive_mask is not None or self.rules.sinks is not None:
             own += (model.unit + narrow) * np.abs(biased) * (bias != 0)
         if narrow:
             own += narrow * (1 + np.abs(biased - top))  # the difference and its exponential are stored
@@ -142,9 +142,11 @@ class Rows(RowSums):
         self.lse = self._logarithm(lse, keys)
 
     def _are_flat(self, p: Array, log_p: Array) -> bool:
+        if self.rules.sinks is not None:  # the keys may be alike among themselves
+            p, log_p = p[..., :-1] / np.maximum(p[..., :-1].sum(-1, keepdims=True), 1e-300), log_p[..., :-1]
         log_p = np.where(p > 0, log_p, 0.0)
         deviation = log_p - (p * log_p).sum(-1, keepdims=True)
-        return are_flat(self.model, np.sqrt((p * deviation * deviation).sum(-1)), p.max(-1))
+        return are_flat(self.model, np.sqrt((p * deviation * deviation).sum(-1)), p.max(-1, initial=0))
 
     def _stored(self, x: Inexact) -> Any:
         if not self.model.is_narrow:

@@ -4,7 +4,7 @@
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from refimpl.bounds.operands import value_of
 from refimpl.bounds.sampled.array import Noisy
 from refimpl.bounds.sampled.noise import Noise
 from refimpl.bounds.sampled.sums import Exponentials
-from refimpl.ops.attention.reference import AttentionGradients, Rules, spread_heads
+from refimpl.ops.attention.reference import Rules, attention_gradients, spread_heads, with_sink_row, with_sinks
 from refimpl.ops.attention.row_bounds import prescalings
 
 
@@ -24,12 +24,17 @@ def scaled_dot_product_attention_in_stages(query: Noisy, key: Noisy, value: Nois
 
 def scaled_dot_product_attention_backward_in_stages(
     grad_output: Noisy, query: Noisy, key: Noisy, value: Noisy, **options: Any
-) -> AttentionGradients:
+) -> Any:
     rules = _rules(options)
     *gradients, dm = Attention(query, key, value, rules).gradients(grad_output)
-    dq, dk, dv = (_gathered(each, x.shape, rules.enable_gqa) for each, x in zip(gradients, (query, key, value)))
-    mask = rules.additive_mask
-    return AttentionGradients(dq, dk, dv, None if mask is None else _gathered(dm, mask.shape, False))
+    dq, dk, dv = (
+        _gathered(each[..., : x.shape[-2], :], x.shape, rules.enable_gqa)
+        for each, x in zip(gradients, (query, key, value))
+    )
+    mask, sinks = rules.additive_mask, rules.sinks
+    d_mask = None if mask is None else _gathered(dm[..., : key.shape[-2]], mask.shape, False)
+    d_sinks = None if sinks is None else _gathered(dm[..., -1].sum(-1)[None], sinks.shape, False)
+    return attention_gradients(dq, dk, dv, d_mask, d_sinks)
 
 
 def _gathered(gradient: Any, shape: tuple[int, ...], is_grouped: bool) -> Any:
@@ -46,7 +51,7 @@ def _gathered(gradient: Any, shape: tuple[int, ...], is_grouped: bool) -> Any:
 
 
 def _rules(options: dict[str, Any]) -> Rules:
-    """The masks are exact."""
+    """The masks and the sinks are exact."""
     return Rules(**{name: value_of(x) for name, x in options.items()})
 
 
@@ -57,6 +62,9 @@ class Attention:
         self.rules, self.scale, self._stores_scores = rules, rules.scale_for(query.shape[-1]), stores_scores
         operands: list[Any] = [x.fed() for x in (query, key, value)]
         self.q, self.k, self.v = spread_heads(operands[0], operands[1], operands[2], rules)
+        self._keys = key.shape[-2]
+        if rules.sinks is not None:
+            self.k, self.v = (cast(Any, x).moved(with_sink_row) for x in (self.k, self.v))
         self._prescalings = prescalings(query.model)
         self._s = self._scores()
         self._rows = Exponentials(self._masked(self._s), -1)
@@ -74,7 +82,9 @@ class Attention:
         return self._capped * self.rules.softcap
 
     def _masked(self, s: Any) -> Any:
-        bias = self.rules.bias(s.shape[-2], s.shape[-1], self.rules.attn_mask)
+        bias = self.rules.bias(s.shape[-2], self._keys, self.rules.attn_mask)
+        if self.rules.sinks is not None:
+            return s + with_sinks(np.broadcast_to(bias, (*s.shape[:-1], self._keys)), self.rules.sinks)
         if self.rules.additive_mask is not None:
             return s + bias
         return s.moved(lambda x: x + bias) if bias.any() else s
@@ -86,7 +96,10 @@ class Attention:
         """The gain may be kept in the storage type."""
         if not self.rules.dropout_p:
             return x
-        return x * x.like(self.rules.dropout(self.rules.dropout_mask)).stored()
+        kept: Any = self.rules.dropout(self.rules.dropout_mask)
+        if (sinks := self.rules.sinks) is not None:
+            kept = with_sinks(np.broadcast_to(kept, (*x.shape[:-1], self._keys)), np.ones_like(sinks))
+        return x * x.like(kept).stored()
 
     def _weights(self, stored_p: Any) -> Any:
         return self._dropped(stored_p).stored() if self.rules.dropout_p else stored_p

@@ -14,6 +14,7 @@ from refimpl.core.case import Case
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import UPSTREAM
+from refimpl.ops.attention.cases import attention_sinks as attention_sinks  # the spec names it
 from refimpl.ops.attention.cases import groups_need_enable_gqa as groups_need_enable_gqa  # the spec names it
 from refimpl.ops.attention.cases import shift_scores as shift_dense_scores
 from refimpl.ops.varlen.reference import Packing

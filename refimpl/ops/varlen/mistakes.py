@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.core.dtypes import Array
-from refimpl.ops.attention.mistakes import scale_variants
+from refimpl.ops.attention.mistakes import scale_variants, sink_variants
 from refimpl.ops.attention.reference import scaled_dot_product_attention
 from refimpl.ops.mistakes import Compute, Variants
 from refimpl.ops.varlen.reference import Packing, heads_first
@@ -15,6 +15,7 @@ from refimpl.ops.varlen.reference import Packing, heads_first
 
 def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variants:
     yield from scale_variants(arguments, compute, 0)
+    yield from sink_variants(arguments, compute, arguments["key"].shape[-2])
     if "grad_output" not in arguments:
         yield "top-left alignment", lambda: _aligned_at_top_left(**arguments)
     if (table := arguments["block_table"]) is not None:

@@ -18,6 +18,13 @@ class VarlenGradients(NamedTuple):
     value: Array
 
 
+class VarlenGradientsWithSinks(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    sinks: Array
+
+
 @dataclass(frozen=True)
 class Packing:
     """Everything in a call but the three operands."""
@@ -32,6 +39,7 @@ class Packing:
     enable_gqa: bool = False
     seqused_k: Array | None = None
     block_table: Array | None = None
+    sinks: Any = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -41,6 +49,7 @@ class Packing:
             "window_size": self.window_size,
             "enable_gqa": True,
             "causal_align": "bottom_right",
+            "sinks": self.sinks,
         }
 
     def sequences(self, key_shape: tuple[int, ...]) -> Iterator[tuple[slice, Any]]:
@@ -76,19 +85,21 @@ def varlen_attention(
     enable_gqa: bool = False,
     seqused_k: Array | None = None,
     block_table: Array | None = None,
+    sinks: Array | None = None,
 ) -> Any:
     """Attention within each of B sequences, as `torch.nn.attention.varlen.varlen_attn`.
 
     Sequence i has the queries from cu_seq_q[i] to cu_seq_q[i + 1] of (Tq, H, E), and likewise its keys and values
     in (Tk, Hkv, E). `seqused_k` keeps only the first so many keys. With `block_table`, keys and values are pages,
     (pages, P, Hkv, E). Windows are aligned at the bottom right, so (-1, 0) is causal. The lse has shape (H, Tq).
+    `sinks` has one more score for each query head, as in `scaled_dot_product_attention`.
 
     >>> q = k = np.zeros((3, 1, 1))
     >>> varlen_attention(q, k, [[[1.0]], [[3.0]], [[7.0]]], [0, 2, 3], [0, 2, 3], 2, 2).ravel()
     array([2., 2., 7.])
     """
     packing = Packing(
-        cu_seq_q, cu_seq_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, seqused_k, block_table
+        cu_seq_q, cu_seq_k, max_q, max_k, return_lse, scale, window_size, enable_gqa, seqused_k, block_table, sinks
     )
     out, lse = np.zeros(query.shape), np.zeros(query.shape[1::-1])
     for rows, keys in packing.sequences(key.shape):
@@ -101,8 +112,10 @@ def varlen_attention(
 @reference
 def varlen_attention_backward(
     grad_output: Array, query: Array, key: Array, value: Array, *arguments: Any, **options: Any
-) -> VarlenGradients:
+) -> Any:
     """The gradients of `varlen_attention`'s output. Slots that no sequence uses get zeros.
+
+    The result has the fields `query`, `key` and `value`, and then `sinks` if the call has them.
 
     >>> q = k = v = np.zeros((2, 1, 1))
     >>> varlen_attention_backward(q + 1, q, k, v, [0, 2], [0, 2], 2, 2, seqused_k=[1]).value.ravel()
@@ -110,13 +123,15 @@ def varlen_attention_backward(
     """
     packing = Packing(*arguments, **options)
     totals = VarlenGradients(np.zeros(query.shape), np.zeros(key.shape), np.zeros(value.shape))
+    d_sinks = np.zeros(query.shape[1])
     for rows, keys in packing.sequences(key.shape):
         heads = heads_first(grad_output=grad_output[rows], query=query[rows], key=key[keys], value=value[keys])
-        dq, dk, dv, _ = scaled_dot_product_attention_backward(**heads, **packing.options)
+        dq, dk, dv, _, *of_sinks = scaled_dot_product_attention_backward(**heads, **packing.options)
         totals.query[rows] = dq.swapaxes(0, 1)
         np.add.at(totals.key, keys, dk.swapaxes(0, 1))  # sequences may share a page
         np.add.at(totals.value, keys, dv.swapaxes(0, 1))
-    return totals
+        d_sinks += sum(of_sinks)
+    return totals if packing.sinks is None else VarlenGradientsWithSinks(*totals, d_sinks)
 
 
 def heads_first(**tokens: Operand) -> dict[str, Any]:
