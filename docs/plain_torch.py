@@ -16,7 +16,7 @@ def in_float64(op):
         copies, named = _wide(operands), {name: _wide(x) for name, x in options.items()}
         result = FORMULAS[op](*copies, **named)
         if result is not None:
-            return _narrow(result, operands[0].dtype)
+            return _narrow(result, next(x.dtype for x in operands if x.is_floating_point()))
         for x, copy in zip(itertools.chain(*operands), itertools.chain(*copies)):  # an optimizer's step
             x.copy_(copy)
         return None
@@ -138,6 +138,34 @@ def int4_matmul(x, codes, group_size, scales_and_zeros):
     return x @ ((codes.T.double() - 8) * scales + zeros)
 
 
+def rms_norm(x, shape, weight=None, eps=None):
+    return F.rms_norm(x, shape, weight, 2.0**-23 if eps is None else eps)
+
+
+def add_rms_norm(x, residual, weight=None, eps=None):
+    return rms_norm(x + residual, x.shape[-1:], weight, eps), x + residual
+
+
+def rope(x, cos, sin):
+    (cos, sin), half = (table[: x.shape[2]] for table in (cos, sin)), cos.shape[1]
+    a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([a * cos - b * sin, a * sin + b * cos, rest], -1)
+
+
+def cross_entropy(x, target, weight=None, ignore_index=None, reduction="mean", softcap=None, z_loss=0.0, **options):
+    z, ignored = softcap * torch.tanh(x / softcap) if softcap else x, -100 if ignore_index is None else ignore_index
+    loss = F.cross_entropy(z, target.long(), weight, ignore_index=ignored, reduction=reduction, **options)
+    if not z_loss:
+        return loss
+    squares = z_loss * z.logsumexp(min(z.ndim - 1, 1)).square() * (target != ignored)
+    count = (target != ignored).sum() if reduction == "mean" else 1
+    return loss + (squares if reduction == "none" else squares.sum() / count)
+
+
+def linear_cross_entropy(x, table, target, linear_bias=None, **options):
+    return cross_entropy(F.linear(x, table, linear_bias).movedim(-1, min(x.ndim - 1, 1)), target, **options)
+
+
 def _step(algorithm, **fixed):
     """torch's optimizer that takes one tensor at a time. It counts the step itself, and knows no scaler."""
 
@@ -154,24 +182,36 @@ def _step(algorithm, **fixed):
 
 
 FORMULAS = {
+    "add_rms_norm": add_rms_norm,
     "addmm": product,
     "baddbmm": product,
     "binary_cross_entropy": F.binary_cross_entropy,  # its floors are torch's own choice
     "binary_cross_entropy_with_logits": with_logits,
+    "cross_entropy": cross_entropy,
+    "embedding": F.embedding,
     "fft": lambda x, n, dim, norm: _spectrum(x, n, dim, norm, is_half=False),
     "fused_adagrad": _step(adagrad),
     "fused_adam": _step(adam),
     "fused_adamw": _step(adam, decoupled_weight_decay=True),
+    "geglu": lambda gate, up, approximate="tanh": gelu(gate, approximate) * up,
     "gelu": gelu,
     "int4_matmul": int4_matmul,
+    "layer_norm": F.layer_norm,
     "leaky_relu": lambda x, negative_slope: x.where(x > 0, x * negative_slope),
+    "linear": F.linear,
+    "linear_cross_entropy": linear_cross_entropy,
     "log_softmax": lambda x, dim: x.log_softmax(dim),
+    "matmul": torch.matmul,
     "mish": lambda x: x * torch.tanh(-F.logsigmoid(-x)),
     "multi_head_attention": multi_head,
     "rfft": lambda x, n, dim, norm: _spectrum(x, n, dim, norm, is_half=True),
+    "rms_norm": rms_norm,
+    "rope": rope,
     "scaled_dot_product_attention": attention,
+    "silu": F.silu,
     "softmax": lambda x, dim: x.softmax(dim),
     "stft": stft,
+    "swiglu": lambda gate, up: F.silu(gate) * up,
     "transform_bias_rescale_qkv": transform,
     "varlen_attention": varlen,
 }

@@ -40,7 +40,7 @@ def language_step(device, dtype):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype).to(device).train()
-    ids = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(device)
+    ids = AutoTokenizer.from_pretrained(NAME)([" ".join([TEXT] * 6)] * 2, return_tensors="pt").input_ids.to(device)
     return model, lambda: model(ids, labels=ids).loss
 
 

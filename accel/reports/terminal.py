@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -18,6 +18,7 @@ from accel.core.text import printable
 from accel.reports import conformance
 from accel.reports.resolution import resolved
 from accel.reports.search import OVER_BUDGET, crossed, ended_early, followed
+from refimpl.core.dtypes import FLOATING
 from refimpl.core.errors import listing
 from refimpl.core.operators import find_operator
 
@@ -64,8 +65,9 @@ def show(report: Report, console: Console) -> None:
         say(console, f"{rest}\n")
         if report.has_list and finding.level == "fail" and finding.entry:
             say(console, f"To accept it, add this to the list, with a reason:\n{finding.entries}\n")
-    if report.cells:
-        show_table(console, _table(report))
+    for is_float in (True, False):  # 8-bit dtypes have a table of their own, or the columns would not fit
+        if rows := {names: cells for names, cells in report.rows.items() if (cells[0].dtype in FLOATING) == is_float}:
+            show_table(console, _table(report, rows))
     if any(cell.status == "pass" for cell in report.cells):
         say(console, USAGE)
     for line in conformance.legend(report.cells):
@@ -88,10 +90,11 @@ def table(*headings: str) -> Table:
     return Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
-def _table(report: Report) -> Table:
-    dtypes = report.dtypes
+def _table(report: Report, rows: Mapping[Any, list[Cell]]) -> Table:
+    present = {cell.dtype for cells in rows.values() for cell in cells}
+    dtypes = [dtype for dtype in report.dtypes if dtype in present]
     result = table("operator", "backend", "device", *dtypes)
-    for names, cells in report.rows.items():
+    for names, cells in rows.items():
         entries = [
             Text("\n").join(_entry(cell) for cell in cells if cell.dtype == dtype) or Text("–") for dtype in dtypes
         ]

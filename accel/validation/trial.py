@@ -227,7 +227,7 @@ class Examiner:
             if slot in truths and slot in first and slot in second:
                 a, b = widen(first[slot]), widen(second[slot])
                 judged = np.isfinite(truths[slot].bound(format_of(key.dtypes[slot])))
-                if count := int((judged & (a != b) & np.isfinite(a + b)).sum()):
+                if count := int((judged & (a != b) & np.isfinite(a) & np.isfinite(b)).sum()):
                     share = f"{count:,} of {a.size:,} elements"
                     return f"{slot} differs between two identical calls in {share}, inside the bound"
         return ""

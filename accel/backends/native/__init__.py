@@ -24,7 +24,7 @@ FULL_NAME = "torch.native"  # no backend or module of a user's has this one, so 
 _LACKING = re.compile(
     r"\bnot (?:\w+ )?implemented|(?:not|n't) (?:\w+ )?support|\bunsupported(?! operand)|\bunimplemented"
     r"|only (?:\w+ )?support|supports? only|DispatchStub: missing kernel"
-    r"|(?:must|to) be contiguous|must have same dtype, device,? and layout"
+    r"|(?:must|to) be contiguous|must have same dtype, device,? and layout|Expected \w+ to be .*(?:Float32|BFloat16)"
     r"|should be multiple of|Invalid (?:scaling configuration|strides/sizes)|mixed dtype|expected scalar type",
     re.IGNORECASE,
 )
