@@ -61,6 +61,7 @@ def saved_call(path):
     def run_built_in(device, dtype):
         case = load_case(path)[0]
         args, kwargs = map_leaves(accel.tensors(case), torch.Tensor, lambda x: cast(x, device, dtype))
+        kwargs = {name: x for name, x in kwargs.items() if name in case.operator.torch_options}
         named = dict(zip(case.operator.required, args)) | kwargs
         wanted = [named[name].requires_grad_() for name in case.requires_grad]
         out = function(*args, **kwargs)
@@ -79,7 +80,7 @@ def confirmation(failure, device):
             seen, plain, truth = seen.detach().cpu(), plain.detach(), truth.detach()
             error, once, fine = ((x.double() - truth).abs() for x in (seen, plain.to(seen.dtype), plain))
             beyond = error > once + 64 * (fine + fine.median() + 2.0**-24 * truth.abs())
-            found.append((float(error.norm() / once.norm().clamp(min=1e-300)), float(beyond.double().mean())))
+            found.append((float(error.norm() / once.norm().clamp(min=1e-300)), float(beyond.sum() / (beyond | (truth != 0)).sum().clamp(min=1))))
     ratio, share = (max(each) for each in zip(*found))
     word = "confirmed" if share > 0.001 else "NOT CONFIRMED"
     return f"{word}: {failure.op}: {ratio:.3g} × the error of float32 rounded once, and {share:.1%} of it is worse"

@@ -40,7 +40,8 @@ def test_attention_is_covered_by_construction(seed):
     for name in ("query", "key", "value", "attn_mask", "grad_output"):
         knob = f"layout:{name}"
         assert {each[knob] for each in recipes if space.is_active(knob, each)} >= set(VARIANTS)
-    subsets = {c for n in range(5) for c in itertools.combinations(("query", "key", "value", "attn_mask"), n)}
+    differentiable = ("query", "key", "value", "attn_mask", "sinks")
+    subsets = {c for n in range(6) for c in itertools.combinations(differentiable, n)}
     assert {each["grad"] for each in recipes} == subsets | {"no_grad"}
     for a, b in itertools.combinations(space.operator.kernel_options, 2):
         wanted = set(itertools.product(space.knobs[a], space.knobs[b]))

@@ -61,6 +61,8 @@ def varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, sequse
         else:
             pages = block_table[i, : math.ceil(used.stop / key.shape[1])].long()
             k, v = (x[pages].flatten(0, 1)[used] for x in operands)
+            if (left := options.get("window_size", (-1, -1))[0]) >= 0:  # slots behind the window may hold NaN
+                k, v = (x[max(len(x) - (stop - start) - left, 0) :] for x in (k, v))
         heads = (x.transpose(0, 1) for x in (wide(query)[start:stop], k, v))
         parts.append(sdpa(*heads, **options | {"return_lse": True, "causal_align": "bottom_right"}))
     out, lse = (torch.cat(each, 1) for each in zip(*parts))

@@ -82,6 +82,7 @@ def test_options_that_torch_lacks_keep_their_defaults(monkeypatch):
         (RuntimeError("FlashAttention only support fp16 and bf16 data type"), True),
         (RuntimeError("false INTERNAL ASSERT FAILED at DispatchStub.cpp:2. DispatchStub: missing kernel for x"), True),
         (RuntimeError("params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout"), True),
+        (RuntimeError("Expected mat_a to be Float32, BFloat16 or Float16 matrix, got Double"), True),
         (RuntimeError("CUDA error: operation not supported"), False),
         (RuntimeError("MKL FFT error: Intel oneMKL DFTI ERROR: Inconsistent configuration parameters"), False),
         (RuntimeError("LSE is not correctly aligned (strideH)"), False),
