@@ -23,7 +23,6 @@ from refimpl.cases.constraints import settle
 from refimpl.cases.space import Space
 from refimpl.core.calls import inspect_call
 from refimpl.core.errors import InvalidInput
-from refimpl.core.operators import FIRST_RELEASE, find_operator
 
 TIED_OPTIONS = ("mask_type", "return_complex")  # they follow from the tensors
 WARNED_ONLY = {12, 22, 23}  # kinds that show only with NaN or as an unrecorded write, which are warnings
@@ -150,8 +149,7 @@ def main():
     part, parts = map(int, options.share.split("/"))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        entries = [each for each in library(options.only) if find_operator(each.op).spec.name in FIRST_RELEASE]
-        for entry in entries[part::parts]:
+        for entry in library(options.only)[part::parts]:
             if all(row["name"] != entry.name for row in done):
                 line = json.dumps(score(entry, options.budget))
                 with out.open("a") as file:

@@ -83,6 +83,8 @@ def test_options_that_torch_lacks_keep_their_defaults(monkeypatch):
         (RuntimeError("false INTERNAL ASSERT FAILED at DispatchStub.cpp:2. DispatchStub: missing kernel for x"), True),
         (RuntimeError("params, grads, exp_avgs, and exp_avg_sqs must have same dtype, device, and layout"), True),
         (RuntimeError("Expected mat_a to be Float32, BFloat16 or Float16 matrix, got Double"), True),
+        (RuntimeError("mat2 shape (16x1) must be divisible by 16"), True),
+        (RuntimeError("expected data_ptr to be aligned to 16 bytes"), True),
         (RuntimeError("CUDA error: operation not supported"), False),
         (RuntimeError("MKL FFT error: Intel oneMKL DFTI ERROR: Inconsistent configuration parameters"), False),
         (RuntimeError("LSE is not correctly aligned (strideH)"), False),

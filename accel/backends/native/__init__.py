@@ -25,6 +25,7 @@ _LACKING = re.compile(
     r"\bnot (?:\w+ )?implemented|(?:not|n't) (?:\w+ )?support|\bunsupported(?! operand)|\bunimplemented"
     r"|only (?:\w+ )?support|supports? only|DispatchStub: missing kernel"
     r"|(?:must|to) be contiguous|must have same dtype, device,? and layout|Expected \w+ to be .*(?:Float32|BFloat16)"
+    r"|be (?:divisible by|aligned to) 16|Only multiplication of"
     r"|should be multiple of|Invalid (?:scaling configuration|strides/sizes)|mixed dtype|expected scalar type",
     re.IGNORECASE,
 )

@@ -76,8 +76,10 @@ def rope(
 def embedding(
     input: Tensor, weight: Tensor, padding_idx: int | None = None, *, scale_grad_by_freq: bool = False
 ) -> Tensor:
-    """On a CPU, torch adds up the gradient in the table's dtype."""
-    table = wide(weight) if weight.requires_grad and not weight.is_cuda else weight
+    """torch adds up the gradient in the table's dtype, and on CUDA its backward fails at an empty result."""
+    if not (input.numel() and weight.numel()):
+        return weight.index_select(0, input.flatten()).view(*input.shape, weight.shape[1])
+    table = wide(weight) if weight.requires_grad and torch.is_grad_enabled() else weight
     return F.embedding(input, table, padding_idx, scale_grad_by_freq=scale_grad_by_freq).to(weight.dtype)
 
 
