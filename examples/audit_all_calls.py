@@ -80,7 +80,12 @@ def confirmation(failure, device):
             seen, plain, truth = seen.detach().cpu(), plain.detach(), truth.detach()
             error, once, fine = ((x.double() - truth).abs() for x in (seen, plain.to(seen.dtype), plain))
             beyond = error > once + 64 * (fine + fine.median() + 2.0**-24 * truth.abs())
-            found.append((float(error.norm() / once.norm().clamp(min=1e-300)), float(beyond.sum() / (beyond | (truth != 0)).sum().clamp(min=1))))
+            found.append(
+                (
+                    float(error.norm() / once.norm().clamp(min=1e-300)),
+                    float(beyond.sum() / (beyond | (truth != 0)).sum().clamp(min=1)),
+                )
+            )
     ratio, share = (max(each) for each in zip(*found))
     word = "confirmed" if share > 0.001 else "NOT CONFIRMED"
     return f"{word}: {failure.op}: {ratio:.3g} × the error of float32 rounded once, and {share:.1%} of it is worse"

@@ -9,6 +9,7 @@ from torch import Tensor
 from accel.reference.axes import Axes
 from accel.reference.examples import Example
 from accel.reference.folding import POOLS, WHOLE, Folding
+from accel.reference.tape import as_numbers
 
 _ROWS_AT_ONCE = 1 << 22  # numbers in the largest intermediate of the distinct rows
 _ALIKE = 2e-2  # a repeated batch moves a norm's running variance a little, and 16-bit sums by their order
@@ -58,13 +59,14 @@ def _repeating(example: Example, largest: int) -> Folding:
 
 def _kind(once: Tensor, twice: Tensor, rows: int) -> str | None:
     if once.shape == twice.shape:
-        return "kept" if _is_close(once, twice) else "summed" if _is_close(2 * once, twice) else None
+        return "kept" if _is_close(once, twice) else "summed" if _is_close(2 * as_numbers(once), twice) else None
     is_longer = once.shape[:1] == (rows,) and twice.shape == (2 * rows, *once.shape[1:])
     return "repeated" if is_longer and _is_close(torch.cat([once, once]), twice) else None
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:
-    a, b = (x.to(torch.promote_types(x.dtype, torch.float32)).nan_to_num(0.0, 0.0, 0.0) for x in (first, second))
+    numbers = map(as_numbers, (first, second))
+    a, b = (x.to(torch.promote_types(x.dtype, torch.float32)).nan_to_num(0.0, 0.0, 0.0) for x in numbers)
     return a.shape == b.shape and bool(torch.linalg.vector_norm(a - b) <= _ALIKE * torch.linalg.vector_norm(a))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accel.core.placement import to_numpy
 from accel.reference.roundings import unit_of
+from accel.reference.tape import as_numbers, is_fp8
 from refimpl.core.dtypes import Array
 from refimpl.verdict.expected import Truth
 
@@ -50,7 +51,8 @@ class Errors:
             doubt = squares.sum(0) + jump + sum(map(self._distance, owns)) > 0
             return Truth(value, 0.0, undefined=to_numpy(doubt), is_exact=True, is_sampled=True)
         size, smallest = truth.abs().nan_to_num(0.0, 0.0), torch.finfo(dtype).smallest_normal
-        last = (size * unit_of(dtype)).clamp(min=smallest * (unit_of(dtype) if dtype == torch.float16 else 1))
+        keeps_subnormals = dtype == torch.float16 or is_fp8(dtype)
+        last = (size * unit_of(dtype)).clamp(min=smallest * (unit_of(dtype) if keeps_subnormals else 1))
         flushed = (size < smallest) * size * flushes
         sampled = squares.mean(0)
         unseen = torch.where(jump.square() > _UNSEEN**2 * sampled, jump.square() / 4, 0.0)
@@ -62,7 +64,7 @@ class Errors:
         for own in owns:
             distance = self._distance(own)
             sloppiness = torch.maximum(sloppiness, self._spreads(distance.square()[None], variance)[0] / usual)
-            own_errors = torch.maximum(own_errors, distance.masked_fill(own == truth.to(dtype), 0.0))
+            own_errors = torch.maximum(own_errors, distance.masked_fill(own == as_numbers(truth.to(dtype)), 0.0))
         bound = torch.maximum(_DEVIATIONS * sloppiness * sampled.sqrt() + _JUMPS * jump + flushed, 2 * own_errors)
         variance = torch.where(own_errors.square() > _DEVIATIONS**2 * variance, own_errors.square(), variance)
         if self._is_chaotic(sampled):

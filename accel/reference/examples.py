@@ -14,7 +14,7 @@ from accel.core import private_torch
 from accel.core.devices import absent_dtypes
 from accel.reference.forms import Caller, Code, Form, Slot, state_of
 from accel.reference.sampling import undisturbed
-from accel.reference.tape import Tensors, UnusableReference, guarded, name_of_operator, written_by
+from accel.reference.tape import Tensors, UnusableReference, as_numbers, guarded, is_fp8, name_of_operator, written_by
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.dtypes import NAMES, name_of
 from refimpl.core.errors import InvalidInput, listing, unknown
@@ -100,9 +100,9 @@ def example_of(
         slots, tensors = _named(function, args, kwargs)
         held = state_of(function)
         state = {_free_name(dotted, tensors, held[dotted]): dotted for dotted in held}
-        floats = [name for name, x in tensors.items() if _is_real(x)]
+        floats = [name for name, x in tensors.items() if _is_real(x) and not is_fp8(x.dtype)]
         if not floats:
-            raise InvalidInput("the inputs hold no floats, whose dtype a case has. accel.check takes such a call.")
+            raise InvalidInput("the inputs hold no floats of 16 bits or more. accel.check takes such a call.")
         first = min(floats, key=lambda name: (name in state, not tensors[name].ndim))
         args, kwargs = map_leaves((args, kwargs), Tensor, lambda x: slots[id(x)])
         form = Form(
@@ -228,7 +228,8 @@ def _completed(code: Code, form: Form, tensors: dict[str, Tensor], wanted: list[
     results = Caller(code, form).results({n: x.clone() if n in form.updated else x for n, x in tensors.items()})
     if not all(_is_alike(results[name], y) for name, y in outputs.items()):
         results = {}
-    arguments = [name for name in operands if name not in state and _is_real(tensors[name])]
+    floats = [name for name in operands if _is_real(tensors[name]) and not is_fp8(tensors[name].dtype)]
+    arguments = [name for name in floats if name not in state]
     candidates = [name for name in wanted if name in state] + ([n for n in wanted if n in arguments] or arguments)
     form = _with_gradients(code, form, tensors, candidates)
     _refuse_kept_graph(code, form, tensors)
@@ -254,7 +255,7 @@ def _is_alike(first: Tensor, second: Tensor) -> bool:
     """Up to the order of a sum, which atomic additions change."""
     if first.shape != second.shape or not _is_real(first):
         return first.shape == second.shape and bool((first != second).sum() <= first.numel() // 100)
-    a, b = (x.flatten()[: 1 << 20].nan_to_num(0.0, 0.0, 0.0) for x in (first, second))
+    a, b = (as_numbers(x.flatten()[: 1 << 20]).nan_to_num(0.0, 0.0, 0.0) for x in (first, second))
     return not a.numel() or bool((a - b).abs().max() <= torch.finfo(a.dtype).eps ** 0.5 * a.abs().max())
 
 
@@ -264,7 +265,7 @@ def _with_gradients(code: Code, form: Form, tensors: Tensors, candidates: list[s
         with torch.enable_grad():
             operands = {**tensors, **wanted}
             results = Caller(code, form).results(operands | {name: operands[name].clone() for name in form.updated})
-        roots = {name: y for name, y in results.items() if y.requires_grad}
+        roots = {name: y for name, y in results.items() if y.requires_grad and not is_fp8(y.dtype)}
         ones = [torch.ones_like(y) for y in roots.values()]
         gradients = torch.autograd.grad(list(roots.values()), list(wanted.values()), ones, allow_unused=True)
     except torch.OutOfMemoryError:

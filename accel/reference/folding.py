@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from accel.reference.structures import STRUCTURES
+from accel.reference.tape import as_numbers
 
 Dims = tuple[int, ...]
 
@@ -106,6 +107,7 @@ def _standing_out(repeats: Tensor) -> Tensor:
     """Each element's least or greatest value, whichever is further from their mean. NaN always wins."""
     if repeats.is_complex():
         return torch.complex(_standing_out(repeats.real), _standing_out(repeats.imag))
+    repeats = as_numbers(repeats)
     low, high = repeats.amin(0), repeats.amax(0)
     mean = repeats.sum(0, dtype=torch.promote_types(repeats.dtype, torch.float32)) / len(repeats)
     return torch.where(low.to(mean.dtype) + high > 2 * mean, high, low)
@@ -113,6 +115,7 @@ def _standing_out(repeats: Tensor) -> Tensor:
 
 def _folded(y: Tensor, length: int) -> Tensor:
     """Alternating signs keep a sum from growing and hiding one wrong term. A power of two scales it back."""
+    y = as_numbers(y)
     flat, is_whole = y.reshape(-1), not (y.is_floating_point() or y.is_complex())
     count, rest = divmod(len(flat), length)
     if is_whole:

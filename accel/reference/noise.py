@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accel.reference.roundings import Model, Rounding
-from accel.reference.tape import Place
+from accel.reference.tape import Place, is_fp8
 
 _TABLE = 1_048_573  # normal numbers, which repeat after that. It is prime, so no tensor's rows repeat
 _PIECE = 1 << 24  # a larger tensor gets its errors in pieces, so that they take little memory
@@ -73,7 +73,11 @@ class Noise:
     def store(self, y: Tensor, place: Place, size: float, *, is_final: bool = False) -> None:
         """Round it by so much, in place, and let it leave its type's range."""
         self.scale(y, size)
-        limits = torch.finfo(place.dtype)
+        if is_fp8(place.dtype):  # a quantiser scales its largest number to the type's, or clamps it
+            own = torch.finfo(place.dtype)
+            self._underflow(y.clamp_(own.min, own.max), own.smallest_normal * own.eps / 2, own.smallest_normal)
+            return
+        limits = _HALF if self.model.is_all_half else torch.finfo(place.dtype)
         for piece in () if y.is_complex() else _pieces(y):
             if self.gain > 1 and not is_final:  # what follows an overflow has no agreed answer
                 # But masks are the type's lowest number, or a sum of a few, and −∞ hides a score as well as they do.
@@ -88,8 +92,8 @@ class Noise:
         factors = errors.mul(self.gain * size).add_(1 + self.gain * size * shared)
         return torch.polar(factors, self._normal(like) * (self.gain * size)) if like.is_complex() else factors
 
-    def _underflow(self, y: Tensor, most: float) -> None:
-        lost = y.abs().clamp_(max=most) * (y.abs() < _HALF.smallest_normal)
+    def _underflow(self, y: Tensor, most: float, below: float = _HALF.smallest_normal) -> None:
+        lost = y.abs().clamp_(max=most) * (y.abs() < below)
         y.addcmul_(lost, self._normal(y), value=math.copysign(1, self.gain))
 
     def _multiplier(self) -> int:

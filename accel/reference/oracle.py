@@ -13,7 +13,7 @@ from torch import Tensor
 from accel.core.placement import from_numpy, tensors
 from accel.reference.forms import AFTER, Caller, Code, Form
 from accel.reference.sampling import Sampled, storage_type, undisturbed
-from accel.reference.tape import Program, UnusableReference, guarded
+from accel.reference.tape import Program, UnusableReference, as_numbers, guarded
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import slots
 from refimpl.core.calls import Call
@@ -73,7 +73,7 @@ class Oracle:
             with _untestable(), undisturbed(torch.device(self.device)):
                 if (placed := self.placed(case)) is None:
                     return None
-                are_finite = all(x.isfinite().all() for x in placed.values())
+                are_finite = all(as_numbers(x).isfinite().all() for x in placed.values())
                 results = self.program(bool(case.requires_grad) and not case.no_grad, case.values)(placed)
         except Untestable as error:
             return str(error)

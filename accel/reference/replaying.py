@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel.reference.noise import Noise
-from accel.reference.roundings import Rounding, addend_of, unit_of
+from accel.reference.roundings import Rounding, addend_of, is_unordered, unit_of
 from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, mean_over_deviation
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
@@ -51,7 +51,7 @@ class Player:
         last = {x.storage: i for i, step in enumerate(tape.steps) for x in (*step.operands, *step.results)}
         results = {place.storage for place in tape.results.values()}
         self._shown = results - self._overwritten
-        self._lost: dict[Step, Tensor | None] = {}  # where a norm's input varies by less than one rounding, in truth
+        self._offsets: dict[Step, Tensor | None] = {}  # of a norm's input: its mean over its deviation, if that is huge
         self._freed = defaultdict(list)
         for storage in last.keys() - results:
             self._freed[last[storage]].append(storage)
@@ -107,19 +107,28 @@ class Player:
                 x.nan_to_num(0.5).clamp(0, 1) if i in _OF_PROBABILITIES[step.name] else x for i, x in enumerate(args)
             ]
         if step.name in NORM_BACKWARDS:
-            if step not in self._lost:  # the first run is the clean one
-                where = mean_over_deviation(step.name, args) * unit_of(step.args[1].dtype) > 1
-                self._lost[step] = where if where.any() else None
-            elif noise and noise.gain > 1 and rounding.shifted and (lost := self._lost[step]) is not None:
-                # Stored, such a group has lost its values, and its gradient has no agreed answer.
-                args = [args[0], args[1].masked_fill(lost, math.nan), *args[2:]]
+            args = self._without_lost_groups(step, args, rounding if noise and noise.gain > 1 else None)
         result = _run(step, args, kwargs)
+        if noise and noise.gain != 1 and is_unordered(step):
+            shift = noise.rng.randrange(max(args[1], 1))
+            result = [y.roll(shift, args[2]) if y.ndim else y for y in result]
         if step.answer is not None and result != step.answer and result == result:
             raise Diverged
         for place, tensor in zip(step.made, leaves(result, Tensor)):
             if place:
                 memory[place.storage] = _as_recorded(tensor, place, step)
         return args
+
+    def _without_lost_groups(self, step: Step, args: Any, loud: Rounding | None) -> Any:
+        """A norm's gradient has no agreed answer in a group that varies by less than one rounding of its mean."""
+        stored = unit_of(step.args[1].dtype)
+        if step not in self._offsets:  # the first run is the clean one
+            ratio = mean_over_deviation(step.name, args)
+            self._offsets[step] = ratio if (ratio * stored > 1).any() else None
+        if loud is None or (offsets := self._offsets[step]) is None:
+            return args
+        unit = stored if loud.shifted else min(stored, unit_of(torch.float32))  # a given input is not stored again
+        return [args[0], args[1].masked_fill(offsets * unit > 1, math.nan), *args[2:]]
 
     def _round(self, step: Step, args: Any, run: _Run, noise: Noise, rounding: Rounding) -> None:
         addend = args[addend_of(step)] if rounding.before_addend else None

@@ -49,6 +49,11 @@ def unit_of(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).eps) / 2
 
 
+def is_unordered(step: Step) -> bool:
+    """Whether it is a `topk` that need not sort."""
+    return step.name == "topk" and step.args[4:] == (False,)
+
+
 def addend_of(step: Step) -> int | None:
     position = rules.PRODUCTS.get(step.name, ((), None))[1]
     return position if position is not None and step.args[position] is not None else None
@@ -82,7 +87,8 @@ class Model:
     def _can_jump(self, step: Step) -> bool:
         """Whether it decides something, or acts on a decision that an earlier step has made."""
         decided = (x for x in step.operands if not x.is_real and x.storage in self._made)
-        return step.name in rules.STEPPED or "backward" in step.name or step.answer is not None or any(decided)
+        is_stepped = step.name in rules.STEPPED or is_unordered(step)
+        return is_stepped or "backward" in step.name or step.answer is not None or any(decided)
 
     def _rounding(self, step: Step) -> Rounding | None:
         operands, results = [x for x in step.operands if x.is_real], [x for x in step.results if x.is_real]

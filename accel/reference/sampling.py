@@ -13,7 +13,7 @@ from accel.reference.errors import Errors
 from accel.reference.noise import Noise
 from accel.reference.replaying import Diverged, Player, widest
 from accel.reference.roundings import Model, settings_allowances, unit_of
-from accel.reference.tape import Program, Tensors, UnusableReference, record
+from accel.reference.tape import Program, Tensors, UnusableReference, as_numbers, record
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import widen
 from refimpl.core.dtypes import COMPLEX, FORMATS, Array, name_of
@@ -106,7 +106,7 @@ class Sampled:
         """Raise if the recorded operators are not all that the reference did."""
         for slot, place in self.tape.results.items():
             is_unseen = place.is_real and place.storage in self.tape.constants
-            lost = self._truth[slot].isnan().cpu() & self._own[0][slot].isfinite().cpu()
+            lost = self._truth[slot].isnan().cpu() & as_numbers(self._own[0][slot]).isfinite().cpu()
             if lost.sum() > lost.numel() / 2 or (is_unseen and not self.tape.steps):
                 raise UnusableReference(f"it cannot run in float64: torch's operators do not compute its {slot}.")
 
@@ -153,7 +153,7 @@ class Sampled:
 
     def _as_truth(self, slot: str, errors: Errors, model: Model) -> Truth:
         truth, trusted = self._truth[slot], [] if self.is_on_trial else self._own
-        owns = [each[slot].to(truth.device) for each in trusted if slot in each and each[slot].shape == truth.shape]
+        owns = [as_numbers(x[slot]).to(truth.device) for x in trusted if slot in x and x[slot].shape == truth.shape]
         return errors.as_truth(self.values[slot], owns, getattr(torch, self.dtypes[slot]), flushes=model.flushes)
 
     def judge(self, results: Mapping[str, Array], allow: frozenset[str]) -> Verdict:

@@ -97,6 +97,15 @@ class Tape:
         return False
 
 
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def as_numbers(x: Tensor) -> Tensor:
+    """torch has no arithmetic on fp8."""
+    return x.float() if is_fp8(x.dtype) else x
+
+
 def name_of_operator(operator: Any) -> str:
     """Its name without overload or underscores, so that `add_` and `add.Scalar` are both `add`."""
     return str(operator.overloadpacket.__name__).strip("_")

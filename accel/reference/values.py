@@ -14,6 +14,7 @@ from accel.core.placement import to_numpy
 from accel.reference.examples import Example
 from accel.reference.folding import POOLS
 from accel.reference.structures import STRUCTURES, structure_of
+from accel.reference.tape import as_numbers, is_fp8
 from refimpl.cases import distributions as draws
 from refimpl.cases.distributions import Dims, Draft
 from refimpl.core.arrays import widen
@@ -21,6 +22,7 @@ from refimpl.core.dtypes import Array
 from refimpl.core.spec import Term
 
 _FEW = 3  # distinct values, of which labels and masks are made
+_NO_ACCIDENT = 6  # so many distinct labels are in order once in 720 times
 _MASKING = -1e4  # and below
 _KEPT = 1 << 22  # of an example's values
 
@@ -203,7 +205,8 @@ def _source(example: Example, name: str, kept: int) -> Source:
     values, shape = to_numpy(x.flatten()[:kept]), tuple(x.shape)
     if x.dtype in (torch.int32, torch.int64) and name not in example.form.state:
         # Offsets, such as the starts of packed sequences, mean nothing in another order.
-        is_ordered = x.ndim == 0 or (x.ndim == 1 and len(x) > 2 and x[0] == 0 and bool((x.diff() >= 0).all()))
+        may_be_offsets = x.ndim == 1 and len(x) > 2 and (x[0] == 0 or len(x) >= _NO_ACCIDENT)
+        is_ordered = x.ndim == 0 or (may_be_offsets and bool((x.diff() >= 0).all()))
         return Source(values, shape, "fixed" if is_ordered or not x.numel() else "indices")
     if not (x.is_floating_point() or x.is_complex()):
         return Source(values, shape, "among" if x.numel() and name not in example.form.state else "fixed")
@@ -216,13 +219,13 @@ def _source(example: Example, name: str, kept: int) -> Source:
     is_discrete = values.size >= 16 and 1 < len(np.unique(numbers[:4096])) <= _FEW
     if is_discrete or (numbers <= _MASKING).any():
         return Source(values, shape, "among", is_discrete=is_discrete)
-    return Source(values, shape, "free", size or 1.0, structure=structure_of(x))
+    return Source(values, shape, "free", size or 1.0, structure=structure_of(as_numbers(x)))
 
 
 def _domain(example: Example, name: str) -> str:
     """An operand keeps the example's sign, or its range from 0 to 1, if the reference needs that to give numbers."""
     x = example.tensors[name]
-    if x.is_complex() or not x.numel():
+    if x.is_complex() or is_fp8(x.dtype) or not x.numel():
         return "free"
 
     def takes(values: Tensor) -> bool:

@@ -74,7 +74,7 @@ def standalone_script(kernel: Kernel, device: str, outcome: "Outcome", path: Pat
     body: list[str] = []
     seen: dict[str, Any] = {}
     for prefix, each in calls:
-        body += ["", *_call(kernel, each, None if inline else prefix, outcome.symptom == "memory" and not prefix, seen)]
+        body += ["", *_call(kernel, each, None if inline else prefix, "" if prefix else outcome.symptom, seen)]
     body += ["torch.get_device_module(device).synchronize()"] * (not device.startswith("cpu")) + _check(case, outcome)
     text = "\n".join(body)
     head = [f"# {printable(f'{case.op} · {kernel.name}: {outcome.text}')}", *["import json"] * (not inline)]
@@ -140,8 +140,8 @@ def _calling(caller: Caller, case: Case) -> list[str]:
     return [*lines, f"    return [{found.removesuffix(', ')}]", "", _TENSORS_IN]
 
 
-def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, seen: dict[str, Any]) -> list[str]:
-    operator, lines = case.operator, []
+def _call(kernel: Kernel, case: Case, prefix: str | None, symptom: str, seen: dict[str, Any]) -> list[str]:
+    operator, lines, keep_copies = case.operator, [], symptom == "memory"
     for slot, array in slots(case.values):
         if slot in case.same[1:]:
             lines.append(f"{_variable(slot)} = {_variable(case.same[0])}")
@@ -162,8 +162,10 @@ def _call(kernel: Kernel, case: Case, prefix: str | None, keep_copies: bool, see
         else:
             lines.append(f"{name} = {values}{'.requires_grad_()' * (slot in case.requires_grad)}")
         seen[slot] = form
+    names = ", ".join(_variable(slot) for slot, _ in slots(case.values))
+    if symptom == "unrecorded write":
+        lines.append(f"before = [(x, x.detach().clone(), x._version) for x in [{names}]]")
     if keep_copies:
-        names = ", ".join(_variable(slot) for slot, _ in slots(case.values))
         lines += [f"inputs = [{names}]", "before = [x.untyped_storage().clone().tolist() for x in inputs]"]
         if written := [_variable(slot) for slot, _ in slots(case.values) if owner(slot) in operator.spec.in_place]:
             lines.append(f"updated = [(x, x.clone()) for x in [{', '.join(written)}]]")
@@ -213,6 +215,12 @@ def _check(case: Case, outcome: "Outcome") -> list[str]:
         return [
             *(undo if case.operator.spec.in_place else []),
             'assert before == [x.untyped_storage().tolist() for x in inputs], "an input, or memory around it, changed"',
+        ]
+    if outcome.symptom == "unrecorded write":
+        return [
+            "for x, old, version in before:",
+            "    has_changed = ((x != old) & (old == old)).any()",
+            '    assert x._version > version or not has_changed, "it changed, but not its version"',
         ]
     if not outcome.wrong:
         return []

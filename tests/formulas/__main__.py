@@ -14,7 +14,11 @@ from pathlib import Path
 os.environ["TRITON_INTERPRET"] = "1"
 
 
+import torch
+from torch import Tensor
+
 import accel
+from accel.reference.trees import map_leaves
 from accel.scoring.score import library
 from accel.validation.selection import select
 from formulas.plain import formula_for, without_padding
@@ -23,6 +27,7 @@ from refimpl.cases.constraints import settle
 from refimpl.cases.space import Space
 from refimpl.core.calls import inspect_call
 from refimpl.core.errors import InvalidInput
+from refimpl.core.operators import FIRST_RELEASE, find_operator
 
 TIED_OPTIONS = ("mask_type", "return_complex")  # they follow from the tensors
 WARNED_ONLY = {12, 22, 23}  # kinds that show only with NaN or as an unrecorded write, which are warnings
@@ -47,7 +52,8 @@ def within_limits(kernel):
             reasons = [str(error)]
         if reasons:
             raise NotImplementedError(reasons[0])
-        return without_padding(kernel.convention.call(kernel.function, operator, arguments), arguments)
+        result = without_padding(kernel.convention.call(kernel.function, operator, arguments), arguments)
+        return map_leaves(result, Tensor, lambda y: y.long() if y.dtype == torch.int32 else y)  # as torch's indices are
 
     return limited
 
@@ -143,7 +149,10 @@ def main():
     out.parent.mkdir(exist_ok=True)
     done = [json.loads(line) for line in out.read_text().splitlines()] if out.exists() else []
     if options.summary:
-        summary(done)
+        released = {each.name for each in library([]) if find_operator(each.op).spec.name in FIRST_RELEASE}
+        for title, is_released in (("general operators", True), ("operators of language models", False)):
+            print(f"\n{title}:")
+            summary([row for row in done if (row["name"] in released) == is_released])
         return
     warnings.simplefilter("ignore")
     part, parts = map(int, options.share.split("/"))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from accel.core.discovery import torch_function
+from accel.core.placement import with_torch_dtypes
 from accel.scoring.entries import EAGER
 
 
@@ -67,9 +68,12 @@ def formula_for(operator, options):
     if operator.is_backward:
         return by_autograd(formula_for(operator.forward, options), operator.forward)
     own = None if operator.spec.in_place else torch_function(operator)
-    has_all = own and operator.spec.family not in ("multi_head", "varlen", "quantized", "sparsity")
+    has_all = own and operator.spec.family not in ("multi_head", "varlen", "quantized", "sparsity", "grouped")
+    has_all = has_all and operator.name != "scaled_mm"
     written = WRITTEN.get(operator.name) or EAGER.get(operator.name, own)
     formula = own if has_all and set(options) <= set(operator.torch_options) else written
     defaults = {} if formula is own else {name: operator.defaults[name] for name in operator.kernel_options}
     defaults |= {"return_complex": True} if "return_complex" in operator.defaults else {}
-    return lambda *args, **kwargs: without_padding(formula(*args, **defaults | kwargs), kwargs)
+    return lambda *args, **kwargs: without_padding(
+        formula(*args, **with_torch_dtypes(operator, defaults | kwargs)), kwargs
+    )

@@ -302,3 +302,23 @@ def test_a_norm_may_take_its_mean_before_its_input_is_stored():
     bias = torch.full((4, 1), 0.06).bfloat16()  # under half an ulp, so storing the sum loses it
     assert accel.check(fused(x, bias), plain, x, bias).status != "fail"
     assert accel.check(fused(x, bias, 0.03), plain, x, bias).status == "fail"
+
+
+def test_an_unsorted_topk_may_come_in_any_order():
+    def largest(x):
+        values = x.topk(4, sorted=False).values
+        return values, values.sum(-1)
+
+    x = torch.randn(6, 17)
+    values = x.topk(4).values.flip(-1)
+    assert accel.check((values, values.sum(-1)), largest, x).status != "fail"
+    assert accel.check((values, values.sum(-1) * 1.001), largest, x).status == "fail"
+
+
+def test_a_narrow_intermediate_may_overflow_float16():
+    def reference(x, w):
+        return (x.float() * w.float() / 1000).half()
+
+    x, w = torch.tensor([300.0, 2.0]).half(), torch.tensor([400.0, 3.0]).half()
+    assert accel.check(x * w / 1000, reference, x, w).status == "fail"
+    assert accel.check(x * w / 1000, reference, x, w, allow=["narrow_intermediates"]).ok

@@ -131,3 +131,15 @@ def test_a_softmax_that_trips_on_a_hidden_first_tile_fails():
 
     run = BRIEF | {"inputs": torch.randn(12, 37), "sizes": "given", "grad": False, "fail_fast": True}
     assert "is nan" in accel.validate(kernel, reference=lambda x: x.softmax(-1), **run).findings[0].summary
+
+
+def test_the_ends_of_groups_stay_in_order():
+    def sums(x, ends):
+        return x.cumsum(0)[ends - 1]
+
+    def kernel(x, ends):
+        assert (ends.diff() >= 0).all()
+        return sums(x, ends)
+
+    inputs = torch.randn(20, 3), torch.tensor([2, 3, 7, 11, 12, 20])
+    assert accel.validate(kernel, reference=sums, inputs=inputs, **BRIEF).ok

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from defining.fixtures import forget_definitions  # noqa: F401
@@ -60,6 +61,10 @@ def test_only_a_write_that_autograd_cannot_see_is_a_warning():
     report = accel.validate(lambda x: overwriting(x, False), "leaky_relu", clobbers=["input"], **CORE)
     (warning,) = report.warnings
     assert report.ok and "version counter" in warning.summary
+    script = warning.script.replace("kernel = ...", "kernel = lambda x: overwriting(x, is_recorded)")
+    exec(script, {"overwriting": overwriting, "is_recorded": True})
+    with pytest.raises(AssertionError, match="not its version"):
+        exec(script, {"overwriting": overwriting, "is_recorded": False})
 
 
 def test_operands_are_tied_exactly():
