@@ -110,7 +110,7 @@ class Player:
             args = self._without_lost_groups(step, args, rounding if noise and noise.gain > 1 else None)
         result = _run(step, args, kwargs)
         if noise and noise.gain != 1 and is_unordered(step):
-            shift = noise.rng.randrange(max(args[1], 1))
+            shift = noise.rng.randrange(max(step.args[1], 1))
             result = [y.roll(shift, args[2]) if y.ndim else y for y in result]
         if step.answer is not None and result != step.answer and result == result:
             raise Diverged
