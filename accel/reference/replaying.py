@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.reference.noise import Noise
 from accel.reference.roundings import Rounding, addend_of, is_unordered, unit_of
-from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, mean_over_deviation
+from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, centred_if_few, mean_over_deviation
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.layouts import View
@@ -52,6 +52,7 @@ class Player:
         results = {place.storage for place in tape.results.values()}
         self._shown = results - self._overwritten
         self._offsets: dict[Step, Tensor | None] = {}  # of a norm's input: its mean over its deviation, if that is huge
+        self._centred: dict[Step, Tensor] = {}  # a norm's input less its mean, if its groups are tiny
         self._freed = defaultdict(list)
         for storage in last.keys() - results:
             self._freed[last[storage]].append(storage)
@@ -88,6 +89,8 @@ class Player:
 
     def _call(self, step: Step, call: _Call, memory: dict[int, Tensor], noise: Noise | None, rounding: Any) -> Any:
         written = {place.storage for place in step.written}
+        if step.name in NORM_SHIFTS and (noise is None or (noise.gain != 1 and rounding.stale_mean)):
+            self._collapse_close_groups(step, _view(memory, step.args[0]), is_loud=noise is not None)
 
         def operand(place: Place) -> Tensor:
             x = _view(memory, place)
@@ -118,6 +121,19 @@ class Player:
             if place:
                 memory[place.storage] = _as_recorded(tensor, place, step)
         return args
+
+    def _collapse_close_groups(self, step: Step, x: Tensor, *, is_loud: bool) -> None:
+        """A norm gives ±1 for two numbers, and 0 in the narrow gap where they meet. Samples seldom land in that gap.
+
+        So if a loud run has moved a group's numbers further than they are apart, they are made equal, in place.
+        """
+        if (found := centred_if_few(step.name, (x, *step.args[1:]))) is None:
+            return
+        centred, dims = found
+        clean = self._centred.setdefault(step, centred)  # the first run is the clean one
+        if is_loud:
+            moved, apart = (each.square().sum(dims, keepdim=True) for each in (centred - clean, clean))
+            x.sub_(centred.where(moved > apart, 0.0).reshape(x.shape))
 
     def _without_lost_groups(self, step: Step, args: Any, loud: Rounding | None) -> Any:
         """A norm's gradient has no agreed answer in a group that varies by less than one rounding of its mean."""

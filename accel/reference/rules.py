@@ -1,5 +1,6 @@
 """What is known of particular aten operators. One that is not named here gets the general model of `roundings`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -145,6 +146,18 @@ _NORMS = {
 }
 # How far its result moves if all the inputs move by their own typical size, and the mean stays.
 NORM_SHIFTS = {name: _norm(*positions, least=1.0) for name, positions in _NORMS.items()}
+
+_FEW_IN_A_GROUP = 3  # more numbers than this hardly ever come to lie within √ε of each other
+
+
+def centred_if_few(name: str, args: Sequence[Any]) -> tuple[Tensor, list[int]] | None:
+    """A norm's input less its mean, with the dimensions that share statistics. None unless its groups are tiny."""
+    kind, _, form, _ = _NORMS[name]
+    if not args[0].numel() or args[form] is False:
+        return None
+    x, dims, _ = _grouped(kind, args[0], None, args[form])
+    return (x - x.mean(dims, keepdim=True), dims) if math.prod(x.shape[i] for i in dims) <= _FEW_IN_A_GROUP else None
+
 
 # Each norm's backward: its kind, and the positions of its weight, of what sets its groups, and of its saved mean.
 NORM_BACKWARDS = {

@@ -322,3 +322,17 @@ def test_a_narrow_intermediate_may_overflow_float16():
     x, w = torch.tensor([300.0, 2.0]).half(), torch.tensor([400.0, 3.0]).half()
     assert accel.check(x * w / 1000, reference, x, w).status == "fail"
     assert accel.check(x * w / 1000, reference, x, w, allow=["narrow_intermediates"]).ok
+
+
+@pytest.mark.parametrize("seed", range(2, 6))
+def test_a_norm_over_two_rows_may_find_them_equal(seed):
+    def network(x, a, b, widen=lambda y: y):
+        def norm(y):
+            return F.batch_norm(widen(y), None, None, training=True)
+
+        hidden = widen(x @ a).sigmoid().to(x.dtype) @ a.T
+        return norm(norm(hidden).to(x.dtype) @ b).relu().mean(0).to(x.dtype)
+
+    torch.manual_seed(seed)
+    args = [x.bfloat16() for x in (torch.randn(2, 96) / 20, torch.randn(96, 288) / 10, torch.randn(96, 2000) / 10)]
+    assert (verdict := accel.check(network(*args, torch.Tensor.float), network, *args)).status != "fail", verdict
