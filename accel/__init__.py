@@ -11,6 +11,8 @@ _MODULES = {
     "BackendUnavailable": "core.errors",
     "UnsupportedCall": "core.errors",
     "Finding": "reports.report",
+    "Grade": "grading.grade",
+    "Grader": "grading.grader",
     "Report": "reports.report",
     "as_tests": "testing.declaring",
     "audit": "models.auditing",

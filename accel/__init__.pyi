@@ -10,6 +10,8 @@ from accel.core.placement import tensors as tensors
 from accel.dispatch.registry import register as register
 from accel.functions.int4 import pack_int4 as pack_int4
 from accel.functions.int4 import torch_int4_matmul as torch_int4_matmul
+from accel.grading.grade import Grade as Grade
+from accel.grading.grader import Grader as Grader
 from accel.models.auditing import audit as audit
 from accel.models.comparing import compare as compare
 from accel.models.patching import patch as patch

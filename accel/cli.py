@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from accel.commands import bench, listing, replay, score, validate, vectors
+from accel.commands import bench, grade, listing, replay, score, validate, vectors
 from accel.commands.shared import BAD_USAGE, INTERRUPTED, complain
 
 _USAGE_ERROR: Any = typer.BadParameter.__base__  # an unknown flag or command, or a bad value
@@ -22,6 +22,7 @@ app.command()(validate.validate)
 app.command()(replay.replay)
 app.command("list")(listing.list_kernels)
 app.command()(bench.bench)
+app.command()(grade.grade)
 app.command()(score.score)
 app.command()(vectors.export)
 app.command()(vectors.judge)

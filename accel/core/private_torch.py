@@ -91,6 +91,12 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     return functools.partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
+def call_on_device(operator: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
+    """Run an operator's kernel for a device. A dispatch mode does not see this call, but sees those inside it."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
 def overloads_of(name: str) -> tuple[Any, ...]:
     """All that `torch.ops` offers for calling the operator `namespace::name`."""
     namespace, _, rest = name.partition("::")

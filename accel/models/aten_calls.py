@@ -50,7 +50,7 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
             with self:  # autograd, which is off, would have taken it apart
                 return composite(*args, **kwargs)
         name = name_of_operator(operator) if operator.namespace == "aten" else str(operator.overloadpacket)
-        if _is_idle(operator, name, (args, kwargs)):
+        if is_idle(operator, name, (args, kwargs)):
             return operator(*args, **kwargs)
         with private_torch.without_function_modes():
             return self._call(operator, name, args, kwargs)
@@ -69,7 +69,7 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
         if is_seen and samples is not None:
             with self._passing(name), unobserved(self.auditor):
                 is_judged = self._judge(operator, arguments, samples, result)
-        amount = _arithmetic(operator, name, arguments, result)
+        amount = arithmetic_of_call(operator, name, arguments, result)
         (cover or report).count(name, amount, is_judged)
         if is_judged and self._has_sampled:
             report.count_sampled(amount)
@@ -157,7 +157,7 @@ def _named(operator: Any, before: Any, after: Any, returned: aten_truths.Results
     return {slot: y.detach() for slot, y in found.items() if y.numel()}
 
 
-def _is_idle(operator: Any, name: str, arguments: Any) -> bool:
+def is_idle(operator: Any, name: str, arguments: Any) -> bool:
     """Views, allocations and constants are made from no numbers."""
     if operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace in ("profiler", "prim"):
         return True
@@ -175,7 +175,7 @@ def _copy(x: Tensor) -> Tensor:
     return x.detach().clone() if is_sparse else laid_out(x.detach(), x)
 
 
-def _arithmetic(operator: Any, name: str, arguments: Mapping[str, Any], result: Any) -> int:
+def arithmetic_of_call(operator: Any, name: str, arguments: Mapping[str, Any], result: Any) -> int:
     values = list(arguments.values())
     if name == "convolution_backward":
         taken = arguments["input" if arguments["transposed"] else "grad_output"]

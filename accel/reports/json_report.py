@@ -1,13 +1,16 @@
 """Reports as JSON. docs/formats.md describes the keys."""
 
+from __future__ import annotations
+
 import json
 import math
 import platform
 import statistics
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from accel.reports.report import Cell, Finding, Report
+if TYPE_CHECKING:
+    from accel.reports.report import Cell, Finding, Report
 
 FORMAT = 1
 

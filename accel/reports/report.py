@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from accel.core.text import printable
 from accel.reports.heat_map import HeatMap
-from accel.reports.terminal import as_text
+from accel.reports.json_report import as_json
+from accel.reports.terminal import CASE_COUNTS, as_text
 from refimpl.core.arrays import owner
 from refimpl.core.case import Case
 from refimpl.core.dtypes import NAMES
@@ -228,6 +229,16 @@ class Report:
     @property
     def method(self) -> "Method":
         return "sampled" if any(cell.method == "sampled" for cell in self.cells) else "derived"
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The cases that `passed`, `failed`, were `inconclusive` or `refused`; and `findings`, `warnings`, `known`."""
+        cases = {name: sum(getattr(cell, name) for cell in self.cells) for name in CASE_COUNTS}
+        return cases | {name: len(getattr(self, name)) for name in ("findings", "warnings", "known")}
+
+    def to_json(self) -> str:
+        """What `--json` writes."""
+        return as_json(self).decode()
 
     @property
     def rows(self) -> dict[tuple[str, str, str], list[Cell]]:

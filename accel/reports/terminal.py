@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _COLOURS = {"pass": "green", "fail": "bold red", "interrupted": "yellow", "nothing judged": "yellow"}
 _COLOURS |= {"warn": "yellow", "known": "cyan"}
+CASE_COUNTS = ("passed", "failed", "inconclusive", "refused")
 _WIDEST = 150
 USAGE = "Each figure is the largest share of the bound that was used. A last rounding alone can use nearly all."
 _MOST_REFUSALS, _MOST_IN_FULL = 3, 8
@@ -162,11 +163,8 @@ def last_line(report: Report) -> str:
     def counted(count: int, noun: str) -> str:
         return f"{count:,} {noun}{'s' * (count != 1)}"
 
-    totals = {
-        name: sum(getattr(cell, name) for cell in report.cells)
-        for name in ("passed", "failed", "inconclusive", "refused")
-    }
-    cases = ", ".join(f"{count:,} {name}" for name, count in totals.items() if count) or "none"
+    counts = report.counts
+    cases = ", ".join(f"{counts[name]:,} {name}" for name in CASE_COUNTS if counts[name]) or "none"
     found = f"{counted(len(report.findings), 'finding')}, {counted(len(report.warnings), 'warning')}"
     found += f", {len(report.known):,} known, {len(report.stale):,} stale" * report.has_list
     status = report.status.upper() + " (interrupted)" * (report.interrupted and report.status != "interrupted")

@@ -113,7 +113,7 @@ class Executor:
             overwritable = (name for name in self.setup.clobbers if name in case.requires_grad and not case.no_grad)
             versions = {name: private_torch.version_of(arguments[name]) for name in overwritable}
             synchronize(self.device)
-            with _poisoning(fresh, case):
+            with self._poisoning(case):
                 result = self.setup.convention.call(self.function, operator, arguments)
             if case.invalid:
                 synchronize(self.device)
@@ -123,7 +123,7 @@ class Executor:
             results = self._read(case, outputs)
             if case.requires_grad and not case.no_grad:
                 try:
-                    with _poisoning(fresh, case):
+                    with self._poisoning(case):
                         gradients = self._gradients(case, outputs, values)
                 except Exception as error:
                     unsupported = self._unsupported(error, in_backward=True)
@@ -144,6 +144,9 @@ class Executor:
         if problem := next(filter(None, damage), None) or fresh.damage():
             raise _Found(problem)
         response.results += results
+
+    def _poisoning(self, case: Case) -> Any:
+        return self._fresh.active() if self.setup.poisons_fresh_memory and not case.tiling else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _noting(self, response: Response, is_traced: bool) -> Iterator[None]:
@@ -229,10 +232,6 @@ def _by_parts(extreme: Callable[[Tensor, int], Tensor], repeats: Tensor) -> Tens
     if not repeats.is_complex():
         return extreme(repeats, 0)
     return torch.complex(extreme(repeats.real, 0), extreme(repeats.imag, 0))
-
-
-def _poisoning(fresh: FreshMemory, case: Case) -> Any:
-    return contextlib.nullcontext() if case.tiling else fresh.active()
 
 
 def _in_backward(problem: Problem) -> Problem:

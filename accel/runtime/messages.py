@@ -28,6 +28,7 @@ class Setup:
     clobbers: tuple[str, ...] = ()
     forbidden: tuple[str, ...] = ()  # parts of the names of torch operators that the kernel must not call
     torch_settings: dict[str, Any] = field(default_factory=dict)  # the caller's, for a worker to take on
+    poisons_fresh_memory: bool = True  # which takes time, so a call that is timed goes without
 
 
 @dataclass(frozen=True)

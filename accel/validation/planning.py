@@ -78,17 +78,21 @@ def _for_given_sizes(cases: Sequence[Planned]) -> list[Planned]:
 
 
 def _unit(kernel: Kernel, space: Space, device: str, settings: Settings, aims: Aims, drawn: Sequence[Recipe]) -> Unit:
+    return Unit(space, constructed_cases(space, device, settings, drawn), aims, may_refuse=kernel.backend is None)
+
+
+def constructed_cases(space: Space, device: str, settings: Settings, drawn: Sequence[Recipe] = ()) -> list[Planned]:
+    """And then those that were `drawn` at random."""
     cases = plan(space, settings.suites, settings.seed, on_accelerator=not device.startswith("cpu"))
     if cases:
         _check_size(space, max((each.recipe for each in cases), key=lambda each: cost(space, each)), settings)
     if (
         any(type(x) is int for values in space.limits.options.values() for x in values)
-        and kernel.operator.forward in all_operators()
+        and space.operator.forward in all_operators()
     ):
         _check_outputs(space, [each.recipe for each in cases if not each.recipe["invalid"]])
     cases += [Planned(recipe, "core", "random") for recipe in drawn]
-    cases = _for_given_sizes(cases) if space.is_fixed else cases
-    return Unit(space, cases, aims, may_refuse=kernel.backend is None)
+    return _for_given_sizes(cases) if space.is_fixed else cases
 
 
 def _check_size(space: Space, largest: Recipe, settings: Settings) -> None:

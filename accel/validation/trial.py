@@ -1,5 +1,6 @@
 """One case against one kernel: call it, judge what came back, and sum that up."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -67,9 +68,15 @@ class Examiner:
         if not self.runner.is_fresh:
             self.runner.stop()
 
-    def prepare(self, space: Space, recipe: Recipe) -> None:
+    def prepare(self, space: Space, recipe: Recipe, built: Case | None = None) -> None:
         """Build the case that is likely to be run next."""
-        self._prepared = recipe, build(space, recipe)
+        self._prepared = recipe, built or build(space, recipe)
+
+    def foresee(self, case: Case) -> None:
+        """Compute a case's truths now, for `recall` to keep."""
+        with contextlib.suppress(Untestable):
+            for sample in [] if case.operator.spec.learned else samples_to_judge(case):
+                AnswerKey(sample.case, {}, self.recall).truths(self.allow)
 
     def run(
         self,

@@ -18,7 +18,8 @@ _LARGE_BLOCK = 30 << 20  # bytes
 class Recall:
     """The latest calls' expectations, found by their arguments' very bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_calls: float = _MOST_CALLS, most_numbers: int = _MOST_NUMBERS) -> None:
+        self._most_calls, self._most_numbers = most_calls, most_numbers
         self._kept: OrderedDict[Hashable, tuple[Expectation, int]] = OrderedDict()
         # Once glibc has freed such a block, it keeps smaller ones for reuse, and the system need not clear their pages.
         np.empty(_LARGE_BLOCK, np.uint8)
@@ -30,8 +31,8 @@ class Recall:
             return self._kept[key][0]
         expectation = expectation_of(read_call(operator, (), arguments), is_one_of_many=True)
         self._kept[key] = expectation, sum(x.size for _, x in slots(arguments))
-        while len(self._kept) > _MOST_CALLS or (
-            len(self._kept) > 2 and sum(size for _, size in self._kept.values()) > _MOST_NUMBERS
+        while len(self._kept) > self._most_calls or (
+            len(self._kept) > 2 and sum(size for _, size in self._kept.values()) > self._most_numbers
         ):
             self._kept.popitem(last=False)
         return expectation

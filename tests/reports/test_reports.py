@@ -10,8 +10,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
+import accel
 from accel.cli import app
 from accel.reports.heat_map import HeatMap
 from accel.reports.junit_report import as_junit
@@ -108,3 +110,9 @@ def test_a_report_goes_through_a_link_or_a_pipe():
         for name in ("link", "pipe"):
             write_atomically(Path(name), b"report")
         assert (Path("file").read_bytes(), pipe.read()) == (b"report", b"report")
+
+
+def test_a_report_has_counts_and_json():
+    report = accel.validate(torch.relu, "mish", dtypes=["float32"], seed=0, isolate=False, fail_fast=True)
+    assert report.counts == dict.fromkeys(report.counts, 0) | {"failed": 1, "findings": 1}
+    assert json.loads(report.to_json())["findings"][0]["summary"] == report.findings[0].summary

@@ -1,0 +1,39 @@
+"""Why a candidate failed, from that one case. Nothing is run again."""
+
+from collections.abc import Iterator
+
+from accel.grading.exam import Question
+from accel.grading.grade import Cause
+from accel.validation.diagnosis.value_causes import variant_cause
+from accel.validation.outcome import Outcome
+from refimpl.verdict.check import allowance_note, curing_allowance, is_of_roundings_size
+
+_NEAR = 2.0**14  # bounds. TF32 and 16-bit arithmetic stay within so many of float32's
+
+
+def causes_of(outcome: Outcome, question: Question, allow: frozenset[str], passed: int) -> tuple[Cause, ...]:
+    return (*_of_values(outcome, allow), *(_of_circumstances(question) if passed else ()))
+
+
+def _of_values(outcome: Outcome, allow: frozenset[str]) -> Iterator[Cause]:
+    if outcome.symptom != "wrong" or (key := outcome.key) is None:
+        return
+    if variant := variant_cause([outcome]):
+        yield Cause(variant.tag, variant.text)
+        return
+    wrong = {each.slot: outcome.results[each.slot] for each in outcome.wrong if each.slot in outcome.results}
+    name = outcome.verdict.usage < _NEAR and curing_allowance(lambda more: key.judge(outcome.results, more), allow)
+    if name and is_of_roundings_size(name, key.expectations[0], wrong, key.truths(allow)):
+        yield Cause(f"allow:{name}", allowance_note(name))
+
+
+def _of_circumstances(question: Question) -> Iterator[Cause]:
+    """How the case differs from the plain one, which has passed."""
+    space, recipe = question.space, question.planned.recipe
+    if question.planned.purpose == "timed":
+        yield Cause("late", "the earlier cases passed, and this has new values at the sizes that are timed")
+        return
+    if (name := recipe["values"]) != space.plain["values"] and name in space.spec.values:
+        yield Cause(f"values:{name}", f"ordinary values passed, and this case has {space.spec.values[name].about}")
+    if recipe["earlier"]:
+        yield Cause("history", "this call followed another one, with its operands at the same addresses")

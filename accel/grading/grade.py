@@ -1,0 +1,88 @@
+"""What a candidate gets."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from accel.core.text import printable
+
+FORMAT = 1
+
+
+class Cause(NamedTuple):
+    tag: str  # for a program, such as "allow:tf32"
+    text: str
+
+
+@dataclass(frozen=True, repr=False)
+class Grade:
+    """A verdict on one candidate, and its speed if it passed. docs/grading.md describes each field."""
+
+    candidate: str
+    status: Literal["pass", "fail", "inconclusive"]
+    seed: int
+    symptom: str | None = None
+    summary: str = ""
+    case: str | None = None
+    wrong: tuple[str, ...] = ()
+    causes: tuple[Cause, ...] = ()
+    cases: int = 0
+    resolution: float = math.inf
+    times: dict[str, float] = field(default_factory=dict)
+    own_share: float | None = None
+    torch_calls: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def ok(self) -> bool:
+        """Whether it passed."""
+        return self.status == "pass"
+
+    @property
+    def speedup(self) -> float | None:
+        """The eager reference's time over the candidate's. None unless it passed."""
+        return self._over("eager")
+
+    @property
+    def speedup_over_compiled(self) -> float | None:
+        """The same for the compiled reference. None too if that was not timed."""
+        return self._over("compiled")
+
+    def _over(self, peer: str) -> float | None:
+        return self.times[peer] / self.times["candidate"] if {peer, "candidate"} <= self.times.keys() else None
+
+    @property
+    def feedback(self) -> str:
+        """A few lines for the candidate's author."""
+        return "\n".join(map(printable, self._praise() if self.ok else self._complaint()))
+
+    def _complaint(self) -> list[str]:
+        case = [f"Case: {self.case}"] if self.case else []
+        return [f"{self.status.upper()}: {self.summary}", *case, *(f"Cause: {each.text}" for each in self.causes)]
+
+    def _praise(self) -> list[str]:
+        lines = [f"PASS: right on {self.cases} cases. A relative error of {self.resolution:.2g} would have failed."]
+        ratios = {"reference's": self.speedup, "compiled reference's": self.speedup_over_compiled}
+        if speeds := [f"{ratio:.2f} × the {name}" for name, ratio in ratios.items() if ratio]:
+            lines.append(f"It takes {self.times['candidate'] * 1e3:.3g} ms. Its speed is {' and '.join(speeds)}.")
+        if self.torch_calls:
+            left = "" if self.own_share is None else f" That is {1 - self.own_share:.1%} of the reference's arithmetic."
+            lines.append(f"It leaves {', '.join(self.torch_calls)} to torch.{left}")
+        return lines
+
+    def to_json(self) -> str:
+        """One line, with every field and property."""
+        derived = {name: getattr(self, name) for name in ("ok", "speedup", "speedup_over_compiled", "feedback")}
+        plain = {
+            "causes": [each._asdict() for each in self.causes],
+            "resolution": self.resolution if math.isfinite(self.resolution) else None,
+        }
+        return json.dumps({"format": FORMAT} | dataclasses.asdict(self) | derived | plain, allow_nan=False)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<Grade {printable(self.candidate)}: {self.feedback}>"
