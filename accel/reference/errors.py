@@ -26,9 +26,12 @@ class Errors:
     def __init__(self, truth: Tensor) -> None:
         self.truth, self.is_real = truth, truth.is_floating_point() or truth.is_complex()
         self._runs: list[Tensor] = []
+        self._has_wild_run = False
         self._jump = torch.zeros(truth.shape, dtype=torch.float64, device=truth.device)
 
-    def add_run(self, result: Tensor) -> None:
+    def add_run(self, result: Tensor, *, is_wild: bool = False) -> None:
+        """In a run that `is_wild`, some step has turned rounding errors into whole ones, which are far from normal."""
+        self._has_wild_run |= is_wild
         self._runs.append(result)
 
     def add_pair(self, up: Tensor, down: Tensor) -> None:
@@ -67,7 +70,7 @@ class Errors:
             own_errors = torch.maximum(own_errors, distance.masked_fill(own == as_numbers(truth.to(dtype)), 0.0))
         bound = torch.maximum(_DEVIATIONS * sloppiness * sampled.sqrt() + _JUMPS * jump + flushed, 2 * own_errors)
         variance = torch.where(own_errors.square() > _DEVIATIONS**2 * variance, own_errors.square(), variance)
-        if self._is_chaotic(sampled):
+        if self._has_wild_run or self._is_chaotic(sampled):
             largest = torch.maximum(squares.amax(0).sqrt(), own_errors).nan_to_num(0.0, 0.0)
             bound, variance = bound.clamp(min=_JUMPS * largest.max()), variance.clamp(min=largest.square().mean())
         variance = variance * (_ROOM * usual * sloppiness) ** 2 - last.square() / 3  # the verdict adds that back

@@ -24,6 +24,7 @@ class Noise:
 
     def __init__(self, model: Model, seed: int, gain: float = 1.0) -> None:
         self.model, self.rng, self.gain = model, random.Random(seed), gain
+        self.has_scrambled = False  # whether it has moved a norm's few numbers further than they were apart
 
     def moved(self, x: Tensor, place: Place, rounding: Rounding) -> Tensor:
         """A copy of an operand with errors. They are factors, which leave zero and infinity as they are."""

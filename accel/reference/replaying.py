@@ -89,8 +89,8 @@ class Player:
 
     def _call(self, step: Step, call: _Call, memory: dict[int, Tensor], noise: Noise | None, rounding: Any) -> Any:
         written = {place.storage for place in step.written}
-        if step.name in NORM_SHIFTS and (noise is None or (noise.gain != 1 and rounding.stale_mean)):
-            self._collapse_close_groups(step, _view(memory, step.args[0]), is_loud=noise is not None)
+        if step.name in NORM_SHIFTS and (noise is None or rounding.stale_mean):
+            self._collapse_close_groups(step, _view(memory, step.args[0]), noise)
 
         def operand(place: Place) -> Tensor:
             x = _view(memory, place)
@@ -122,7 +122,7 @@ class Player:
                 memory[place.storage] = _as_recorded(tensor, place, step)
         return args
 
-    def _collapse_close_groups(self, step: Step, x: Tensor, *, is_loud: bool) -> None:
+    def _collapse_close_groups(self, step: Step, x: Tensor, noise: Noise | None) -> None:
         """A norm gives ±1 for two numbers, and 0 in the narrow gap where they meet. Samples seldom land in that gap.
 
         So if a loud run has moved a group's numbers further than they are apart, they are made equal, in place.
@@ -131,8 +131,10 @@ class Player:
             return
         centred, dims = found
         clean = self._centred.setdefault(step, centred)  # the first run is the clean one
-        if is_loud:
-            moved, apart = (each.square().sum(dims, keepdim=True) for each in (centred - clean, clean))
+        moved, apart = (each.square().sum(dims, keepdim=True) for each in (centred - clean, clean))
+        if noise and noise.gain == 1:
+            noise.has_scrambled |= bool((moved > apart).any())
+        elif noise:
             x.sub_(centred.where(moved > apart, 0.0).reshape(x.shape))
 
     def _without_lost_groups(self, step: Step, args: Any, loud: Rounding | None) -> Any:

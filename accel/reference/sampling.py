@@ -142,8 +142,8 @@ class Sampled:
         if self._look == _CLOSER_LOOK and any(each and each.breaks_ties for each in model.roundings):
             pairs *= _FOR_TIES
         for seed in range(runs):
-            for slot, x in self._replayed(self._inputs, Noise(model, seed)).items():
-                found[slot].add_run(x)
+            for slot, x in self._replayed(self._inputs, noise := Noise(model, seed)).items():
+                found[slot].add_run(x, is_wild=noise.has_scrambled)
         for seed in range(runs, runs + pairs):
             with contextlib.suppress(Untestable):
                 up, down = (self._replayed(self._inputs, Noise(model, seed, gain)) for gain in (_GAIN, -_GAIN))
