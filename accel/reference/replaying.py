@@ -159,8 +159,8 @@ class Player:
                 noise.shift(y, NORM_SHIFTS[step.name](args, y), rounding.stale_mean)
             if rounding.keeps_terms:
                 run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
-            if rounding.row_shift and (terms := run.terms.pop(rounding.row_shift[0], y[:0])).numel() == y.numel():
-                noise.shift_rows(y, args[1], terms.view(y.shape), args[2], rounding.row_shift[1])
+            if rounding.row_shift and (terms := _as_rows(run.terms.pop(rounding.row_shift[0], None), y)) is not None:
+                noise.shift_rows(y, args[1], terms, args[2], rounding.row_shift[1])
             # A result's last rounding is the verdict's to allow for. A loud run keeps it, since it can make a tie.
             if place in rounding.final and noise.gain == 1:
                 noise.scale(y, rounding.arithmetic)
@@ -170,6 +170,15 @@ class Player:
                 noise.store(y, place, storing)
             else:
                 noise.store(y, place, math.hypot(storing, rounding.arithmetic), is_final=place in rounding.final)
+
+
+def _as_rows(terms: Tensor | None, y: Tensor) -> Tensor | None:
+    """The sizes of a product's terms, for each of a softmax's scores. Rows with a sink have more scores than terms."""
+    if terms is None or terms.numel() == y.numel():
+        return None if terms is None else terms.view(y.shape)
+    if not (y.ndim and 0 < terms.shape[-1] < y.shape[-1] and terms.shape[:-1].numel() == y.shape[:-1].numel()):
+        return None
+    return terms.square().mean(-1).sqrt().view(*y.shape[:-1], 1)
 
 
 def _run(step: Step, args: Any, kwargs: Any) -> Any:

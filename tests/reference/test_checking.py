@@ -12,6 +12,7 @@ import accel
 import refimpl
 from accel.reference import checking
 from accel.reference.errors import Errors
+from accel.scoring.library.attention import sdpa_tiled_with_sinks
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
@@ -336,3 +337,17 @@ def test_a_norm_over_two_rows_may_find_them_equal(seed):
     torch.manual_seed(seed)
     args = [x.bfloat16() for x in (torch.randn(2, 96) / 20, torch.randn(96, 288) / 10, torch.randn(96, 2000) / 10)]
     assert (verdict := accel.check(network(*args, torch.Tensor.float), network, *args)).status != "fail", verdict
+
+
+def test_fused_attention_with_a_sink_may_take_its_row_sums_from_the_stored_output():
+    def plain(q, k, v, sinks):
+        scores = (q @ k.mT).float()
+        p = torch.cat([scores, sinks.view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1).softmax(-1)
+        return p[..., :-1].to(v.dtype) @ v
+
+    def fused(q, k, v, sinks):
+        return sdpa_tiled_with_sinks(q, k, v, scale=1.0, sinks=sinks)
+
+    g, q, k, v = (torch.randn(40, length, 5).bfloat16() for length in (200, 200, 3, 3))
+    args = g, q, k, v, torch.randn(40)
+    assert (verdict := accel.check(with_gradients(fused)(*args), with_gradients(plain), *args)).ok, verdict
