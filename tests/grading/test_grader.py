@@ -160,7 +160,12 @@ def test_the_causes_are_data(grader, written):
     assert [each.tag for each in grader.grade(written("return self.own(x) * 2")).causes] == ["variant"]
     grade = grader.grade(written("return self.own(x.clamp(-50, 50))"))
     assert grade.wrong == ("out",) and grade.causes[-1].tag.startswith("values:"), grade
-    assert grader.grade(written("return self.own(x.clamp(-50, 50))")).cases < max(grade.cases, 2)
+
+
+def test_a_case_that_has_rejected_one_candidate_comes_early_for_the_next(task, written):
+    with accel.Grader(task, device="cpu", seed=0) as fresh:
+        first, second = (fresh.grade(written("return self.own(x.clamp(-50, 50))")) for _ in range(2))
+    assert first.cases > second.cases == 1
 
 
 def test_parameters_must_have_the_references_names(grader, tmp_path):

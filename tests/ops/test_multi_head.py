@@ -187,6 +187,7 @@ def bert_layer(dtype):
     ("dtype", "coarsest"),
     [pytest.param(torch.bfloat16, 0.015, marks=pytest.mark.slow), (torch.float16, 2e-3), (torch.float32, 1e-4)],
 )
+@pytest.mark.slow
 def test_the_verdict_at_berts_width(dtype, coarsest):
     arguments = bert_layer(dtype)
     out, weights = torch._native_multi_head_attention(*arguments)

@@ -34,6 +34,7 @@ def accel_command(*words):
     return python("-m", "accel", *words)
 
 
+@pytest.mark.slow
 def test_a_task_file_from_its_first_failure_to_a_replay_a_script_and_a_known_list(tmp_path):
     (tmp_path / "7_Task.py").write_text(TASK)
     flags = ["--reference", "7_Task.py", "--seed", "0", "--device", "cpu", "--budget", "6"]

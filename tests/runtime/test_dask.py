@@ -71,6 +71,7 @@ def worker(address, **variables):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_loses_nothing(kernel, alone):
     distributed = pytest.importorskip("distributed")
     marker = Path("doomed").absolute()

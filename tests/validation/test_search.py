@@ -173,6 +173,7 @@ def test_a_slow_kernel_gets_fewer_cases_and_the_report_says_so(monkeypatch):
     assert "since the kernel is slow" in str(report)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_compiles_for_each_size_gets_few_sizes(monkeypatch):
     compiled = set()
 
