@@ -19,7 +19,7 @@ _FEWEST_RUNS, _MOST_RUNS = 5, 200
 _QUEUED_RUNS, _MOST_FLUSHES = 7, 100
 _WARM_UP = 0.3  # as a share of the time that is measured
 _SHORTEST_BATCH = 2e-4  # quicker calls are timed in batches, so that the clock's own cost does not count
-_FLUSHED_BYTES = 256 << 20  # more than any L2 cache holds
+FLUSHED_BYTES = 256 << 20  # more than any L2 cache holds
 _HOST_BOUND = 0.8  # the device has waited if issuing the calls took this share of the time to finish them
 
 
@@ -53,7 +53,7 @@ class DeviceTimer:
     """Events around each call, and a large write before it that empties the cache."""
 
     def __init__(self, module: Any, device: torch.device) -> None:
-        self.module, self.scratch = module, torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device=device)
+        self.module, self.scratch = module, torch.empty(FLUSHED_BYTES // 4, dtype=torch.int32, device=device)
         self.flush = min(self._series(self.scratch.zero_, _FEWEST_RUNS, 2).device)
 
     def __call__(self, call: Callable[[], Any], seconds: float) -> Timing:

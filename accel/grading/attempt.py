@@ -1,6 +1,5 @@
 """One candidate's way through the exam, up to its first failure."""
 
-import contextlib
 import statistics
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from accel.dispatch.registry import Kernel
 from accel.grading.exam import Exam, Question
 from accel.grading.explaining import causes_of
-from accel.grading.grade import Cause, Grade
+from accel.grading.grade import Grade
 from accel.grading.seats import Sitting, Unresponsive
 from accel.reports.report import Cell
 from accel.runtime.messages import BOTH_POISONS
@@ -45,15 +44,15 @@ class Attempt:
 
     def only_timed(self) -> float | None:
         """For the reference, whose results need no verdict. None if it does not run."""
-        with contextlib.closing(self), contextlib.suppress(Unresponsive, _Failed):
+        try:
             assert self.exam.rehearsal.case
             self.examiner.examine(self.exam.rehearsal.case)
             self.left_to_torch = self.sitting.readings.left_to_torch.total()
             return self._time(is_judged=False)
-        return None
-
-    def close(self) -> None:
-        self.sitting.stop()
+        except Unresponsive:
+            return None
+        finally:
+            self.sitting.stop()
 
     @property
     def _count(self) -> int:
@@ -112,6 +111,6 @@ class Attempt:
 
     def _failure(self, question: Question, outcome: Outcome) -> dict[str, Any]:
         question.rejected += 1
-        causes: tuple[Cause, ...] = causes_of(outcome, question, self.examiner.allow, self._count)
+        causes = causes_of(outcome, question, self.examiner.allow, self._count)
         wrong, case = tuple(each.slot for each in outcome.wrong), outcome.case.describe()
         return {"symptom": outcome.symptom, "summary": outcome.text, "case": case, "wrong": wrong, "causes": causes}

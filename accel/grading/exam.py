@@ -17,6 +17,8 @@ from refimpl.core.case import Case
 from refimpl.core.errors import InvalidInput
 
 _TIMINGS = 7
+_FAR = 1 << 40  # beyond the seeds of all other cases
+_STEP = (5**0.5 - 1) / 2  # multiples of the golden ratio fill an interval evenly
 
 
 @dataclass(eq=False)
@@ -58,10 +60,6 @@ class Exam:
         """A call on the rehearsal's values goes first, at the same addresses. So nothing timed has been seen before."""
         assert timing.case and self.rehearsal.case
         return replace(timing.case, earlier=(self.rehearsal.case,))
-
-
-_FAR = 1 << 40  # beyond the seeds of all other cases
-_STEP = (5**0.5 - 1) / 2  # multiples of the golden ratio fill an interval evenly
 
 
 def _spread(questions: list[Question]) -> list[Question]:

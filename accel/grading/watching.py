@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel.benchmarks.timing import FLUSHED_BYTES
 from accel.core import private_torch
 from accel.models.aten_calls import arithmetic_of_call, is_idle
 from accel.models.nests import are_identical
@@ -18,7 +19,6 @@ from accel.reference.trees import leaves, map_leaves
 
 _CLOCKS = ("perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "time", "time_ns", "process_time")
 _OF_EVENTS = ("record", "elapsed_time", "synchronize")
-_FLUSHED_BYTES = 256 << 20  # more than any L2 cache holds
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Stopwatch:
             for name in names
         }
         self._clock, self._wait = time.perf_counter, module.synchronize
-        self._scratch = torch.empty(_FLUSHED_BYTES * (device.type != "cpu"), dtype=torch.uint8, device=device)
+        self._scratch = torch.empty(FLUSHED_BYTES * (device.type != "cpu"), dtype=torch.uint8, device=device)
 
     def timed(self, call: Callable[[], Any]) -> tuple[Any, float]:
         """By the wall clock, until every stream of the device is idle."""

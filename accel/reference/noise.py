@@ -78,6 +78,7 @@ class Noise:
             own = torch.finfo(place.dtype)
             self._underflow(y.clamp_(own.min, own.max), own.smallest_normal * own.eps / 2, own.smallest_normal)
             return
+        # A kernel that keeps every intermediate in float16 overflows at 65,504, whatever type the reference has there.
         limits = _HALF if self.model.is_all_half else torch.finfo(place.dtype)
         for piece in () if y.is_complex() else _pieces(y):
             if self.gain > 1 and not is_final:  # what follows an overflow has no agreed answer
