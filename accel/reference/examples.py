@@ -101,8 +101,9 @@ def example_of(
         held = state_of(function)
         state = {_free_name(dotted, tensors, held[dotted]): dotted for dotted in held}
         floats = [name for name, x in tensors.items() if _is_real(x) and not is_fp8(x.dtype)]
+        floats = floats or [name for name, x in tensors.items() if x.itemsize == 1 and x.dtype != torch.bool]
         if not floats:
-            raise InvalidInput("the inputs hold no floats of 16 bits or more. accel.check takes such a call.")
+            raise InvalidInput("the inputs hold no floats and no 8-bit codes. accel.check takes such a call.")
         first = min(floats, key=lambda name: (name in state, not tensors[name].ndim))
         args, kwargs = map_leaves((args, kwargs), Tensor, lambda x: slots[id(x)])
         form = Form(

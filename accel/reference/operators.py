@@ -197,7 +197,7 @@ def _spec(name: str, example: Example, form: Form, sources: Mapping[str, Source]
         for slot, y in example.results.items()
     }
     values = {name: Values(aim.about, suite=aim.suite) for name, aim in AIMS.items()}
-    dtypes = tuple(FORMATS if form.dtype in FORMATS else COMPLEX)
+    dtypes = next(tuple(kind) for kind in (FORMATS, COMPLEX, [form.dtype]) if form.dtype in kind)
     spec = Spec(name, "reference", "", dtypes, {}, operands, outputs, values=values, infinity_may_be_nan=True)
     if not axes.sizes:
         return spec

@@ -53,6 +53,7 @@ class Player:
         self._shown = results - self._overwritten
         self._offsets: dict[Step, Tensor | None] = {}  # of a norm's input: its mean over its deviation, if that is huge
         self._centred: dict[Step, Tensor] = {}  # a norm's input less its mean, if its groups are tiny
+        self._row_sums: dict[Step, Tensor] = {}  # in a softmax's backward, of its result times the upstream gradient
         self._freed = defaultdict(list)
         for storage in last.keys() - results:
             self._freed[last[storage]].append(storage)
@@ -112,6 +113,8 @@ class Player:
         if step.name in NORM_BACKWARDS:
             args = self._without_lost_groups(step, args, rounding if noise and noise.gain > 1 else None)
         result = _run(step, args, kwargs)
+        if step.name == "softmax_backward_data" and self.tape.renormalises:
+            self._keep_row_errors(step, args, result, noise)
         if noise and noise.gain != 1 and is_unordered(step):
             shift = noise.rng.randrange(max(step.args[1], 1))
             result = [y.roll(shift, args[2]) if y.ndim else y for y in result]
@@ -136,6 +139,17 @@ class Player:
             noise.has_scrambled |= bool((moved > apart).any())
         elif noise:
             x.sub_(centred.where(moved > apart, 0.0).reshape(x.shape))
+
+    def _keep_row_errors(self, step: Step, args: Any, y: Tensor, noise: Noise | None) -> None:
+        """A softmax's backward removes whatever error a row's upstream gradient shares, such as renormalising leaves.
+
+        A kernel that takes one softmax, of the chosen logits, has no second step to remove it. So it is put back.
+        """
+        upstream, weights, dim, _ = args
+        sums = (upstream * weights).sum(dim, keepdim=True)
+        clean = self._row_sums.setdefault(step, sums)  # the first run is the clean one
+        if noise:  # that error has the run's gain already
+            noise.shift_rows(y, weights, sums - clean, dim, 1 / noise.gain)
 
     def _without_lost_groups(self, step: Step, args: Any, loud: Rounding | None) -> Any:
         """A norm's gradient has no agreed answer in a group that varies by less than one rounding of its mean."""

@@ -6,19 +6,18 @@ need no rule. Every amount here is a standard deviation, relative to the number 
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
 from accel.reference import rules
 from accel.reference.tape import Place, Step, Tape, UnusableReference
 from accel.reference.trees import leaves
-from refimpl.bounds.model import APPROX_TANH, LONGEST_SUM, TF32_CUT
+from refimpl.bounds.model import APPROX_TANH, FP8_CUT, FP8_STEP, LONGEST_SUM, TF32_CUT
 from refimpl.core.dtypes import FORMATS
 from refimpl.ops.fourier.bounds import STAGE_DEVIATION, UNREDUCED
 
+CUDNN_TF32 = "tf32 in convolutions"  # an allowance that only torch's settings give
 _UNIFORM = 1 / math.sqrt(3)  # the deviation of an error that is spread evenly between −1 and 1
 _SINGLE = FORMATS["float32"].unit
 _IN_STEP = 1 / 8  # in units of u for each equal term of a sum, so that eight deviations are its worst case, n·u
@@ -76,6 +75,7 @@ class Model:
         self._products: dict[int, tuple[int, Rounding]] = {}  # by the storage of a matrix product, or of a copy of one
         self._only_scaled: set[int] = set()
         self._whole: set[int] = set()  # floats that were cast from whole numbers
+        self._codes: set[int] = set()  # floats that were rounded to whole numbers
         self._zero_points: dict[int, list[tuple[Place, Rounding]]] = {}  # those that a storage comes from by a shift
         self.roundings = [self._following_codes(step, self._rounding(step)) for step in tape.steps]
         self._mark_final()
@@ -100,7 +100,7 @@ class Model:
         if step.name == "neg" and operands[0].storage in self.tape.logits:
             # This is the gradient for the loss's target. As it is defined, it is log σ(−x) − log σ(x), which cancels.
             return Rounding(storing={results[0]: 0.0}, absolute=_FUNCTION * self._unit(operands))
-        if _is_exact(step):
+        if self._stays_whole(step, operands, results) or _is_exact(step):
             rounding = self._copying(operands, results, is_computed)
             is_any_order = step.name in rules.ANY_ORDER_OF_TIES and not step.kwargs.get("stable")
             return Rounding(dict.fromkeys(operands, 0.0), breaks_ties=True) if is_any_order else rounding
@@ -111,6 +111,15 @@ class Model:
             self._computed.add(place.storage)
             (self._only_scaled.add if is_scaling else self._only_scaled.discard)(place.storage)
         return rounding
+
+    def _stays_whole(self, step: Step, operands: list[Place], results: list[Place]) -> bool:
+        """A quantiser's codes are exact from their rounding on. Noise would change them in the cast that truncates."""
+        has_whole_scalars = all(x.is_integer() for x in leaves((step.args, step.kwargs), float))
+        is_of_codes = bool(operands) and all(x.storage in self._codes for x in operands) and has_whole_scalars
+        is_whole = step.name in rules.TO_WHOLE or (is_of_codes and step.name in rules.KEEPING_WHOLE)
+        for place in results:
+            (self._codes.add if is_whole else self._codes.discard)(place.storage)
+        return is_whole and all(unit_of(x.dtype) <= _SINGLE for x in results)
 
     def _following_codes(self, step: Step, rounding: Rounding | None) -> Rounding | None:
         """A kernel may multiply out (code − zero point) · scale, which gives two sums that cancel.
@@ -170,6 +179,10 @@ class Model:
             # A position is computed in floats, so a weight errs as a number of the image's width is rounded.
             width = max((size for x in (*operands, *results) for size in x.shape[2:]), default=1)
             rounding.absolute, rounding.times = unit * _UNIFORM * width, rules.largest_in_plane
+        if name in ("mm", "addmm") and "fp8_accumulator" in self.allow and self.tape.has_fp8:
+            rounding.absolute, rounding.times = 1.0, rules.short_accumulator
+            # Each step cuts towards zero, which shrinks all the results together.
+            rounding.arithmetic = math.hypot(rounding.arithmetic, FP8_CUT * math.ceil(_terms(step) / FP8_STEP))
         if name in ("mm", "bmm"):
             self._products[results[0].storage] = results[0].storage, rounding
         return rounding
@@ -243,22 +256,6 @@ class Model:
     def is_own_type(self, place: Place) -> bool:
         """Whether it is stored in its own dtype, and not narrowed by an allowance."""
         return "narrow_intermediates" not in self.allow or unit_of(place.dtype) >= self.stored
-
-
-CUDNN_TF32 = "tf32 in convolutions"
-
-
-def settings_allowances(tape: Tape, device: torch.device) -> Iterator[str]:
-    """What torch's present settings let its own float32 kernels do on an NVIDIA GPU."""
-    if device.type != "cuda":
-        return
-    backends: Any = torch.backends
-    if backends.cuda.matmul.fp32_precision == "tf32":
-        yield "tf32"
-    if backends.cudnn.enabled and tape.is_recurrent and backends.cudnn.rnn.fp32_precision == "tf32":
-        yield "tf32"
-    if backends.cudnn.enabled and backends.cudnn.conv.fp32_precision == "tf32":
-        yield from {CUDNN_TF32 for step in tape.steps if step.name.startswith("convolution")}
 
 
 def _is_exact(step: Step) -> bool:

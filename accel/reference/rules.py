@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from refimpl.ops.quantizers.bounds import truncation
+
 # From an operator's arguments and one of its results, what that result's absolute error is multiplied by.
 Times = Callable[[Sequence[Any], Tensor], Tensor]
 
@@ -19,7 +21,7 @@ def _names(text: str) -> frozenset[str]:
 EXACT = _names(
     """clone copy to_copy cat stack flip roll index index_select gather take embedding constant_pad_nd repeat im2col
     relu abs neg sign sgn floor ceil round trunc copysign nan_to_num where masked_fill masked_select masked_scatter
-    max min amax amin aminmax maximum minimum fmax fmin sort topk kthvalue median cummax cummin tril triu
+    max min amax amin aminmax maximum minimum fmax fmin sort topk kthvalue median cummax cummin tril triu frexp
     clamp clamp_min clamp_max hardtanh threshold threshold_backward hardtanh_backward
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     ones zeros empty full fill zero eye ones_like zeros_like empty_like full_like scalar_tensor lift_fresh_copy
@@ -29,8 +31,9 @@ EXACT = _names(
     upsample_nearest1d upsample_nearest2d upsample_nearest3d"""
 )
 STEPPED = _names(
-    "floor ceil round trunc sign sgn frac remainder fmod floor_divide threshold hardshrink copysign atan2 angle"
+    "floor ceil round trunc sign sgn frac remainder fmod floor_divide threshold hardshrink copysign atan2 angle frexp"
 )
+TO_WHOLE, KEEPING_WHOLE = _names("round floor ceil trunc"), _names("add sub clamp clamp_min clamp_max where neg abs")
 ANY_ORDER_OF_TIES = _names("sort topk kthvalue median")  # unless a sort is asked to be stable
 ONE_ROUNDING = _names("mul reciprocal")  # nothing cancels in these, so their operands need not move
 DISTRIBUTIVE = _names("add sub mul clone to_copy")  # a matrix product of what these give can be multiplied out
@@ -106,6 +109,12 @@ def _at_maximum(terms: Tensor, output: Tensor, dim: int) -> Tensor:
         return output
     size: Tensor = torch.linalg.vector_norm(terms, dim=dim, keepdim=True)
     return size * (output == output.amax(dim, keepdim=True))
+
+
+def short_accumulator(args: Sequence[Any], y: Tensor) -> Tensor:
+    """The deviation of a product of two matrices on an fp8 unit."""
+    _, variance = truncation(*(x.nan_to_num(0.0, 0.0, 0.0).cpu().numpy() for x in args[-2:]))
+    return torch.from_numpy(variance).to(y.device).sqrt()
 
 
 def _of_both_logs(args: Sequence[Any], y: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from accel.core.placement import to_numpy
 from accel.reference.errors import Errors
 from accel.reference.noise import Noise
 from accel.reference.replaying import Diverged, Player, widest
-from accel.reference.roundings import Model, settings_allowances, unit_of
-from accel.reference.tape import Program, Tensors, UnusableReference, as_numbers, record
+from accel.reference.roundings import CUDNN_TF32, Model, unit_of
+from accel.reference.tape import Program, Tape, Tensors, UnusableReference, as_numbers, record
 from refimpl.cases.probing import Untestable
 from refimpl.core.arrays import widen
 from refimpl.core.dtypes import COMPLEX, FORMATS, Array, name_of
@@ -75,7 +76,7 @@ class Sampled:
             self._own = [self._own_run(_copies(inputs))]
             self.tape = record(shortcut or program, _on(inputs, place))
         self.dtypes = {slot: name_of(x.dtype) for slot, x in self._own[0].items()}
-        self.by_settings = frozenset(settings_allowances(self.tape, self.device) if dtype == torch.float32 else ())
+        self.by_settings = frozenset(_settings_allowances(self.tape, self.device) if dtype == torch.float32 else ())
         self._plain = Model(self.tape, dtype, self.by_settings, repeats)  # it refuses some tapes
         self._player = Player(self.tape, place)
         self._given, self._inputs = inputs, self._widened(inputs)
@@ -182,6 +183,19 @@ class Sampled:
         if name_of(result.dtype) != self.dtypes[slot]:
             return failure(slot, f"{slot} has dtype {name_of(result.dtype)}; the reference's has {self.dtypes[slot]}")
         return judge(slot, result, truth)
+
+
+def _settings_allowances(tape: Tape, device: torch.device) -> Iterator[str]:
+    """What torch's present settings let its own float32 kernels do on an NVIDIA GPU."""
+    if device.type != "cuda":
+        return
+    backends: Any = torch.backends
+    if backends.cuda.matmul.fp32_precision == "tf32":
+        yield "tf32"
+    if backends.cudnn.enabled and tape.is_recurrent and backends.cudnn.rnn.fp32_precision == "tf32":
+        yield "tf32"
+    if backends.cudnn.enabled and backends.cudnn.conv.fp32_precision == "tf32":
+        yield from {CUDNN_TF32 for step in tape.steps if step.name.startswith("convolution")}
 
 
 def _copies(tensors: Tensors) -> dict[str, Tensor]:

@@ -25,6 +25,8 @@ Program = Callable[[dict[str, Tensor]], Tensors]  # from named tensors, which it
 
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _EXPORTS = ("numpy", "__array__", "tolist", "__dlpack__")
+_CHOOSING, _SUMMING = ("topk", "gather", "to_copy"), ("sum", "linalg_vector_norm")
+_GUARDING = ("add", "clamp", "clamp_min", "to_copy")  # what is done to a sum before it divides
 _RUNNING_STATISTICS = (3, 4)  # batch norm writes to these arguments, though its schema does not say so
 
 
@@ -95,6 +97,25 @@ class Tape:
                 return step.name in ("softmax", "safe_softmax", "log_softmax")
             holding.add(step.results[0].storage)
         return False
+
+    @functools.cached_property
+    def renormalises(self) -> bool:
+        """Whether some of a softmax's results are divided by their sum, as the weights of chosen experts are."""
+        weights: set[int] = set()
+        sums: set[int] = set()
+        for step in self.steps:
+            first, made = {x.storage for x in step.operands[:1]}, {x.storage for x in step.results}
+            if step.name == "div" and step.operands[-1].storage in sums:
+                return True
+            if step.name == "softmax" or (first & weights and step.name in _CHOOSING):
+                weights |= made
+            elif (first & weights and step.name in _SUMMING) or (first & sums and step.name in _GUARDING):
+                sums |= made
+        return False
+
+    @functools.cached_property
+    def has_fp8(self) -> bool:
+        return any(is_fp8(x.dtype) for step in self.steps for x in step.operands)
 
 
 def is_fp8(dtype: torch.dtype) -> bool:

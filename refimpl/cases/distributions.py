@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.cases.space import Recipe
-from refimpl.core.dtypes import FORMATS, Array
+from refimpl.core.dtypes import FORMATS, Array, format_of
 
 
 @dataclass
@@ -62,7 +62,7 @@ def confident(draft: Draft, shape: Dims, dtype: str, low: float) -> Array:
 
 def enormous(draft: Draft, shape: Dims, dtype: str, share: float = 1.0) -> Array:
     """Near the cube root and the square root of the dtype's largest number, and near this power of it."""
-    largest = FORMATS[dtype].largest
+    largest = format_of(dtype).largest
     points = [2 * largest ** (1 / 3), 2 * largest**0.5, 0.9 * largest**share]
     return around(draft, shape, dtype, points)
 

@@ -36,7 +36,23 @@ def multi_head(
     return F.linear((p @ v).transpose(1, 2).flatten(2), proj_weight, proj_bias), weights
 
 
-WRITTEN = {"sparsify_2_4": sparsify, "multi_head_attention": multi_head}
+def quantize(x, format, **options):
+    """With a scale for each row, or as MXFP4 has them."""
+    x = x.float()
+    if format == "mxfp4":
+        blocks = x.unflatten(-1, (-1, 32))
+        scales = torch.exp2(blocks.abs().amax(-1).clamp(min=2**-125).frexp().exponent - 3.0)
+        scaled = (blocks / scales[..., None]).flatten(-2)
+        size = scaled.abs().clamp(max=6)
+        codes = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4)).round()
+        return (codes + 8 * (scaled < 0)).to(torch.uint8), scales.to(torch.float8_e8m0fnu)
+    largest = 127 if format == "int8" else 448
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
+    scaled = (x / scales).clamp(-largest, largest)
+    return scaled.round().to(torch.int8) if format == "int8" else scaled.to(torch.float8_e4m3fn), scales
+
+
+WRITTEN = {"quantize": quantize, "sparsify_2_4": sparsify, "multi_head_attention": multi_head}
 
 
 def without_padding(results, arguments):

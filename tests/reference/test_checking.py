@@ -351,3 +351,27 @@ def test_fused_attention_with_a_sink_may_take_its_row_sums_from_the_stored_outpu
     g, q, k, v = (torch.randn(40, length, 5).bfloat16() for length in (200, 200, 3, 3))
     args = g, q, k, v, torch.randn(40)
     assert (verdict := accel.check(with_gradients(fused)(*args), with_gradients(plain), *args)).ok, verdict
+
+
+def test_one_softmax_may_stand_for_one_that_is_renormalised():
+    def gradient(weigh):
+        def of(logits, upstream):
+            logits = logits.detach().requires_grad_()
+            with torch.enable_grad():
+                return torch.autograd.grad(weigh(logits), logits, upstream)[0]
+
+        return of
+
+    def renormalised(logits):
+        chosen = logits.softmax(-1).topk(3).values
+        return chosen / chosen.sum(-1, keepdim=True)
+
+    logits, upstream = 6 * torch.randn(512, 4), torch.randn(512, 1).expand(-1, 3)
+    assert (
+        accel.check(
+            gradient(lambda x: x.topk(3).values.softmax(-1))(logits, upstream), gradient(renormalised), logits, upstream
+        ).status
+        != "fail"
+    )
+    unnormalised = gradient(lambda x: x.softmax(-1).topk(3).values)(logits, upstream)
+    assert accel.check(unnormalised, gradient(renormalised), logits, upstream).status == "fail"

@@ -90,13 +90,13 @@ def scaled_mm_bound(
     out = addmm_bound(plain, bias, left, right, float(bias is not None), 1.0)
     out = out.plus_error(_SCALING * model.unit * (np.abs(a) @ np.abs(b)))
     if "fp8_accumulator" in model.allow:
-        out = out.plus_error(*_truncation(a, b))
+        out = out.plus_error(*truncation(a, b))
     if out_dtype in FLOAT8:  # past its range, some casts saturate and others give NaN
         return out.except_at(out.reach > format_of(out_dtype).largest)
     return out
 
 
-def _truncation(a: Array, b: Array) -> tuple[Array, Array]:
+def truncation(a: Array, b: Array) -> tuple[Array, Array]:
     """What a short accumulator loses, at most and in mean square.
 
     Each term and each step loses up to one unit of the largest number at hand. Wherever the kernel splits the sum, that
