@@ -106,11 +106,13 @@ class KernelRun:
             for failure in tally.failures:
                 self.triage.add(failure)
         self._is_collected = True
+        if self.settings.fail_fast:  # a warning would take as long to shrink as an error
+            self.triage.grouper.give_up("not shrunk: the run was to fail fast")
         return self.triage
 
     def report(self, report: Report, ledger: Ledger, *, is_stopped: bool = False) -> None:
         """Add what is known so far. `is_stopped` says that the run ended at its first failure."""
-        for finding in self._findings(ledger, "the run was to fail fast" if is_stopped else "the run was interrupted"):
+        for finding in self._findings(ledger):
             report.add(finding, self.cells)
         summaries = [tally.summary for tally in self._tallies.values()]
         if not report.interrupted and all(each and not each.untested and not each.ended_early for each in summaries):
@@ -132,9 +134,9 @@ class KernelRun:
                 cell.ended_early = summary.ended_early
         report.cells += self.cells
 
-    def _findings(self, ledger: Ledger, why_not_shrunk: str) -> list[Finding]:
+    def _findings(self, ledger: Ledger) -> list[Finding]:
         grouper = self.collect().grouper
-        grouper.give_up(f"not shrunk: {why_not_shrunk}")
+        grouper.give_up("not shrunk: the run was interrupted")
         faults = list(grouper.faults)
         for symptom in CAUTIONS:
             if alike := [each for each in self.cautions if each.outcome.symptom == symptom]:

@@ -106,7 +106,7 @@ def test_fail_fast_stops_at_the_first_failure_and_does_not_shrink():
 
 def test_a_warning_does_not_stop_a_run_that_fails_fast():
     report = accel.validate(lambda x: F.mish(x.nan_to_num()), "mish", grad=False, fail_fast=True, quick=True, **RUN)
-    assert report.ok and report.warnings
+    assert report.ok and report.warnings and all("not shrunk" in str(each) for each in report.warnings)
 
 
 def launcher(x):
