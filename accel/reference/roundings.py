@@ -179,10 +179,11 @@ class Model:
             # A position is computed in floats, so a weight errs as a number of the image's width is rounded.
             width = max((size for x in (*operands, *results) for size in x.shape[2:]), default=1)
             rounding.absolute, rounding.times = unit * _UNIFORM * width, rules.largest_in_plane
-        if name in ("mm", "addmm") and "fp8_accumulator" in self.allow and self.tape.has_fp8:
+        if name in ("mm", "addmm") and "fp8_accumulator" in self.allow and self.tape.fp8_terms:
             rounding.absolute, rounding.times = 1.0, rules.short_accumulator
-            # Each step cuts towards zero, which shrinks all the results together.
-            rounding.arithmetic = math.hypot(rounding.arithmetic, FP8_CUT * math.ceil(_terms(step) / FP8_STEP))
+            # Each step cuts towards zero, which shrinks all the results together. A scale's gradient may be taken
+            # from the forward's product, so that one's steps count in the backward too.
+            rounding.arithmetic = math.hypot(rounding.arithmetic, FP8_CUT * math.ceil(self.tape.fp8_terms / FP8_STEP))
         if name in ("mm", "bmm"):
             self._products[results[0].storage] = results[0].storage, rounding
         return rounding

@@ -88,6 +88,7 @@ class Tape:
     results: dict[str, Place]
     is_recurrent: bool
     logits: frozenset[int]  # the storages that a binary cross-entropy took as such, even if only gradients are kept
+    fp8_terms: int  # of the longest product, kept or not, or 0 if nothing is in fp8
 
     def feeds_softmax(self, name: str) -> bool:
         """Whether an input goes straight into a softmax. The −∞ that a mask leaves is then an ordinary value."""
@@ -112,10 +113,6 @@ class Tape:
             elif (first & weights and step.name in _SUMMING) or (first & sums and step.name in _GUARDING):
                 sums |= made
         return False
-
-    @functools.cached_property
-    def has_fp8(self) -> bool:
-        return any(is_fp8(x.dtype) for step in self.steps for x in step.operands)
 
 
 def is_fp8(dtype: torch.dtype) -> bool:
@@ -231,7 +228,9 @@ def record(program: Program, inputs: Tensors) -> Tape:
             f"it is random: it calls {step.name}. Pass its random numbers in as inputs, or put it in eval mode."
         )
     logits = frozenset(x.args[0].storage for x in recorder.steps if x.name == "binary_cross_entropy_with_logits")
-    return Tape(steps, places, recorder.constants, results, watcher.is_recurrent, logits)
+    has_fp8 = any(is_fp8(x.dtype) for step in recorder.steps for x in step.operands)
+    terms = max((x.args[-1].shape[0] for x in recorder.steps if has_fp8 and x.name in ("mm", "addmm")), default=0)
+    return Tape(steps, places, recorder.constants, results, watcher.is_recurrent, logits, terms)
 
 
 def _needed(steps: list[Step], storages: set[int]) -> list[Step]:
