@@ -39,6 +39,8 @@ class Noise:
             piece.mul_(self._factors(errors, size, piece))
             if self.model.flushes and not x.is_complex():
                 self._underflow(piece, _HALF.smallest_normal)
+            elif place in rounding.in_half and not x.is_complex():
+                self._underflow(piece, _HALF.smallest_normal * _HALF.eps / 2)
         return moved
 
     def spoil(self, y: Tensor, rounding: Rounding, scale: Tensor | None, addend: Tensor | None) -> None:

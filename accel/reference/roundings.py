@@ -35,6 +35,7 @@ class Rounding:
     absolute: float = 0.0
     times: rules.Times | None = None
     underflow: float = 0.0  # an absolute error of its own, of a term that it stores
+    in_half: set[Place] = field(default_factory=set)  # factors that are rounded to float16, subnormals too
     is_pointwise: bool = False  # equal operands then move alike
     shifted: Place | None = None  # the operand whose elements also share an error
     stale_mean: float = 0.0  # of a norm: how far its input may have moved since its mean was taken
@@ -234,6 +235,8 @@ class Model:
             is_spared = place.storage in self._only_scaled and "prescale" not in self.allow
             is_finer = place.storage in self._computed and self._grid[place.storage] < self.stored
             cut = TF32_CUT if is_tf32 else self.stored * (is_finer and not is_spared)
+            if cut == FORMATS["float16"].unit == self.stored:
+                rounding.in_half.add(place)
             if cut or self.flushes:
                 rounding.operands[place] = math.hypot(rounding.operands.get(place, 0.0), cut * _UNIFORM)
         if is_tf32:  # truncation shrinks every term, by half of the cut for each factor

@@ -375,3 +375,14 @@ def test_one_softmax_may_stand_for_one_that_is_renormalised():
     )
     unnormalised = gradient(lambda x: x.softmax(-1).topk(3).values)(logits, upstream)
     assert accel.check(unnormalised, gradient(renormalised), logits, upstream).status == "fail"
+
+
+def test_float16_probabilities_may_be_subnormal_in_a_product():
+    def plain(scores, values):
+        return (scores.float().softmax(-1) @ values.float()).half()
+
+    scores, values = torch.tensor([[0.0, -16.0]]).half().repeat(64, 1), torch.tensor([[0.0], [100.0]]).half()
+    scores[:, 1] += torch.linspace(-1, 1, 64)
+    fused = (scores.float().softmax(-1).half().float() @ values.float()).half()
+    assert accel.check(fused, plain, scores, values).status != "fail"
+    assert accel.check(fused + 1e-3, plain, scores, values).status == "fail"
