@@ -77,7 +77,7 @@ class Model:
         self._only_scaled: set[int] = set()
         self._whole: set[int] = set()  # floats that were cast from whole numbers
         self._codes: set[int] = set()  # floats that were rounded to whole numbers
-        self._zero_points: dict[int, list[tuple[Place, Rounding]]] = {}  # those that a storage comes from by a shift
+        self._zero_points: dict[int, list[tuple[Place, float, Rounding]]] = {}  # the shifts that a storage comes from
         self.roundings = [self._following_codes(step, self._rounding(step)) for step in tape.steps]
         self._mark_final()
         self.is_continuous = not any(map(self._can_jump, tape.steps))
@@ -131,12 +131,13 @@ class Model:
         shifts = [each for x in step.operands for each in self._zero_points.get(x.storage, ())]
         if step.name in rules.PRODUCTS:
             error = self._unit(step.operands) * _IN_STEP * min(_terms(step), LONGEST_SUM)
-            for codes, each in shifts:
+            for codes, zero_point, each in shifts:
                 each.operands[codes], each.shifted = max(each.operands[codes], error), codes
-                each.absolute = each.operands[codes] / (2 * self.stored) if self.stored else 0.0
+                each.absolute = each.operands[codes] * (1 / (2 * self.stored) if self.stored else zero_point)
         elif step.name in rules.DISTRIBUTIVE:
             if rounding and step.name in ("add", "sub"):
-                shifts = [(x, rounding) for x in rounding.operands if x.storage in self._whole] or shifts
+                size = abs(step.args[1]) if type(step.args[1]) in (int, float) else 0.0
+                shifts = [(x, size, rounding) for x in rounding.operands if x.storage in self._whole] or shifts
             self._zero_points |= {x.storage: shifts for x in step.results}
             if step.name == "to_copy" and not step.operands[0].is_real:
                 self._whole.add(step.results[0].storage)

@@ -204,8 +204,10 @@ def _source(example: Example, name: str, kept: int) -> Source:
     x = example.tensors[name]
     values, shape = to_numpy(x.flatten()[:kept]), tuple(x.shape)
     if x.dtype in (torch.int32, torch.int64) and name not in example.form.state:
-        # Offsets, such as the starts of packed sequences, mean nothing in another order.
-        may_be_offsets = x.ndim == 1 and len(x) > 2 and (x[0] == 0 or len(x) >= _NO_ACCIDENT)
+        # Offsets, such as the starts of packed sequences or the ends of groups, mean nothing in another order.
+        sizes = {size for other in example.inputs if other != name for size in example.tensors[other].shape}
+        is_list = x.ndim == 1 and len(x) > 1
+        may_be_offsets = is_list and ((len(x) > 2 and x[0] == 0) or len(x) >= _NO_ACCIDENT or int(x[-1]) in sizes)
         is_ordered = x.ndim == 0 or (may_be_offsets and bool((x.diff() >= 0).all()))
         return Source(values, shape, "fixed" if is_ordered or not x.numel() else "indices")
     if not (x.is_floating_point() or x.is_complex()):

@@ -82,6 +82,7 @@ def examples(kernel, dtype):
 def score(entry, budget):
     ((kernel, _),) = select(entry.function, [entry.op], "cpu", entry.limits)
     row, limits = {"name": entry.name, "kind": entry.kind, "cases": 0, "found": None, "refused": []}, kernel.limits
+    defines_gradients = bool(kernel.operator.spec.differentiable)  # or else no kernel of the library claims any
     for dtype in kernel.dtypes:
         for (args, kwargs), options in examples(kernel, dtype):
             inputs = dict(zip(kernel.operator.required, args)) | kwargs
@@ -99,7 +100,7 @@ def score(entry, budget):
                     options=options,
                     allow=limits.allow,
                     layouts=limits.layouts,
-                    grad=limits.grad,
+                    grad=limits.grad if defines_gradients else False,
                     budget=budget,
                 )
             except InvalidInput as error:

@@ -32,7 +32,8 @@ def multi_head(
     if mask is not None:
         scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -math.inf)
     p = scores.softmax(-1)
-    weights = (p.mean(1) if options["average_attn_weights"] else p) if options["need_weights"] else None
+    has_weights = options["need_weights"] and query.numel()  # torch's layer has none for an empty input
+    weights = (p.mean(1) if options["average_attn_weights"] else p) if has_weights else None
     return F.linear((p @ v).transpose(1, 2).flatten(2), proj_weight, proj_bias), weights
 
 

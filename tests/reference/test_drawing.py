@@ -143,3 +143,14 @@ def test_the_ends_of_groups_stay_in_order():
 
     inputs = torch.randn(20, 3), torch.tensor([2, 3, 7, 11, 12, 20])
     assert accel.validate(kernel, reference=sums, inputs=inputs, **BRIEF).ok
+
+
+def test_the_ends_of_groups_keep_their_order():
+    def by_groups(x, ends):
+        return torch.cat([part * i for i, part in enumerate(x.tensor_split(ends.tolist()), 1)])
+
+    def by_rows(x, ends):
+        return x * (1 + torch.bucketize(torch.arange(len(x)), ends, right=True))[:, None]
+
+    inputs = torch.randn(19, 8), torch.tensor([2, 3, 19])
+    assert accel.validate(by_rows, reference=by_groups, inputs=inputs, **BRIEF).ok
