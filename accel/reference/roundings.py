@@ -238,6 +238,7 @@ class Model:
             cut = TF32_CUT if is_tf32 else self.stored * (is_finer and not is_spared)
             if cut == FORMATS["float16"].unit == self.stored:
                 rounding.in_half.add(place)
+                rounding.underflow = FORMATS["float16"].underflow * _UNIFORM  # it may be stored, and scaled afterwards
             if cut or self.flushes:
                 rounding.operands[place] = math.hypot(rounding.operands.get(place, 0.0), cut * _UNIFORM)
         if is_tf32:  # truncation shrinks every term, by half of the cut for each factor
