@@ -39,6 +39,11 @@ class Errors:
         jump = 2 * self._distance((up + down) / 2) if self.is_real else self._distance(up) + self._distance(down)
         self._jump = torch.maximum(self._jump, jump)
 
+    @property
+    def jumped(self) -> int:
+        """How many elements have jumped by a good part of their size."""
+        return int((self._jump > _CHAOS * self.truth.abs() if self.is_real else self._jump > 0).sum())
+
     def _distance(self, x: Tensor) -> Tensor:
         """From the truth. It is infinite where only one of them is NaN."""
         if not self.is_real:

@@ -132,7 +132,7 @@ class Model:
         if step.name in rules.PRODUCTS:
             error = self._unit(step.operands) * _IN_STEP * min(_terms(step), LONGEST_SUM)
             for codes, zero_point, each in shifts:
-                each.operands[codes], each.shifted = max(each.operands[codes], error), codes
+                each.operands[codes], each.shifted, each.is_pointwise = max(each.operands[codes], error), codes, False
                 each.absolute = each.operands[codes] * (1 / (2 * self.stored) if self.stored else zero_point)
         elif step.name in rules.DISTRIBUTIVE:
             if rounding and step.name in ("add", "sub"):
@@ -238,6 +238,7 @@ class Model:
             cut = TF32_CUT if is_tf32 else self.stored * (is_finer and not is_spared)
             if cut == FORMATS["float16"].unit == self.stored:
                 rounding.in_half.add(place)
+            if self.stored == FORMATS["float16"].unit and place.storage in self._computed:
                 rounding.underflow = FORMATS["float16"].underflow * _UNIFORM  # it may be stored, and scaled afterwards
             if cut or self.flushes:
                 rounding.operands[place] = math.hypot(rounding.operands.get(place, 0.0), cut * _UNIFORM)

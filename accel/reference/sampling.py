@@ -25,7 +25,9 @@ from refimpl.verdict.verdict import Judgement, Verdict
 
 # Noisy runs, and pairs of loud ones: at first, and before a failure stands.
 _FIRST_LOOK, _CLOSER_LOOK = (8, 1), (32, 8)
-_FOR_TIES = 8  # times as many pairs, since one order of a few equal numbers is rarer than one side of a threshold
+# One order of several equal numbers is rarer than one side of a threshold. So many more pairs are run at a time, for as
+# long as they find new jumps.
+_FOR_TIES, _MOST_FOR_TIES = 128, 1024
 _GAIN = 8.0  # of a loud run: a branch that is three deviations from its threshold flips in two pairs of three
 _CPU = torch.device("cpu")
 TF32_BY_SETTINGS = "TF32 is allowed, since torch's settings let the reference use it"
@@ -140,17 +142,24 @@ class Sampled:
 
     def _sample(self, model: Model) -> dict[str, Errors]:
         (runs, pairs), found = self._look, {slot: Errors(truth) for slot, truth in self._truth.items()}
-        if self._look == _CLOSER_LOOK and any(each and each.breaks_ties for each in model.roundings):
-            pairs *= _FOR_TIES
         for seed in range(runs):
             for slot, x in self._replayed(self._inputs, noise := Noise(model, seed)).items():
                 found[slot].add_run(x, is_wild=noise.has_scrambled)
-        for seed in range(runs, runs + pairs):
+        self._add_pairs(model, found, range(runs, runs + pairs))
+        if self._look == _CLOSER_LOOK and any(each and each.breaks_ties for each in model.roundings):
+            for start in range(runs + pairs, _MOST_FOR_TIES, _FOR_TIES):
+                known = [each.jumped for each in found.values()]
+                self._add_pairs(model, found, range(start, start + _FOR_TIES))
+                if known == [each.jumped for each in found.values()]:
+                    break
+        return found
+
+    def _add_pairs(self, model: Model, found: dict[str, Errors], seeds: range) -> None:
+        for seed in seeds:
             with contextlib.suppress(Untestable):
                 up, down = (self._replayed(self._inputs, Noise(model, seed, gain)) for gain in (_GAIN, -_GAIN))
                 for slot, errors in found.items():
                     errors.add_pair(up[slot], down[slot])
-        return found
 
     def _as_truth(self, slot: str, errors: Errors, model: Model) -> Truth:
         truth, trusted = self._truth[slot], [] if self.is_on_trial else self._own
