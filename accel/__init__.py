@@ -18,6 +18,7 @@ _MODULES = {
     "audit": "models.auditing",
     "check": "reference.checking",
     "compare": "models.comparing",
+    "optimize": "optimizing.api",
     "patch": "models.patching",
     "pack_int4": "functions.int4",
     "torch_int4_matmul": "functions.int4",

@@ -1,12 +1,12 @@
 """Every private name of torch's that we use. Any release may drop one, so each is looked up once, beside a safe path.
 
-The safe paths are slower, or see less, but give right results. Triton's private names are in its backend's `compat.py`.
+The safe paths are slower, or see less, but give right results. Those of modules are in `private_modules.py`, and
+Triton's are in its backend's `compat.py`.
 """
 
 import contextlib
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from accel.core.discovery import resolved
 
 
-def _probe(name: str, safe: Any) -> Any:
+def probe(name: str, safe: Any) -> Any:
     return safe if (found := resolved(name)) is None else found
 
 
@@ -30,18 +30,18 @@ def _lacks_memory(x: Tensor) -> bool:
 
 # Modes and transforms. Without a way to tell, one is assumed to be active, and torch's own operators get the call.
 
-dispatch_modes: Callable[[], int] = _probe("torch:_C._len_torch_dispatch_stack", lambda: 1)
-function_modes: Callable[[], list[Any]] = _probe("torch.overrides:_get_current_function_mode_stack", list)
-in_functorch: Callable[[], bool] = _probe("torch:_C._are_functorch_transforms_active", lambda: True)
-graph_task: Callable[[], int] = _probe("torch:_C._current_graph_task_id", lambda: -1)  # from 0 up, in a backward
-without_function_modes: Callable[[], Any] = _probe("torch:_C.DisableTorchFunction", contextlib.nullcontext)
-DefaultDeviceMode: Any = _probe("torch.utils._device:DeviceContext", ())
-_KNOWS_FORWARD_LEVEL = _probe("torch.autograd.forward_ad:_current_level", None) is not None
+dispatch_modes: Callable[[], int] = probe("torch:_C._len_torch_dispatch_stack", lambda: 1)
+function_modes: Callable[[], list[Any]] = probe("torch.overrides:_get_current_function_mode_stack", list)
+in_functorch: Callable[[], bool] = probe("torch:_C._are_functorch_transforms_active", lambda: True)
+graph_task: Callable[[], int] = probe("torch:_C._current_graph_task_id", lambda: -1)  # from 0 up, in a backward
+without_function_modes: Callable[[], Any] = probe("torch:_C.DisableTorchFunction", contextlib.nullcontext)
+DefaultDeviceMode: Any = probe("torch.utils._device:DeviceContext", ())
+_KNOWS_FORWARD_LEVEL = probe("torch.autograd.forward_ad:_current_level", None) is not None
 
 
 # Without dispatch modes nothing is recorded, and a reference is refused because its results have no float64 run.
-DispatchMode: Any = _probe("torch.utils._python_dispatch:TorchDispatchMode", contextlib.nullcontext)
-outside_dispatch_modes: Any = _probe("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+DispatchMode: Any = probe("torch.utils._python_dispatch:TorchDispatchMode", contextlib.nullcontext)
+outside_dispatch_modes: Any = probe("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 
 
 def written_arguments(operator: Any) -> dict[int, str]:
@@ -54,11 +54,11 @@ def in_forward_mode() -> bool:
     return not _KNOWS_FORWARD_LEVEL or torch.autograd.forward_ad._current_level >= 0
 
 
-active_dispatch_modes: Callable[[], list[Any]] = _probe(
+active_dispatch_modes: Callable[[], list[Any]] = probe(
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list
 )
-without_top_dispatch_mode: Any = _probe("torch.utils._python_dispatch:_pop_mode_temporarily", contextlib.nullcontext)
-autograd_node: Callable[[], Any] = _probe("torch:_C._current_autograd_node", lambda: None)  # whose backward is running
+without_top_dispatch_mode: Any = probe("torch.utils._python_dispatch:_pop_mode_temporarily", contextlib.nullcontext)
+autograd_node: Callable[[], Any] = probe("torch:_C._current_autograd_node", lambda: None)  # whose backward is running
 
 
 def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def split_arguments(operator: Any, named: Mapping[str, Any]) -> tuple[tuple[Any,
     return tuple(named[each.name] for each in arguments if not each.kwarg_only), given
 
 
-_has_kernel: Any = _probe("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
+_has_kernel: Any = probe("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
 
 
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
@@ -104,42 +104,22 @@ def overloads_of(name: str) -> tuple[Any, ...]:
     return packet, *(getattr(packet, each) for each in packet.overloads())
 
 
-# Modules
-
-MODULE_STATE = ("_parameters", "_buffers")  # the dicts in which a module keeps its own tensors
-COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile`'s wrapper holds a module
-
-
-def divert_calls(module: Any, handle: Callable[..., Any]) -> None:
-    """Have a call of the module go to `handle(call, *args, **kwargs)`, where `call` runs its hooks and its forward."""
-    if hasattr(module, "_compiled_call_impl"):
-        call = module._compiled_call_impl or module._call_impl
-        vars(module)["_compiled_call_impl"] = lambda *args, **kwargs: handle(call, *args, **kwargs)
-    else:
-        forward = module.forward
-        vars(module)["forward"] = lambda *args, **kwargs: handle(forward, *args, **kwargs)
-
-
-def is_compiled(module: Any) -> bool:
-    """Whether `torch.compile` was given the module or its forward."""
-    is_in_place = getattr(module, "_compiled_call_impl", None) is not None
-    return is_in_place or hasattr(module, COMPILED_CHILD) or hasattr(module.forward, "_torchdynamo_orig_callable")
-
-
-def uncompiled() -> Any:
-    """A block in which compiled code runs eagerly. It does not load the compiler."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
-
-
 # Special tensors
 
-is_legacy_batched: Callable[[Tensor], bool] = _probe("torch:_C._functorch.is_legacy_batchedtensor", _lacks_memory)
-is_functorch_wrapped: Callable[[Tensor], bool] = _probe(
-    "torch:_C._functorch.is_functorch_wrapped_tensor", _lacks_memory
-)
-is_zero_tensor: Callable[[Tensor], bool] = _probe("torch:Tensor._is_zerotensor", lambda x: False)
-is_fake: Callable[[Tensor], bool] = _probe("torch._subclasses.fake_tensor:is_fake", _lacks_memory)
-lazily_negated: Callable[[Tensor], Tensor] = _probe("torch:Tensor._neg_view", torch.neg)
+is_legacy_batched: Callable[[Tensor], bool] = probe("torch:_C._functorch.is_legacy_batchedtensor", _lacks_memory)
+is_functorch_wrapped: Callable[[Tensor], bool] = probe("torch:_C._functorch.is_functorch_wrapped_tensor", _lacks_memory)
+is_zero_tensor: Callable[[Tensor], bool] = probe("torch:Tensor._is_zerotensor", lambda x: False)
+is_fake: Callable[[Tensor], bool] = probe("torch._subclasses.fake_tensor:is_fake", _lacks_memory)
+lazily_negated: Callable[[Tensor], Tensor] = probe("torch:Tensor._neg_view", torch.neg)
+_top_saved_hooks: Any = probe("torch:_C._autograd._top_saved_tensors_default_hooks", lambda ignoring: True)
+ignoring_subclasses: Callable[[], Any] = probe("torch:_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
+# Takes a subclass, a shape, and a dtype and a device by keyword. Without it, logits are always made.
+tensor_without_memory: Any = probe("torch:Tensor._make_wrapper_subclass", None)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As checkpointing and offloading set. Further ones would take their place."""
+    return _top_saved_hooks(False) is not None
 
 
 def version_of(x: Tensor) -> int | None:
@@ -155,10 +135,10 @@ def base_of(x: Tensor) -> Tensor:
 
 # The compiler
 
-guard: Callable[[Any], Any] = _probe("torch:_check", bool)  # either makes the compiler guard on a symbolic condition
-_TensorGuards: Any = _probe("torch:_C._dynamo.guards.TensorGuards", None)
-_RootGuardManager: Any = _probe("torch:_C._dynamo.guards.RootGuardManager", None)
-_dispatch_keys: Any = _probe("torch:_C._dispatch_keys", None)
+guard: Callable[[Any], Any] = probe("torch:_check", bool)  # either makes the compiler guard on a symbolic condition
+_TensorGuards: Any = probe("torch:_C._dynamo.guards.TensorGuards", None)
+_RootGuardManager: Any = probe("torch:_C._dynamo.guards.RootGuardManager", None)
+_dispatch_keys: Any = probe("torch:_C._dispatch_keys", None)
 
 
 def tensors_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
@@ -193,7 +173,7 @@ def list_guard(tensors: list[Tensor]) -> Callable[[list[Any]], bool] | None:
 
 def keeping_saved_buffers() -> Any:
     """A block in which a compiled backward does not overwrite what its forward saved, and so can be run twice."""
-    patch = _probe("torch._functorch.config:patch", None)
+    patch = probe("torch._functorch.config:patch", None)
     return patch(donated_buffer=False) if patch else contextlib.nullcontext()
 
 
@@ -214,24 +194,24 @@ def changed_options(config: Any) -> dict[str, Any]:
 
 # Operators. A caller whose operator is None has a formula for it.
 
-fused_adam: Any = _probe("torch:_fused_adam_", None)
-fused_adamw: Any = _probe("torch:_fused_adamw_", None)
-sparse_tile: Any = _probe("torch:_sparse_semi_structured_tile", None)
-sparse_apply_dense: Any = _probe("torch:_sparse_semi_structured_apply_dense", None)
-int4_packers = {"cpu": _probe("torch:_convert_weight_to_int4pack_for_cpu", None)}
-int4_packers["cuda"] = _probe("torch:_convert_weight_to_int4pack", None)
+fused_adam: Any = probe("torch:_fused_adam_", None)
+fused_adamw: Any = probe("torch:_fused_adamw_", None)
+sparse_tile: Any = probe("torch:_sparse_semi_structured_tile", None)
+sparse_apply_dense: Any = probe("torch:_sparse_semi_structured_apply_dense", None)
+int4_packers = {"cpu": probe("torch:_convert_weight_to_int4pack_for_cpu", None)}
+int4_packers["cuda"] = probe("torch:_convert_weight_to_int4pack", None)
 int4_products = {
-    "cpu": _probe("torch:_weight_int4pack_mm_for_cpu", None),
-    "cuda": _probe("torch:_weight_int4pack_mm", None),
+    "cpu": probe("torch:_weight_int4pack_mm_for_cpu", None),
+    "cuda": probe("torch:_weight_int4pack_mm", None),
 }
-zero_each: Any = _probe("torch:_foreach_zero_", lambda xs: [x.zero_() for x in xs])
-add_to_each: Any = _probe("torch:_foreach_add_", lambda xs, number: [x.add_(number) for x in xs])
-subtract_from_each: Any = _probe("torch:_foreach_sub_", lambda xs, ys: [x.sub_(y) for x, y in zip(xs, ys)])
-get_attention_order: Any = _probe("torch:_C._get_sdp_priority_order", list)
-set_attention_order: Any = _probe("torch:_C._set_sdp_priority_order", id)
+zero_each: Any = probe("torch:_foreach_zero_", lambda xs: [x.zero_() for x in xs])
+add_to_each: Any = probe("torch:_foreach_add_", lambda xs, number: [x.add_(number) for x in xs])
+subtract_from_each: Any = probe("torch:_foreach_sub_", lambda xs, ys: [x.sub_(y) for x, y in zip(xs, ys)])
+get_attention_order: Any = probe("torch:_C._get_sdp_priority_order", list)
+set_attention_order: Any = probe("torch:_C._set_sdp_priority_order", id)
 
-_set_cudnn: Any = _probe("torch:_C._set_cudnn_enabled", lambda on: setattr(torch.backends.cudnn, "enabled", on))
-_set_mkldnn: Any = _probe("torch:_C._set_mkldnn_enabled", lambda on: setattr(torch.backends.mkldnn, "enabled", on))
+_set_cudnn: Any = probe("torch:_C._set_cudnn_enabled", lambda on: setattr(torch.backends.cudnn, "enabled", on))
+_set_mkldnn: Any = probe("torch:_C._set_mkldnn_enabled", lambda on: setattr(torch.backends.mkldnn, "enabled", on))
 
 
 def enable_libraries(cudnn: bool, mkldnn: bool) -> None:
@@ -240,20 +220,30 @@ def enable_libraries(cudnn: bool, mkldnn: bool) -> None:
     _set_mkldnn(mkldnn)
 
 
+def narrow_sums_switch(dtype: torch.dtype) -> tuple[Callable[[], Any], Callable[..., None]]:
+    """What reads and sets whether cuBLAS may add up split sums in a 16-bit type. The public way takes microseconds.
+
+    In later releases the setting is a tuple that begins with that flag.
+    """
+    name = f"allow_{'fp16' if dtype == torch.float16 else 'bf16'}_reduced_precision_reduction"
+    read = probe(f"torch:_C._get_cublas_{name}", functools.partial(getattr, torch.backends.cuda.matmul, name))
+    return read, probe(f"torch:_C._set_cublas_{name}", functools.partial(setattr, torch.backends.cuda.matmul, name))
+
+
 # CUDA's state, without the Python objects around it
 
-current_gpu: Callable[[], int] = _probe("torch:_C._cuda_getDevice", torch.cuda.current_device)
-raw_stream: Any = _probe("torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+current_gpu: Callable[[], int] = probe("torch:_C._cuda_getDevice", torch.cuda.current_device)
+raw_stream: Any = probe("torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 # Nested tensors
 
-nested_sizes: Callable[[Tensor], Tensor] = _probe(
+nested_sizes: Callable[[Tensor], Tensor] = probe(
     "torch:Tensor._nested_tensor_size", lambda x: torch.tensor([each.shape for each in x.unbind()], device="cpu")
 )
-_nested_view: Any = _probe("torch:_nested_view_from_buffer", None)
-_nested_geometry: Any = _probe("torch:_nested_compute_contiguous_strides_offsets", None)
-_nested_strides: Any = _probe("torch:Tensor._nested_tensor_strides", None)
-_nested_offsets: Any = _probe("torch:Tensor._nested_tensor_storage_offsets", None)
+_nested_view: Any = probe("torch:_nested_view_from_buffer", None)
+_nested_geometry: Any = probe("torch:_nested_compute_contiguous_strides_offsets", None)
+_nested_strides: Any = probe("torch:Tensor._nested_tensor_strides", None)
+_nested_offsets: Any = probe("torch:Tensor._nested_tensor_storage_offsets", None)
 
 
 def strided_nested(values: Tensor, sizes: Tensor, like: Tensor | None) -> Tensor:
@@ -271,9 +261,9 @@ def longest_sequence(jagged: Any) -> int:
 
 # What has been added to torch
 
-OPERATOR_TYPES: Any = tuple(filter(None, (_probe(f"torch._ops:OpOverload{each}", None) for each in ("", "Packet"))))
-python_kernels: Any = _probe("torch.library:_impls", ())  # each as "namespace/operator/dispatch key"
-_CUSTOM_OPERATORS: Any = _probe("torch._library.custom_ops:OPDEFS", {})
+OPERATOR_TYPES: Any = tuple(filter(None, (probe(f"torch._ops:OpOverload{each}", None) for each in ("", "Packet"))))
+python_kernels: Any = probe("torch.library:_impls", ())  # each as "namespace/operator/dispatch key"
+_CUSTOM_OPERATORS: Any = probe("torch._library.custom_ops:OPDEFS", {})
 
 
 class CustomOperator(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.core import private_torch
+from accel.core import private_modules
 from accel.models.comparison import Comparison, ModuleFailure
 from accel.models.module_calls import ModuleCall, Recording, first_upstream, without_caches
 from accel.models.module_verdicts import Examiner, Finding
@@ -121,7 +121,7 @@ def _real_runs(
 @contextlib.contextmanager
 def _recording(bench: Bench, side: Side) -> Iterator[Recording]:
     buffers = {name: x.clone() for name, x in state_of(side.root).items() if not isinstance(x, nn.Parameter)}
-    with holding(side.root, buffers), same_random_numbers(bench.device), private_torch.uncompiled():
+    with holding(side.root, buffers), same_random_numbers(bench.device), private_modules.uncompiled():
         try:
             yield Recording(side, bench.reference, bench.device)
         except (InvalidInput, torch.OutOfMemoryError):
@@ -154,7 +154,7 @@ def _enter(report: Comparison, name: str, calls: Sequence[tuple[Pair, Finding]])
     if worst.status == "fail":
         notes = [f"in call {number} of {len(calls)}"] if len(calls) > 1 else []
         notes += [f"the two are called with different {some(pair.unlike)}"] if pair.unlike else []
-        kind = type(getattr(pair.model, private_torch.COMPILED_CHILD, pair.model)).__name__
+        kind = type(getattr(pair.model, private_modules.COMPILED_CHILD, pair.model)).__name__
         report.failures.append(ModuleFailure(name, kind, worst.verdict, [*notes, *worst.notes]))
         return report.failures[-1]
     if worst.status == "pass":
@@ -188,7 +188,7 @@ def _save(failure: ModuleFailure, pair: Pair, store: CaseStore, about: SavedKern
     arguments = map_tensors(call.arguments | dict.fromkeys(objects), lambda _, x: x)
     upstream = [pair.upstream.get(path) for path in call.outputs if not path.is_in_object]
     about["clobbers"] = [name for name in pair.overwritten if name in arguments]
-    with holding(pair.reference, {}), same_random_numbers(torch.device(about["device"])), private_torch.uncompiled():
+    with holding(pair.reference, {}), same_random_numbers(torch.device(about["device"])), private_modules.uncompiled():
         failure.path, failure.unsaved = save_call(
             store, f"module {failure.module}", pair.reference, call.split(arguments), upstream, about
         )

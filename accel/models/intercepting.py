@@ -17,6 +17,7 @@ from accel.core import private_torch
 from accel.core.discovery import resolved
 from accel.core.text import printable
 from accel.core.traced import DENSE, is_jit_tracing
+from accel.models.rebinding import stay_on_the_stack
 from accel.models.selection import Selection
 from refimpl.core.arrays import slots
 from refimpl.core.errors import InvalidInput
@@ -30,7 +31,7 @@ FUNCTIONS = {
     if resolved(name)
 }
 # A mode is off inside a call that it has seen, but these make further calls. A backward repeats a checkpointed forward.
-_OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+OPENED = {F.multi_head_attention_forward, Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _KERNEL_MODULES = ("accel.dispatch.", "accel.backends.", "accel.functions")
 _MODEL_MODULES = ("torch.nn.modules.module", "torch.utils.checkpoint", "torch.autograd.graph")
 _UNUSED = ("size_average", "reduce", "out", "options")
@@ -72,7 +73,7 @@ class Tally:
 Handler = Callable[[Callable[..., Any], Operator, dict[str, Any], bool], Any]
 
 
-class _Intercepting(TorchFunctionMode):
+class Intercepting(TorchFunctionMode):
     def __init__(self, handle: Handler, tally: Tally, selection: Selection, others: Mapping[Any, Any]) -> None:
         super().__init__()
         self.handle, self.tally, self.selection, self.others = handle, tally, selection, others
@@ -81,14 +82,18 @@ class _Intercepting(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self.tally.is_aside:
             return function(*args, **kwargs)
-        if function in _OPENED and all(kind is Tensor for kind in kinds):
+        if function in OPENED and all(kind is Tensor for kind in kinds):
             with self:
                 return _unannounced(function)(*args, **kwargs)
-        result = self._call(function, args, kwargs)
+        result = self.call(function, args, kwargs)
         self.tally.note(function, args, kwargs, result)
         return result
 
-    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def shortcut(self, op: str, args: Any, kwargs: Any) -> Any:
+        """A quicker way to handle a supported call, or NotImplemented."""
+        return NotImplemented
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if function not in FUNCTIONS or not self.selection.takes_whole(FUNCTIONS[function][0]) or _is_inside_kernel():
             return self.others.get(function, function)(*args, **kwargs)
         op = FUNCTIONS[function][0]
@@ -96,6 +101,8 @@ class _Intercepting(TorchFunctionMode):
         try:
             if is_jit_tracing():
                 raise Passed("it is being traced")
+            if (result := self.shortcut(op, args, kwargs)) is not NotImplemented:
+                return result
             operator = built_in(op)
             given = _cast_first(*args, **kwargs) if operator.spec.casts else (args, kwargs)
             return self.handle(function, operator, checked_arguments(operator, *given), kwargs.get("inplace", False))
@@ -125,13 +132,14 @@ def _is_inside_kernel() -> bool:
 @contextlib.contextmanager
 def intercepting(handle: Handler, tally: Tally, selection: Selection, others: Mapping[Any, Any]) -> Iterator[None]:
     """`others` has what to call in the place of further functions."""
-    with _Intercepting(handle, tally, selection, others):
+    stay_on_the_stack()
+    with Intercepting(handle, tally, selection, others):
         yield
 
 
 def active_tallies() -> list[Tally]:
     """Of the blocks that this thread is in."""
-    return [mode.tally for mode in private_torch.function_modes() if isinstance(mode, _Intercepting)]
+    return [mode.tally for mode in private_torch.function_modes() if isinstance(mode, Intercepting)]
 
 
 @functools.cache

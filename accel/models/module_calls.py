@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.core import private_torch
+from accel.core import private_modules, private_torch
 from accel.models.gradients import reached
 from accel.models.namesakes import Side
 from accel.models.nests import Path, is_dense, is_real, map_tensors, snapshot, tensors_in
@@ -63,7 +63,7 @@ def named_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[st
     """Under the names that this module gives its parameters."""
     try:
         parameters = list(
-            inspect.signature(getattr(module, private_torch.COMPILED_CHILD, module).forward).parameters.values()
+            inspect.signature(getattr(module, private_modules.COMPILED_CHILD, module).forward).parameters.values()
         )
     except (TypeError, ValueError):
         parameters = []
@@ -81,7 +81,7 @@ class Recording:
         self._snapshots: dict[tuple[int, int | None], tuple[Tensor, Tensor]] = {}
         self._result: Any = None
         for name, module in side.modules.items():
-            private_torch.divert_calls(module, functools.partial(self._record, name))
+            private_modules.divert_calls(module, functools.partial(self._record, name))
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModuleCall:
         self._result = self.side.root(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from accel.core import private_torch
+from accel.core import private_modules
 from accel.core.placement import to_numpy
 from accel.models.excerpts import Excerpts
 from accel.models.module_calls import ModuleCall
@@ -113,7 +113,7 @@ class Examiner:
         finding = self._own_code(whole, cuts) if cuts else self._judged(whole)
         if finding.status in ("fail", "undecided"):
             return finding
-        if private_torch.is_compiled(pair.model):
+        if private_modules.is_compiled(pair.model):
             if repaired:
                 return Finding("undecided", reason="its compiled code holds a module that is wrong")
             trial = Trial(self.bench, pair)

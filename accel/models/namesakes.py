@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accel.core import private_torch
+from accel.core import private_modules
 from accel.models.nests import are_identical, is_dense
 from refimpl.core.errors import InvalidInput, listing
 
@@ -21,7 +21,7 @@ _CONTAINERS = (list, dict, set, OrderedDict)
 
 def plain_name(name: str) -> str:
     """As it is without `torch.compile`'s wrappers."""
-    return ".".join(part for part in name.split(".") if part != private_torch.COMPILED_CHILD)
+    return ".".join(part for part in name.split(".") if part != private_modules.COMPILED_CHILD)
 
 
 def some(names: Iterable[str]) -> str:
@@ -110,7 +110,7 @@ def holding(root: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
     before = [each.copy() for each in kept]
     try:
         for prefix, module in named:
-            for held in (vars(module).get(kind) for kind in private_torch.MODULE_STATE):
+            for held in (vars(module).get(kind) for kind in private_modules.MODULE_STATE):
                 if not isinstance(held, dict):
                     raise InvalidInput(f"{prefix or 'a model'} is scripted or traced, and cannot be run part by part.")
                 held |= {n: state.get(plain_name(f"{prefix}.{n}".lstrip(".")), x) for n, x in held.items()}

@@ -1,16 +1,21 @@
 """Sending a model's calls to dispatch."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch.compiler import is_compiling
+
+from accel.core import private_torch
 from accel.core.errors import UnsupportedCall
 from accel.dispatch.registry import kernels_of
-from accel.dispatch.routes import dispatch
-from accel.models.intercepting import Passed, Tally, active_tallies, intercepting
-from accel.models.selection import parse_ops
+from accel.dispatch.routes import dispatch, dispatcher
+from accel.models.intercepting import FUNCTIONS, OPENED, Intercepting, Passed, Tally, active_tallies, checked_arguments
+from accel.models.rebinding import Watch, stay_on_the_stack
+from accel.models.selection import Selection, parse_ops
 from refimpl.core.errors import InvalidInput
-from refimpl.core.operators import Operator
+from refimpl.core.operators import Operator, built_in
 
 
 class Patch(Tally):
@@ -23,6 +28,58 @@ class Patch(Tally):
     def __str__(self) -> str:
         total = f"Routed {self.routed:,} of the {self.calls:,} supported calls seen."
         return "\n".join([*self._lines("routed", "left to torch"), total])
+
+
+class _Routing(Intercepting):
+    def __init__(self, tally: Patch, selection: Selection, backend: str | None) -> None:
+        super().__init__(self._route, tally, selection, {})
+        self.backend, self.watch = backend, Watch(self, self.call, selection.takes_whole)
+
+    def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs or {})
+        is_supported = function in FUNCTIONS and self.selection.takes_whole(FUNCTIONS[function][0])
+        self.watch.note(is_supported)
+        if is_supported or function in OPENED:
+            return super().__torch_function__(function, kinds, args, kwargs)
+        return function(*args, **kwargs) if kwargs else function(*args)
+
+    def shortcut(self, op: str, args: Any, kwargs: Any) -> Any:
+        """A form of call that has been checked once goes straight to its kernel."""
+        function, keywords = _dispatcher(op)
+        if function is None or not kwargs.keys() <= keywords or private_torch.dispatch_modes():
+            return NotImplemented
+        try:
+            return function(*args, backend=self.backend, **kwargs)
+        except UnsupportedCall as error:
+            raise _passed(error) from None
+
+    def _route(
+        self, function: Callable[..., Any], operator: Operator, arguments: dict[str, Any], in_place: bool
+    ) -> Any:
+        first = arguments[operator.spec.first]
+        try:
+            if in_place:  # the kernel may save its input for the backward
+                return first.copy_(dispatch(operator, arguments | {operator.spec.first: first.clone()}, self.backend))
+            return dispatch(operator, arguments, self.backend)
+        except UnsupportedCall as error:
+            raise _passed(error) from None
+
+
+def _passed(error: UnsupportedCall) -> Passed:
+    return Passed("; ".join(error.reasons) or str(error))
+
+
+@functools.cache
+def _dispatcher(op: str) -> tuple[Callable[..., Any] | None, frozenset[str]]:
+    """For an operator whose arguments need no change, a function that takes the calls that a patch may route."""
+    operator = built_in(op)
+
+    def check(arguments: dict[str, Any]) -> None:
+        checked_arguments(operator, (), arguments)
+
+    function = None if operator.spec.casts or operator.spec.in_place else dispatcher(op, rewrite=check)
+    return function, frozenset({*operator.required, *operator.kernel_options})
 
 
 @contextlib.contextmanager
@@ -40,14 +97,9 @@ def patch(*, ops: str | Iterable[str] | None = None, backend: str | None = None)
     if backend is not None:
         kernels_of(backend)
 
-    def route(function: Callable[..., Any], operator: Operator, arguments: dict[str, Any], in_place: bool) -> Any:
-        first = arguments[operator.spec.first]
+    stay_on_the_stack()
+    with (mode := _Routing(report := Patch(), selection, backend)):
         try:
-            if in_place:  # the kernel may save its input for the backward
-                return first.copy_(dispatch(operator, arguments | {operator.spec.first: first.clone()}, backend))
-            return dispatch(operator, arguments, backend)
-        except UnsupportedCall as error:
-            raise Passed("; ".join(error.reasons) or str(error)) from None
-
-    with intercepting(route, report := Patch(), selection, {}):
-        yield report
+            yield report
+        finally:
+            mode.watch.end()

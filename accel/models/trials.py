@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.core import private_torch
+from accel.core import private_modules
 from accel.models.module_calls import OUT, ModuleCall, named_arguments, output_name, outputs_of
 from accel.models.namesakes import Side, holding, same_random_numbers, state_of
 from accel.models.nests import Path, are_identical, is_dense, laid_out, map_tensors, snapshot, tensors_in
@@ -69,8 +69,8 @@ class Trial:
     def run(self, tensors: Tensors, *, is_model: bool) -> Run:
         """`tensors` stand for `inputs`, and stay as they are."""
         with same_random_numbers(self.bench.device), contextlib.ExitStack() as stack:
-            if not (is_model and (self.is_compiled or not private_torch.is_compiled(self.pair.model))):
-                stack.enter_context(private_torch.uncompiled())
+            if not (is_model and (self.is_compiled or not private_modules.is_compiled(self.pair.model))):
+                stack.enter_context(private_modules.uncompiled())
             return _Running(self, tensors, is_model).run(stack)
 
 
@@ -150,7 +150,7 @@ class _Running:
     def _divert(self, stack: contextlib.ExitStack, name: str, handle: Callable[..., Any]) -> None:
         if not name.startswith(self.trial.prefix):  # it is called from here, but belongs elsewhere
             stack.enter_context(holding(self.side.modules[name], {}))
-        private_torch.divert_calls(self.side.modules[name], handle)
+        private_modules.divert_calls(self.side.modules[name], handle)
 
     def _arguments(self, call: ModuleCall) -> dict[str, Any]:
         made: dict[str, Tensor] = {}

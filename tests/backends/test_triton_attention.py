@@ -122,6 +122,45 @@ def every_head_size():
         assert_right("sdpa", q, k, v, torch.rand(3, 2500) < 0.5, enable_gqa=True)
 
 
+def dropout_and_sinks():
+    """Values cut from an identity matrix show what was kept, and the oracle is then told that."""
+    q, k, v, sinks = randn(1, 4, 40, 16), randn(1, 2, 16, 16), randn(1, 2, 16, 16), randn(4)
+    options = {"dropout_p": 0.25, "enable_gqa": True, "sinks": sinks}
+
+    def attend(*operands):
+        torch.manual_seed(1)
+        return accel.sdpa(*operands, **options, backend="triton")
+
+    kept = attend(0 * q, k, torch.eye(16).half().expand_as(v)) != 0
+    assert 0.7 < kept.float().mean() < 0.8 and len(kept.flatten(0, 2).unique(dim=0)) > 100
+    out, upstream = attend(q, k, v), randn(1, 4, 40, 16).detach()
+    refimpl.assert_correct(out, "sdpa", q, k, v, **options, dropout_mask=kept)
+    for is_followed in (False, True):  # by the kernels, and by the formula that a second derivative takes
+        *gradients, of_sinks = torch.autograd.grad(out, (q, k, v, sinks), upstream, True, is_followed)
+        found = (*gradients, None, of_sinks)
+        refimpl.assert_correct(found, "sdpa_backward", upstream, q, k, v, **options, dropout_mask=kept)
+
+
+def masks_at_every_head_size():
+    for size, shape in itertools.product((8, 32, 64, 96), [(150, 300), (2, 1, 1, 300), (1, 2, 150, 1)]):
+        q, k, v = randn(2, 2, 150, size), randn(2, 1, 300, size), randn(2, 1, 300, size)
+        mask = torch.randn(shape).half().masked_fill_(torch.rand(shape) < 0.3, torch.finfo(torch.float16).min)
+        assert_right("sdpa", q, k, v, mask, enable_gqa=True)
+        assert_right("sdpa", q, k, v, mask > 0, enable_gqa=True, window_size=(100, 170))
+
+
+def adding_up_dq():
+    """The five-product form, at lengths that end inside a tile. It must give way when results have to repeat."""
+    for size, length, mask in [(64, 900, None), (64, 800, torch.rand(870) < 0.7), (96, 2100, None), (256, 200, None)]:
+        q, k, v = randn(1, 2, length, size), randn(1, 1, length + 70, size), randn(1, 1, length + 70, size)
+        q.data -= 4
+        k.data += 4  # scores so low that a key past the end would have an infinite weight
+        assert_right("sdpa", q, k, v, mask, enable_gqa=True, is_causal=size == 96)
+        out, upstream = accel.sdpa(q, k, v, mask, enable_gqa=True, backend="triton"), torch.randn_like(q)
+        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
+            assert torch.equal(*(torch.autograd.grad(out, (q, k), upstream, True)[0] for _ in range(2)))
+
+
 def test_a_pipeline_that_does_not_fit_is_shortened():
     from triton.runtime.errors import OutOfResources
 
@@ -142,11 +181,11 @@ def test_a_pipeline_that_does_not_fit_is_shortened():
     ("length", "size", "options", "needs_grad", "gives_way"),
     [
         (4096, 128, {}, False, False),
-        (4096, 128, {}, True, True),
-        (1024, 128, {}, True, False),
-        (4096, 128, {"softcap": 30.0}, True, False),
-        (4096, 128, {"window_size": (128, 0)}, True, False),
-        (64, 256, {}, False, True),
+        (4096, 256, {}, True, False),
+        (1024, 128, {"dropout_p": 0.1}, True, False),
+        (4096, 256, {"dropout_p": 0.1, "softcap": 30.0}, True, False),
+        (4096, 256, {"dropout_p": 0.1, "window_size": (128, 0)}, True, False),
+        (64, 256, {"dropout_p": 0.1}, False, True),
     ],
 )
 def test_torch_is_preferred_only_where_it_is_faster_and_may_vary(length, size, options, needs_grad, gives_way):
@@ -168,9 +207,10 @@ CHECKS = [
     packed_and_paged_sequences,
     a_layer_with_its_weights,
     a_remembered_layer,
+    dropout_and_sinks,
 ]
 if torch.cuda.is_available():
-    CHECKS.append(every_head_size)
+    CHECKS += [every_head_size, masks_at_every_head_size, adding_up_dq]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")

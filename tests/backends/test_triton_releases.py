@@ -24,32 +24,38 @@ from accel.backends.triton.flash import plans  # noqa: E402
 HOPPER_SHARED_BYTES = 228 * 1024  # of a multiprocessor, which sets 1 KiB aside for each program
 
 
-def compile_hopper_kernels(size):
-    """Plan as on a GPU, and compile for sm_90 in the place of each launch."""
+def compile_hopper_kernels(size, crowded):
+    """Plan as on a GPU, and compile for sm_90 in the place of each launch. `crowded` adds a mask, sinks and dropout."""
     from triton.backends.compiler import GPUTarget
 
     from accel.backends.triton.flash import hopper
-    from accel.backends.triton.flash.operands import Pattern, result_like, sums_for
+    from accel.backends.triton.flash.operands import Pattern, draw_words, result_like, sums_for
     from accel.backends.triton.launching import Launch
 
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32))
     triton.runtime.driver.set_active(driver)
-    kernels = {}
+    kernels = []
 
     def compile_only(launch, *arguments):
-        kernel = launch._kernel.warmup(*arguments, grid=(1,), **launch._settings)
-        kernels[kernel.name] = kernel
+        kernels.append(launch._kernel.warmup(*arguments, grid=(1,), **launch._settings))
 
-    x, pattern = torch.empty(2, 4, 256, size, dtype=torch.bfloat16), Pattern(256, 256, -255, 0, 0.1)
-    result, sums = result_like(x, size), sums_for(x, 1)
-    rows = sums.new(x.device)
+    x, pattern = torch.empty(2, 4, 256, size, dtype=torch.bfloat16), Pattern(256, 256, -255, 0, 0.1, 0.0, 0.1 * crowded)
+    mask, sinks, words = (x.new_empty(1, 4, 256, 256), x.new_empty(4), draw_words(x, 256)) if crowded else (None,) * 3
+    call, result = hopper.Call(x, x, x, mask, sums_for(x, 1 + crowded), pattern), result_like(x, size)
+    rows = call.sums.new(x.device)
+    given = x, x, x, x, rows, rows
+    runs = {
+        "forward": lambda: hopper.plan_forward(call, result)(*given[:5], mask, sinks, words),
+        "query_gradient": lambda: hopper.plan_query_gradient(call, x, result)(*given, x, None, mask, words),
+        "key_gradients": lambda: hopper.plan_key_gradients(call, x, result, result)(*given, x, x, mask, words),
+        "all_gradients": lambda: hopper.plan_all_gradients(call, x, *[result] * 3)(*given, x, x, x, mask, words),
+    }
+    assert runs.keys() == hopper.TILINGS.keys()
     with mock.patch.object(Launch, "_through_triton", compile_only):
-        hopper.plan_forward(x, x, x, result, sums, pattern)(x, x, x, x, rows)
-        hopper.plan_query_gradient((x,) * 4, sums, result, pattern)(x, x, x, x, rows, rows, x)
-        hopper.plan_key_gradients((x,) * 4, sums, result, result, pattern)(x, x, x, x, rows, rows, x, x)
-    assert kernels.keys() == hopper.TILINGS.keys()
-    for name, kernel in kernels.items():
-        assert_sound(kernel, hopper.TILINGS[name][size])
+        for name in filter(call.tiling, runs):
+            kernels.clear()
+            runs[name]()
+            assert_sound(kernels[0], call.tiling(name))
 
 
 def assert_sound(kernel, tiling):
@@ -66,8 +72,10 @@ def assert_sound(kernel, tiling):
 
 
 def test_the_hopper_kernels_compile():
-    """One head size is enough for every renamed builtin, and this one also has turns and operands in registers."""
-    done = python(__file__, 128, PYTHONPATH=os.pathsep.join(sys.path), TRITON_INTERPRET="0")  # the same Triton
+    """Between them these have every renamed builtin, and each way of adding up dQ."""
+    done = python(
+        __file__, "64+", 128, 256, PYTHONPATH=os.pathsep.join(sys.path), TRITON_INTERPRET="0"
+    )  # the same Triton
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -176,4 +184,4 @@ def test_the_list_says_which_paths_are_in_use():
 
 if __name__ == "__main__":
     for size in sys.argv[1:]:
-        compile_hopper_kernels(int(size))
+        compile_hopper_kernels(int(size.removesuffix("+")), size.endswith("+"))

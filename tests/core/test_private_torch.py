@@ -1,4 +1,4 @@
-"""torch's private names are used in one module, and everything still works without them."""
+"""torch's private names are used in two modules, and everything still works without them."""
 
 import re
 
@@ -51,7 +51,7 @@ def test_drop_ins_give_torchs_values_on_the_safe_paths():
 
 def test_no_other_file_names_one():
     """Peers, planted faults and the target `native` may: torch's own kernels are what those measure."""
-    exempt = ("private_torch.py", "benchmarks/families/", "scoring/library/", "native/adapters.py")
+    exempt = ("core/private_", "benchmarks/families/", "scoring/library/", "native/adapters.py")
     files = [each for each in (ROOT / "accel").rglob("*.py") if not any(word in str(each) for word in exempt)]
     assert len(files) > 100
     assert [each.name for each in files if re.search(r"\btorch(\.\w+)*\._[a-zA-Z]", each.read_text())] == []

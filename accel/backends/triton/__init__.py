@@ -11,7 +11,8 @@ from accel.core.devices import present_devices
 from accel.core.errors import BackendUnavailable
 
 _FAMILIES = (
-    "activations", "losses", "softmaxes", "optimizers", "transform", "attention", "varlen", "multi_head", "quantized"
+    "activations", "losses", "softmaxes", "optimizers", "transform", "attention", "varlen", "multi_head", "quantized",
+    "norms", "gated", "rotary", "cross_entropies", "linear_cross_entropy", "quantizers",
 )  # fmt: skip
 
 

@@ -47,18 +47,26 @@ def _normal_tail(t: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gelu(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
-    x = inputs[0]
+def gelu_of(x: tl.tensor) -> tl.tensor:
     t = tl.minimum(tl.abs(x), _FLAT)
-    return (at_least(x, 0.0) - t * _normal_tail(t),)
+    return at_least(x, 0.0) - t * _normal_tail(t)
+
+
+@triton.jit
+def gelu_slope(x: tl.tensor) -> tl.tensor:
+    t = at_most(tl.abs(x), _FLAT)
+    left = _normal_tail(t) - t * 0.3989422804014327 * tl.exp2(t * t * (-0.5 * LOG2_E))  # the slope at −t
+    return tl.where(x > 0, 1 - left, left)
+
+
+@triton.jit
+def _gelu(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
+    return (gelu_of(inputs[0]),)
 
 
 @triton.jit
 def _gelu_gradient(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
-    x, g = inputs[0], inputs[1]
-    t = at_most(tl.abs(x), _FLAT)
-    left = _normal_tail(t) - t * 0.3989422804014327 * tl.exp2(t * t * (-0.5 * LOG2_E))  # the slope at −t
-    return (g * tl.where(x > 0, 1 - left, left),)
+    return (inputs[1] * gelu_slope(inputs[0]),)
 
 
 @triton.jit
@@ -68,15 +76,25 @@ def _tanh_gate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh_gelu_of(x: tl.tensor) -> tl.tensor:
+    return x * _tanh_gate(x)
+
+
+@triton.jit
+def tanh_gelu_slope(x: tl.tensor) -> tl.tensor:
+    x = at_most(at_least(x, -_FLAT), _FLAT)
+    gate = _tanh_gate(x)
+    return gate + x * (x * x * (3 * _CUBIC) + _LINEAR) * (gate * (1 - gate))
+
+
+@triton.jit
 def _tanh_gelu(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
-    return (inputs[0] * _tanh_gate(inputs[0]),)
+    return (tanh_gelu_of(inputs[0]),)
 
 
 @triton.jit
 def _tanh_gelu_gradient(inputs: tl.tuple, unused: tl.tensor) -> tl.tuple:
-    x, g = at_most(at_least(inputs[0], -_FLAT), _FLAT), inputs[1]
-    gate = _tanh_gate(x)
-    return (g * (gate + x * (x * x * (3 * _CUBIC) + _LINEAR) * (gate * (1 - gate))),)
+    return (inputs[1] * tanh_gelu_slope(inputs[0]),)
 
 
 @triton.jit

@@ -43,3 +43,13 @@ def at_least(x: tl.tensor, floor: tl.tensor) -> tl.tensor:
 def at_most(x: tl.tensor, ceiling: tl.tensor) -> tl.tensor:
     """A minimum that keeps NaN."""
     return tl.minimum(x, ceiling, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def capped(s: tl.tensor, cap: tl.tensor) -> tl.tuple:
+    """cap · tanh(s / cap), and its derivative. Near 0, where 1 − e cancels, tanh's series."""
+    x = s / cap
+    e, h = tl.exp(-2 * tl.abs(x)), x * x
+    series = s * (1 + h * (-1 / 3 + h * (2 / 15 + h * (-17 / 315 + h * (62 / 2835)))))
+    part = 1 / (1 + e)
+    return tl.where(h < 0.0625, series, tl.where(s < 0, -cap, cap) * ((1 - e) * part)), 4 * e * part * part

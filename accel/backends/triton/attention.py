@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from accel.backends.triton import declaration
-from accel.backends.triton.flash import passes, portable
-from accel.backends.triton.flash.operands import Pattern
+from accel.backends.triton.flash import passes, plans, portable
+from accel.backends.triton.flash.operands import Pattern, unbroadcast
 from accel.backends.triton.heuristics import fused_attention_is_faster
 from accel.dispatch.conventions import staged
 from accel.dispatch.registry import gives_way, register
@@ -35,13 +35,14 @@ def backward_fits_shared_memory(E: int, Ev: int, grad: bool) -> bool:
     where=[positions_fit_in_32_bits, backward_fits_shared_memory],
     **declaration(),
 )
-@staged("attn_mask")
+@staged("attn_mask", "sinks")
 def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
     *,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
@@ -49,21 +50,26 @@ def attention(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float | None = None,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Callable[..., Any]:
     (*_, queries, size), keys = query.shape, key.shape[-2]
     seen = pattern(queries, keys, size, scale, is_causal, causal_align, window_size, softcap)
-    is_plain = attn_mask is None and softcap is None and not return_lse and _are_heads(query, key, value, enable_gqa)
-    direct = passes.attend_directly(query, key, value, seen) if is_plain else None
+    seen = seen._replace(dropout=float(dropout_p))
+    is_plain = attn_mask is None and sinks is None and softcap is None and not (return_lse or dropout_p)
+    is_direct = is_plain and _are_heads(query, key, value, enable_gqa)
+    direct = passes.attend_directly(query, key, value, seen) if is_direct else None
     return direct or functools.partial(_attend, seen, enable_gqa, return_lse)
 
 
 def _attend(
     seen: Pattern, enable_gqa: bool, return_lse: bool,
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, sinks: Tensor | None = None,
 ) -> Any:  # fmt: skip
     q, k, v, leading = _as_heads(query, key, value, enable_gqa)
-    mask = None if attn_mask is None and not seen.cap else _as_mask(attn_mask, query, leading, seen)
-    out, sums = passes.attend(q, k, v, mask, seen)
+    mask = None if attn_mask is None and not seen.cap else _as_mask(attn_mask, q, k, leading, seen)
+    if sinks is not None and len(sinks) != q.shape[1]:  # the query's one head is broadcast
+        sinks = sinks.float().expand(q.shape[1])
+    out, sums = passes.attend(q, k, v, mask, seen, sinks=sinks)
     out = out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
     return (out, passes.log_sums(sums).reshape(out.shape[:-1])) if return_lse else out
 
@@ -107,16 +113,20 @@ def _as_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tu
     return *map(_four_axes, operands), operands[0].shape[:-2]
 
 
+def _suits_hopper(q: Tensor, k: Tensor, seen: Pattern) -> bool:
+    return q.element_size() == 2 and bool(plans.hopper_kernels(q)) and not portable.is_decoding(q, k, seen)
+
+
 def _four_axes(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-3]), math.prod(x.shape[-3:-2]), *x.shape[-2:])
 
 
-def _as_mask(mask: Tensor | None, query: Tensor, leading: Any, seen: Pattern) -> Tensor:
-    """A mask of four axes that is still broadcast where it was. A soft cap needs an additive one."""
+def _as_mask(mask: Tensor | None, q: Tensor, k: Tensor, leading: Any, seen: Pattern) -> Tensor:
+    """Of four axes, and still broadcast where it was. A soft cap and the Hopper kernels need an additive one."""
     if mask is None:
-        mask = query.new_zeros(())
-    elif mask.dtype == torch.bool and seen.cap:
-        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+        mask = q.new_zeros(())
+    elif mask.dtype == torch.bool and (seen.cap or _suits_hopper(q, k, seen)):
+        mask = torch.where(unbroadcast(mask), q.new_zeros(()), -torch.inf)
     rank = max(len(leading), 2) + 2
     mask = mask if mask.ndim == rank else mask[(None,) * (rank - mask.ndim)]
     if rank == 4:

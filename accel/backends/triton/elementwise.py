@@ -1,8 +1,8 @@
 """Applying a formula to operands of any strides, in one pass and without copies.
 
-A formula is a Triton function from a tuple of float32 inputs and a scalar to a tuple of results. Inputs share the
-first one's dtype and broadcast to its shape, and an absent one is 1. An operand from `new_bits` holds a flag for each
-element. `elementwise_kernel` explains walks and forms.
+A formula is a Triton function from a tuple of float32 inputs and a scalar, or a tuple of those, to a tuple of results.
+Inputs share the first one's dtype and broadcast to its shape, and an absent one is 1. An operand from `new_bits` holds
+a flag for each element. `elementwise_kernel` explains walks and forms.
 """
 
 import math
@@ -19,6 +19,7 @@ from accel.backends.triton.launching import Launch, planned
 from accel.backends.triton.sums import column_sums
 
 Operands = Sequence[Tensor | None]
+Scalars = float | tuple[float, ...]
 
 _ABSENT = (None,) * INPUTS
 
@@ -37,7 +38,7 @@ _SMALL_RANKS = (2, 6)
 _SMALL_RUN = (1024, 16)
 
 
-def mapped(formula: Any, inputs: Operands, scalar: float = 0.0, wanted: Sequence[bool] = (True,)) -> list[Any]:
+def mapped(formula: Any, inputs: Operands, scalar: Scalars = 0.0, wanted: Sequence[bool] = (True,)) -> list[Any]:
     """The formula's results, dense and with their axes in the first input's order. One that is not wanted is None."""
     first: Any = inputs[0]
     outputs = [torch.empty_like(first) if each else None for each in wanted]
@@ -45,7 +46,7 @@ def mapped(formula: Any, inputs: Operands, scalar: float = 0.0, wanted: Sequence
     return outputs
 
 
-def apply(formula: Any, inputs: Operands, outputs: Operands, scalar: float) -> None:
+def apply(formula: Any, inputs: Operands, outputs: Operands, scalar: Scalars) -> None:
     """As `mapped`, into outputs that are dense and have one order."""
     operands: list[Any] = [*inputs, *_ABSENT[len(inputs) : INPUTS], *outputs, *_ABSENT[len(outputs) : OUTPUTS]]
     plan = _plan(_Task(formula, len(inputs), len(outputs)), *operands)

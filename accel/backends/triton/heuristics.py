@@ -7,7 +7,6 @@ from accel.backends.triton.flash.plans import hopper_kernels
 from refimpl.core.calls import Call
 
 _FEW_ELEMENTS = 1 << 20  # either kernel is over in microseconds, and torch launches its own sooner
-_LONG = 2048
 _FEW_QUERIES = 32
 _MANY_ROWS = 2048
 
@@ -33,10 +32,9 @@ def fused_attention_is_faster(call: Call, needs_grad: bool) -> bool:
         return facts["G"] == 1 and (facts["E"] | facts["Ev"]) % 4 == 0 and not is_decoding
     if is_decoding:
         return needs_grad
-    if call.arguments["attn_mask"] is not None:
+    has_mask = call.arguments["attn_mask"] is not None
+    if hopper_kernels(query) and (size <= 128 or not (has_mask or facts["dropout_p"])):
+        return False
+    if has_mask:
         return needs_grad and (facts["E"] | facts["Ev"]) % 8 == 0
-    if size > 128 or (size > 32 and not hopper_kernels(query)):
-        return bool(facts["E"] == facts["Ev"])
-    is_long = min(facts["L"], facts["S"]) >= _LONG
-    is_whole = not facts["is_causal"] or size > 64
-    return bool(needs_grad and size > 32 and is_long and is_whole)
+    return bool((size > 32 or facts["dropout_p"]) and facts["E"] == facts["Ev"])

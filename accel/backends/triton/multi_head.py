@@ -46,7 +46,7 @@ def _plan(
         q, k, v = projections.as_strided(*thirds).unbind()
         if mask is not None:
             mask = readable_mask(_hiding(mask, mask_type), tokens) if is_copied else mask.view(HIDING)
-        launch(q, k, v, out := q.new_empty(shape), sums := sums_form.new(device), mask, *passes.DENSE)
+        launch(q, k, v, out := q.new_empty(shape), sums := sums_form.new(device), mask, None, None, *passes.DENSE)
         return out, weigh(q, k, sums, mask) if weigh else None
 
     return attend

@@ -213,6 +213,17 @@ def _finish(
 
 
 @triton.jit
+def _prefetch(START: tl.tensor, left: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """Bring a later program's chunk into the L2 cache, so that memory is busy while this one waits."""
+    LINE: tl.constexpr = 1024 // START.dtype.element_ty.primitive_bitwidth
+    positions = tl.arange(0, CHUNK // LINE) * LINE
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
+        "=r,l,r", [(START + positions).to(tl.int64), (positions < left).to(tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def _row(POINTER: tl.tensor, vectors: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
     return (aligned(POINTER) if VECTOR > 1 else POINTER) + vectors * VECTOR
 
@@ -221,7 +232,7 @@ def _row(POINTER: tl.tensor, vectors: tl.tensor, VECTOR: tl.constexpr) -> tl.ten
 def softmax_of_long_rows(
     X: tl.tensor, GRAD: tl.tensor, OUT: tl.tensor, SLOTS: tl.tensor,
     vectors: tl.int32, x_step: tl.int64, grad_step: tl.int64, patience: tl.int32,
-    LOG: tl.constexpr, CHUNK: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr,
+    LOG: tl.constexpr, CHUNK: tl.constexpr, THREADS: tl.constexpr, VECTOR: tl.constexpr, AHEAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rows of at most THREADS chunks. Their length and steps count vectors. SLOTS is (rows, THREADS), and cleared.
 
@@ -232,12 +243,16 @@ def softmax_of_long_rows(
     length = vectors * VECTOR
     chunks = tl.cdiv(length, CHUNK)
     row, own = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
+    later = tl.program_id(0) + AHEAD
+    NEXT = X + (later // chunks * x_step * VECTOR + later % chunks * CHUNK)
     X, SLOTS = _row(X, row * x_step, VECTOR), SLOTS + row * THREADS
     if GRAD is not None:
         GRAD = _row(GRAD, row * grad_step, VECTOR)
     OUT = _row(OUT, row * vectors, VECTOR) + own * CHUNK
 
     top, total, operands = _summarize(X, GRAD, own * CHUNK, length, LOG, SHAPE)
+    if AHEAD:
+        _prefetch(NEXT, tl.where(later < tl.num_programs(0), length - later % chunks * CHUNK, 0), CHUNK)
     wait_for_previous()  # which clears the slots
     _publish(SLOTS + own, top, total)
     # One slot for each thread. With fewer, each warp would read its own copy, and they could leave a loop apart.

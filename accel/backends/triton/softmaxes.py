@@ -45,6 +45,7 @@ _COMBINED = (8, 128)  # lines and chunks at a time
 _LONG_ROWS = Tiling(1, 8192, 4)
 _THREADS = 32 * _LONG_ROWS.warps
 _PATIENCE = 64  # looks at the other chunks' summaries, of about a microsecond each
+_AHEAD = 4  # programs for each multiprocessor: how far on lies the one whose chunk is prefetched
 _CLEARED = 1024  # slots for each program
 
 
@@ -113,7 +114,8 @@ def _plan_long_rows(operands: list[Tensor], is_backward: bool, log: bool, vector
     _, rows, length = x.shape  # one block, or the contiguous result would not lie along the rows
     registers = _registers(x, is_backward, vector)
     numbers = length // vector, x.stride(1) // vector, grad.stride(1) // vector, _PATIENCE
-    constants = log, _LONG_ROWS.chunk, _THREADS, vector
+    ahead = _AHEAD * multiprocessors(x) if x.element_size() == 2 and not is_backward else 0
+    constants = log, _LONG_ROWS.chunk, _THREADS, vector, ahead
     settings = {"num_warps": _LONG_ROWS.warps, "maxnreg": registers, "enable_fp_fusion": False, **starting_early(x)}
     programs, count = rows * cdiv(length, _LONG_ROWS.chunk), rows * _THREADS
     launch = Launch(kernels.softmax_of_long_rows, programs, *numbers, *constants, **settings)

@@ -69,7 +69,7 @@ def varlen_attention(
         if not are_plain(q) or needs_autograd():
             return general(*required, seqused_k=seqused_k, block_table=block_table)
         out, sums = packed.new(device), sums_form.new(device)
-        launch(q, k, v, out, sums, None, *portable.indices(starts_q, starts_k, seqused_k), block_table)
+        launch(q, k, v, out, sums, None, None, None, *portable.indices(starts_q, starts_k, seqused_k), block_table)
         return out
 
     return attend_directly

@@ -37,11 +37,14 @@ class Shape:
     causal: bool = False
     bshd: bool = False
     mask: str = ""  # boolean, padding or additive
+    dropout: float = 0.0
+    sinks: bool = False
 
     @property
     def label(self) -> str:
         words = [f"{self.B}x{self.H}x{self.L}x{self.E}", f"S={self.S}" * bool(self.S), f"gqa{self.G}" * (self.G > 1)]
-        return "-".join(filter(None, [*words, "bshd" * self.bshd, self.mask, "causal" * self.causal]))
+        words += ["bshd" * self.bshd, self.mask, "dropout" * bool(self.dropout), "sinks" * self.sinks]
+        return "-".join(filter(None, [*words, "causal" * self.causal]))
 
     def smaller(self) -> "Shape":
         def cut(length: int) -> int:
@@ -61,6 +64,7 @@ class Shape:
             "additive": lambda: inputs.normal(1, self.H, self.L, keys),
         }
         options = {"attn_mask": self.mask and masks[self.mask](), "is_causal": self.causal, "enable_gqa": self.G > 1}
+        options |= {"dropout_p": self.dropout, "sinks": self.sinks and inputs.normal(self.H)}
         return made | {name: x for name, x in options.items() if isinstance(x, Tensor) or x}
 
 
@@ -76,6 +80,13 @@ _GROUPS = {
         Shape(4, 32, 2048, 128, G=4, causal=True),
     ],
     "attention-masks": [Shape(4, 16, 2048, 64, mask=mask) for mask in ("boolean", "padding", "additive")],
+    "attention-wide": [Shape(*x, 256, causal=each) for x in ((4, 16, 1024), (2, 8, 4096)) for each in (False, True)],
+    "attention-sinks": [Shape(4, 64, 2048, 64, G=8, causal=True, sinks=True), Shape(4, 16, 2048, 128, sinks=True)],
+    "attention-dropout": [
+        Shape(8, 12, 1024, 64, causal=True, dropout=0.1),
+        Shape(4, 16, 2048, 64, dropout=0.1),
+        Shape(4, 16, 2048, 128, causal=True, dropout=0.1),
+    ],
     "decoding": [Shape(B, 32, 1, 128, S=32768, G=G) for B in (1, 4) for G in (1, 4)],
     "decoding-grad": [Shape(1, 32, 1, 128, S=32768, G=G) for G in (1, 4)],
 }
@@ -85,7 +96,8 @@ def workloads(large: bool) -> Iterator[Workload]:
     for group, shapes in _GROUPS.items():
         for shape in shapes if large else map(Shape.smaller, shapes):
             dtypes, leaves = ("bfloat16" if large else "float32",), () if group == "decoding" else LEAVES
-            yield Workload(group, shape.label, OP, shape.arguments, METHODS[OP], dtypes, leaves)
+            method = replace(METHODS[OP], peers=_WITHOUT_SINKS) if shape.sinks else METHODS[OP]
+            yield Workload(group, shape.label, OP, shape.arguments, method, dtypes, leaves + ("sinks",) * shape.sinks)
 
 
 def flops(call: Call) -> tuple[float, float]:
@@ -98,7 +110,9 @@ def flops(call: Call) -> tuple[float, float]:
 
 def _heads(run: Run) -> Iterator[Part]:
     facts = run.facts
-    if facts["ndim"] != 4 or facts["return_lse"] or facts["dropout_p"] or not run.values["query"].numel():
+    if facts["dropout_p"]:  # only the validator's probes can find which probabilities were kept
+        return
+    if facts["ndim"] != 4 or facts["return_lse"] or not run.values["query"].numel():
         yield from by_spec(run)
         return
     rules = Rules(**{name: facts[name] for name in ("is_causal", "scale", "causal_align", "window_size", "softcap")})
@@ -106,7 +120,8 @@ def _heads(run: Run) -> Iterator[Part]:
         b, h = divmod(unit, facts["Hkv"])
         group, mask = slice(h * facts["G"], (h + 1) * facts["G"]), run.values.get("attn_mask")
         mask = None if mask is None else mask.expand(*run.values["query"].shape[:-1], facts["S"])[b, group]
-        yield head_part(run, _viewer(b, group), _viewer(b, slice(h, h + 1)), rules, mask)
+        sinks = None if run.values.get("sinks") is None else run.values["sinks"][group]
+        yield head_part(run, _viewer(b, group), _viewer(b, slice(h, h + 1)), rules, mask, sinks)
 
 
 def _viewer(*index: Any) -> Callable[[Tensor], Tensor]:
@@ -119,6 +134,7 @@ def head_part(
     of_keys: Callable[[Tensor], Tensor],
     rules: Rules,
     mask: Any = None,
+    sinks: Tensor | None = None,
 ) -> Part:
     """One key head and its query heads, which two functions view as (heads, tokens, E). Of a long one, some rows."""
     (heads, queries, _), keys = of_queries(run.values["query"]).shape, of_keys(run.values["key"]).shape[1]
@@ -138,7 +154,11 @@ def head_part(
         visible = visible & mask[:, rows] if mask.dtype == torch.bool else mask[:, rows].masked_fill(~visible, -np.inf)
     values = {name: cut(name, x) for name, x in run.values.items() if name in (*LEAVES, UPSTREAM)}
     options = {"attn_mask": visible, "enable_gqa": True, "scale": rules.scale, "softcap": rules.softcap}
-    return run.part(values | options, {slot: cut(slot, x) for slot, x in results.items()}, OP)
+    found = {slot: cut(slot, x) for slot, x in results.items() if slot != "dSinks"}  # that is a sum over the batch
+    part = run.part(values | options | {"sinks": sinks}, found, OP)
+    return part._replace(
+        case=replace(part.case, requires_grad=tuple(n for n in part.case.requires_grad if n != "sinks"))
+    )
 
 
 def _rows(rng: np.random.Generator, queries: int, scores_in_row: int) -> Any:
@@ -167,4 +187,12 @@ PEERS = {
     "efficient": calling(F.scaled_dot_product_attention, only(SDPBackend.EFFICIENT_ATTENTION)),
     "math": Contender(_math, only(SDPBackend.MATH)),
 }
+
+
+def _ignoring_sinks(*args: Any, sinks: Tensor, **kwargs: Any) -> Tensor:
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+# torch has no sinks. Its time without them is the least that they could take.
+_WITHOUT_SINKS = {name: calling(_ignoring_sinks, each.within) for name, each in PEERS.items() if name != "math"}
 METHODS = {OP: Method(PEERS, _heads, flops)}

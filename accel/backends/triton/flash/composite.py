@@ -13,18 +13,22 @@ from torch import Tensor
 from accel.backends.precision import wide
 from accel.backends.torch.attention import grouped, probabilities
 from accel.backends.triton.flash.operands import Pattern, Sequences
+from accel.backends.triton.flash.tiles import WORDS_PADDING
 from refimpl.ops.attention.reference import Rules
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, words: Tensor | None,
+    pattern: Pattern, sequences: Sequences,
+) -> Tensor:  # fmt: skip
     if sequences.starts_q is None:
-        return _one(q, k, v, mask, pattern)
+        return _one(q, k, v, mask, sinks, words, pattern)
     outs = [q[:, :, :0]]
     for rows, keys in _spans(sequences):
         queries, count = rows.stop - rows.start, keys.stop - keys.start
         shift = (count - queries) - (pattern.keys - pattern.queries)  # each band is aligned to its last query
         own = pattern._replace(queries=queries, keys=count, first=pattern.first + shift, last=pattern.last + shift)
-        outs.append(_one(q[:, :, rows], k[:, :, keys], v[:, :, keys], None, own))
+        outs.append(_one(q[:, :, rows], k[:, :, keys], v[:, :, keys], None, sinks, None, own))
     out = torch.cat(outs, 2)
     return F.pad(out, (0, 0, 0, q.shape[2] - out.shape[2]))
 
@@ -38,10 +42,16 @@ def _spans(sequences: Sequences) -> list[tuple[slice, slice]]:
     return [(slice(*starts_q[b : b + 2]), slice(firsts[b], firsts[b] + count)) for b, count in enumerate(counts)]
 
 
-def _one(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern) -> Tensor:
+def _one(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, words: Tensor | None, pattern: Pattern
+) -> Tensor:
     rules = Rules(scale=pattern.scale, enable_gqa=True, softcap=pattern.cap or None)
     band = q.new_ones((pattern.queries, pattern.keys), dtype=torch.bool).tril(pattern.last).triu(pattern.first)
-    p, _ = probabilities(q, k, mask, band, rules)
+    p, _ = probabilities(q, k, mask, band, rules, sinks)
+    if words is not None:
+        (threshold, gain), start = pattern.keeping, (pattern.queries // WORDS_PADDING.value + 1) * WORDS_PADDING.value
+        products = words[..., : pattern.queries, None] * words[..., None, start : start + pattern.keys]
+        p = p * (products >= threshold) * gain
     return (p @ grouped(wide(v), q, rules)).to(q.dtype)
 
 

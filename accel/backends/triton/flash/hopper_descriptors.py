@@ -35,30 +35,32 @@ def tiles_of(x: Formed, positions: int, size: int) -> Tiles:
 
 
 class TiledLaunch(Launch):
-    """The leading arguments are tensors. The kernel takes the last as descriptors, one for each of `tiles`."""
+    """The leading arguments are tensors or None. The kernel takes the last as descriptors, one for each of `tiles`."""
 
-    def __init__(self, tiles: Sequence[Tiles], *arguments: Any, **settings: Any) -> None:
+    def __init__(self, tiles: Sequence[Tiles | None], *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self._tiles = tiles
         self._encodings: list[dict[int, list[Any]]] = [{} for _ in tiles]
 
     def _for_triton(self, arguments: Sequence[Any]) -> Sequence[Any]:
         plain = len(arguments) - len(self._tiles)
-        return *arguments[:plain], *(TensorDescriptor(x, *each) for x, each in zip(arguments[plain:], self._tiles))
+        described = (each and TensorDescriptor(x, *each) for x, each in zip(arguments[plain:], self._tiles))
+        return *arguments[:plain], *described
 
     def _for_launcher(self, arguments: Sequence[Any]) -> Sequence[Any]:
         plain = len(arguments) - len(self._tiles)
-        given = [*map(Tensor.data_ptr, arguments[:plain])]
+        given = [None if x is None else x.data_ptr() for x in arguments[:plain]]
         for index, known in enumerate(self._encodings):
             x = arguments[plain + index]
-            given += known.get(x.data_ptr()) or self._encode(index, x)
+            given += [None] if x is None else known.get(x.data_ptr()) or self._encode(index, x)
         return given
 
     def _encode(self, index: int, x: Tensor) -> list[Any]:
         known = self._encodings[index]
         if len(known) >= _MOST_ADDRESSES:
             known.clear()
-        encoding = compat.encode_descriptor(self._compiled, index, TensorDescriptor(x, *self._tiles[index]))
+        *earlier, own = filter(None, self._tiles[: index + 1])
+        encoding = compat.encode_descriptor(self._compiled, len(earlier), TensorDescriptor(x, *own))
         return known.setdefault(x.data_ptr(), encoding)
 
     def _launcher(self, compiled: Any) -> compat.Launcher | None:

@@ -1,16 +1,13 @@
-"""What the Hopper kernels share: the order of work, and the warp that feeds them.
+"""How tiles reach the Hopper kernels' warpgroups, and leave them.
 
-A program stays on its multiprocessor and takes one block after another. Each of its warpgroups *owns* 64 positions of
-the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past, last first. One further warp has
-the TMA load both into rings in shared memory. The TMA fills what lies past an edge with zeros, and clips stores.
+One further warp has the TMA load owned and streamed tiles into rings in shared memory. The TMA fills what lies past an
+edge with zeros, and clips stores.
 
-A ring is (buffers, ready, free). Its n-th use takes slot n % stages, in the barriers' phase n // stages.
+A ring is (buffers, ready, free). Its n-th use takes slot n % stages, in the barriers' phase n // stages. The kernels
+have one for the owned tiles, two for the streamed ones, and then one for a mask if there is one.
 """
 
 # mypy: disable-error-code="untyped-decorator"
-from dataclasses import dataclass
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr
@@ -19,63 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from accel.backends.triton import compat
 from accel.backends.triton.flash import hopper_signals as signals
+from accel.backends.triton.flash.hopper_work import FEW_REGISTERS, ROWS, Work, block_count, locate
 
 barrier, async_load, async_store, reinterpret = compat.gluon_names()
 _ARRIVE_SYNCHRONIZES = gl.constexpr(compat.ARRIVE_SYNCHRONIZES)
-
-ROWS = gl.constexpr(64)  # of one warpgroup's matrix product
-_FEW_REGISTERS = gl.constexpr(24)  # for the loading warp: the least that the hardware gives
-SIZES = [
-    "row_stride",
-    "heads",
-    "group",
-    "length",
-    "other",
-    "low",
-    "high",
-    "blocks",
-    "paired",
-    "by_blocks",
-    "by_heads",
-]  # never specialised on
-
-
-@dataclass(frozen=True)
-class Tiling:
-    programs: int  # on each multiprocessor
-    groups: int  # warpgroups that compute: 1 or 2
-    step: int  # positions in a streamed tile
-    stages: int  # slots for streamed tiles
-    own_stages: int  # slots for owned ones
-    turns: bool = False
-    # Whether the dQ kernel holds its owned tiles there, which spares shared memory. Never with a step as long as
-    # the head size: ptxas may then reuse those registers for the next product's operand while the loop needs them.
-    in_registers: bool = False
-
-    @property
-    def launch_registers(self) -> int:
-        """For each thread at first. The loading warp's group then hands most of its own to the others."""
-        return 512 // self.programs // (self.groups + 1) // 8 * 8
-
-    @property
-    def registers(self) -> int:
-        return (self.launch_registers * (self.groups + 1) - int(_FEW_REGISTERS.value)) // self.groups // 8 * 8
-
-
-class Work(NamedTuple):
-    """Owned position a sees streamed position b when low ≤ b − a ≤ high."""
-
-    row_stride: T  # between heads, in the arrays that hold a number for each query
-    heads: T  # of the owned operands
-    group: T  # query heads to each key head
-    length: T  # of the owned axis
-    other: T  # of the streamed axis
-    low: T
-    high: T
-    blocks: T  # in all
-    paired: T  # 1 if blocks are dealt out two at a time, else 0
-    by_blocks: T  # the `divisor` for the blocks in a head
-    by_heads: T
 
 
 @gluon.constexpr_function
@@ -100,14 +44,19 @@ def buffers(source: T, COUNT: constexpr) -> T:
 
 
 @gluon.jit
-def _ring(source: T, STAGES: constexpr, EACH: constexpr, GROUPS: constexpr) -> T:
-    """STAGES slots of EACH tiles. A slot is free once every warpgroup has released it."""
+def ring_of(tiles: T, STAGES: constexpr, WRITERS: constexpr, READERS: constexpr) -> T:
+    """The tiles are shared evenly among the slots. A slot is free once every reader has released it."""
     ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(ready.index(stage), 1)
-        mbarrier.init(free.index(stage), GROUPS)
-    return buffers(source, STAGES * EACH), ready, free
+        mbarrier.init(ready.index(stage), WRITERS)
+        mbarrier.init(free.index(stage), READERS)
+    return tiles, ready, free
+
+
+@gluon.jit
+def _ring(source: T, STAGES: constexpr, EACH: constexpr, READERS: constexpr) -> T:
+    return ring_of(buffers(source, STAGES * EACH), STAGES, 1, READERS)
 
 
 @gluon.jit
@@ -134,74 +83,35 @@ def await_tile(ring: T, use: T) -> None:
 
 
 @gluon.jit
-def release(ring: T, use: T, when: T = True) -> None:
+def await_room(ring: T, use: T) -> None:
+    mbarrier.wait(ring[2].index(slot(ring, use)), _phase(ring, use) ^ 1)
+
+
+@gluon.jit
+def _arrive(signal: T, when: T) -> None:
     if not _ARRIVE_SYNCHRONIZES:
         barrier()  # one thread speaks for all four warps
-    mbarrier.arrive(ring[2].index(slot(ring, use)), pred=when)
+    mbarrier.arrive(signal, pred=when)
+
+
+@gluon.jit
+def release(ring: T, use: T, when: T = True) -> None:
+    _arrive(ring[2].index(slot(ring, use)), when)
+
+
+@gluon.jit
+def announce(ring: T, use: T) -> None:
+    """Say that this warpgroup has written its part of a slot."""
+    _arrive(ring[1].index(slot(ring, use)), True)
 
 
 @gluon.jit
 def _claim(ring: T, use: T, BYTES: constexpr) -> T:
     """Wait until a slot is free, and return the barrier that its loads are to signal."""
-    mbarrier.wait(ring[2].index(slot(ring, use)), _phase(ring, use) ^ 1)
+    await_room(ring, use)
     ready = ring[1].index(slot(ring, use))
     mbarrier.expect(ready, BYTES)
     return ready
-
-
-def divisor(number: int) -> int:
-    """A multiplier and a shift that divide by it (Granlund and Montgomery 1994). A GPU has no integer division."""
-    shift = 31 + (number - 1).bit_length()
-    return -(-(1 << shift) // number) << 6 | shift
-
-
-@gluon.jit
-def _divide(x: T, by: T) -> T:
-    return (x.to(gl.int64) * (by >> 6) >> (by & 63)).to(gl.int32)
-
-
-@gluon.jit
-def block_count(work: Work) -> T:
-    """How many blocks fall to this program."""
-    dealt = gl.num_programs(0) << work.paired
-    left = work.blocks % dealt - (gl.program_id(0) << work.paired)
-    return (work.blocks // dealt << work.paired) + gl.minimum(gl.maximum(left, 0), 1 << work.paired)
-
-
-@gluon.jit
-def locate(work: Work, n: T, TILING: constexpr) -> T:
-    """This program's n-th block: its batch, head and first position, and the tiles that stream past it, at least one.
-
-    A head's blocks are taken from both ends in turn, so that under a causal mask each pair costs the same.
-    """
-    SIZE: constexpr = TILING.groups * ROWS
-    block = ((n >> work.paired) * gl.num_programs(0) + gl.program_id(0) << work.paired) + (n & work.paired)
-    per_head, head = gl.cdiv(work.length, SIZE), _divide(block, work.by_blocks)
-    b, turn = _divide(head, work.by_heads), block - head * per_head
-    start = gl.where(turn % 2 == 0, per_head - 1 - turn // 2, turn // 2) * SIZE
-    begin = gl.minimum(gl.maximum(start + work.low, 0), work.other - 1) // TILING.step
-    end = gl.cdiv(gl.maximum(gl.minimum(start + SIZE + work.high, work.other), 0), TILING.step)
-    return b, head - b * work.heads, start, begin, gl.maximum(end, begin + 1)
-
-
-@gluon.jit
-def hide(s: T, work: Work, own: T, streamed: T, FILL: constexpr) -> T:
-    """FILL where a position from `own` on does not see one from `streamed` on. Most tiles have no such pair."""
-    STEP: constexpr = s.shape[1]
-    rows = own + gl.arange(0, ROWS, gl.SliceLayout(1, s.type.layout))[:, None]
-    columns = gl.arange(0, STEP, gl.SliceLayout(0, s.type.layout))[None, :]
-    # Only these two bits of a column depend on the thread. Without them it is a constant, and needs no register.
-    fixed, moved = columns & ~6, streamed + (columns & 6)
-    if streamed < own + ROWS - 1 + work.low:
-        s = gl.where(fixed >= rows + work.low - moved, s, FILL)
-    if streamed + STEP - 1 > gl.minimum(own + work.high, work.other - 1):
-        s = gl.where(fixed <= gl.minimum(rows + work.high, work.other - 1) - moved, s, FILL)
-    return s
-
-
-@gluon.jit
-def is_edge(work: Work, own: T, streamed: T, STEP: constexpr) -> T:
-    return (streamed < own + ROWS - 1 + work.low) | (streamed + STEP - 1 > gl.minimum(own + work.high, work.other - 1))
 
 
 @gluon.jit
@@ -221,18 +131,47 @@ def start_scores(own: T, ring: T, use: T) -> T:
 
 
 @gluon.jit
+def with_mask(s: T, scale: T, ring: T, use: T, GROUP: constexpr, BY_KEYS: constexpr = False) -> T:
+    """Products as scores, in natural units."""
+    mask = tile(ring, use, GROUP)
+    if BY_KEYS:
+        mask = mask.permute([1, 0])
+    return gl.fma(s, scale, mask.load(s.type.layout).to(gl.float32))
+
+
+@gluon.jit
 def as_operand(x: T, ring: T) -> T:
     """Scores, rounded and laid out to be multiplied by one of the ring's tiles."""
     return gl.convert_layout(x.to(ring[0].dtype), _operand_layout(ring[0].shape[4]), assert_trivial=True)
 
 
 @gluon.jit
+def _load_streamed(source: T, ring: T, use: T, place: T, lines: T) -> None:
+    """Each of `lines` is a descriptor of numbers about the queries, its buffers, and the line that has the head's."""
+    ready, at = _claim(ring, use, source.block_type.nbytes + len(lines) * 4 * source.block_shape[2]), slot(ring, use)
+    async_load(source, [place[0], place[1], place[2], 0], ready, ring[0].index(at))
+    for i in gl.static_range(len(lines)):
+        async_load(lines[i][0], [lines[i][2], place[2]], ready, lines[i][1].index(at))
+
+
+@gluon.jit
+def _load_mask(MASK: T, step: T, ring: T, use: T, place: T, TILING: constexpr, BY_KEYS: constexpr) -> None:
+    """The step is 0 for a mask whose rows are all alike, and else 1."""
+    b, h, own, streamed = place
+    GROUPS: constexpr = TILING.groups
+    ready = _claim(ring, use, GROUPS * MASK.block_type.nbytes)
+    for i in gl.static_range(GROUPS):
+        row, column = streamed if BY_KEYS else own + i * ROWS, own + i * ROWS if BY_KEYS else streamed
+        async_load(MASK, [b, h, row * step, column], ready, ring[0].index(slot(ring, use) * GROUPS + i))
+
+
+@gluon.jit
 def _feed(loads: T, TILING: constexpr) -> None:
     """The loading warp. When keys are owned, every query head of their group streams past, with its rows' numbers."""
     sources, rings, work = loads
-    own, streamed, rows, row_buffers = sources
+    own, streamed, masks, rows = sources
     BY_KEYS: constexpr = len(rows) > 0
-    COUNT: constexpr = len(own) * TILING.groups
+    COUNT: constexpr = len(own) * TILING.owners
     use = 0
     for n in range(block_count(work)):
         b, h, start, begin, end = locate(work, n, TILING)
@@ -242,48 +181,75 @@ def _feed(loads: T, TILING: constexpr) -> None:
             async_load(own[i % len(own)], [b, h, start + i // len(own) * ROWS, 0], ready, into)
         for member in range(work.group if BY_KEYS else 1):
             head = h * work.group + member if BY_KEYS else h // work.group
+            sums, deltas = (), ()
+            if BY_KEYS:
+                LSE, DELTA, into_lines, plane = rows
+                line = b * work.heads * work.group + head
+                sums, deltas = ((LSE, into_lines[1], line),), ((DELTA, into_lines[0], line),)
+                if len(masks) > 0:
+                    sums += ((LSE, into_lines[2], plane + line),)
             for j in range(end - 1, begin - 1, -1):
                 position = j * TILING.step
-                for i in gl.static_range(2):
-                    at = slot(rings[1 + i], use)
-                    ready = _claim(rings[1 + i], use, streamed[i].block_type.nbytes + BY_KEYS * 4 * TILING.step)
-                    async_load(streamed[i], [b, head, position, 0], ready, rings[1 + i][0].index(at))
-                    if BY_KEYS:
-                        line = b * work.heads * work.group + head
-                        async_load(rows[i], [line, position], ready, row_buffers[i].index(at))
+                _load_streamed(streamed[0], rings[1], use, (b, head, position), sums)
+                if len(masks) > 0:
+                    _load_mask(*masks, rings[3], use, (b, head if BY_KEYS else h, start, position), TILING, BY_KEYS)
+                _load_streamed(streamed[1], rings[2], use, (b, head, position), deltas)
                 use += 1
 
 
 @gluon.jit
-def store(target: T, staging: T, values: T, b: T, h: T, start: T) -> None:
-    tma.store_wait(0)  # the TMA may still be reading the last one
-    barrier()
-    staging.reshape(values.shape).store(values.to(target.dtype))
-    fence_async_shared()
-    barrier()
-    async_store(target, [b, h, start, 0], staging)
+def store(target: T, staging: T, values: T, b: T, h: T, start: T, COLUMN: constexpr = 0) -> None:
+    """Beside the widest tiles, shared memory has room for only a part of one."""
+    HALF: constexpr = values.shape[1] // 2
+    if values.shape[1] > staging.shape[3]:
+        left, right = values.reshape([ROWS, 2, HALF]).permute([0, 2, 1]).split()
+        store(target, staging, left, b, h, start, COLUMN)
+        store(target, staging, right, b, h, start, COLUMN + HALF)
+    else:
+        tma.store_wait(0)  # the TMA may still be reading the last one
+        barrier()
+        staging.reshape(values.shape).store(values.to(target.dtype))
+        fence_async_shared()
+        barrier()
+        async_store(target, [b, h, start, COLUMN], staging)
 
 
 @gluon.jit
-def fork(compute: constexpr, results: T, sources: T, work: Work, TILING: constexpr) -> None:
-    """Make the rings, and split into the loading warp and the warpgroups that `compute`."""
-    own, streamed = sources[0], sources[1]
+def fork(
+    compute: constexpr, results: T, sources: T, work: Work, TILING: constexpr, add: constexpr = None
+) -> None:  # fmt: skip
+    """Make the rings, and split into the loading warp, the warpgroups that `compute` and any that is to `add`.
+
+    The first of the `results` is a descriptor of those that are stored.
+    """
+    own, streamed, masks, _ = sources
     rings = (
-        _ring(own[0], TILING.own_stages, len(own) * TILING.groups, TILING.groups),
+        _ring(own[0], TILING.own_stages, len(own) * TILING.owners, TILING.groups + (TILING.adder > 0)),
         _ring(streamed[0], TILING.stages, 1, TILING.groups),
         _ring(streamed[1], TILING.stages, 1, TILING.groups),
     )
-    staging = buffers(own[0], TILING.groups)
+    if len(masks) > 0:
+        rings += (_ring(masks[0], TILING.stages, TILING.groups, TILING.groups),)
+    state, loads = (rings, buffers(results[0], TILING.groups), results, work), (sources, rings, work)
     fence_async_shared()
-    state = rings, staging, results, work
-    loads = sources, rings, work
     if TILING.groups == 1:
-        gl.warp_specialize([(_group, (compute, state, TILING, 0)), (_feed, (loads, TILING))], [1], [_FEW_REGISTERS])
-    else:
+        gl.warp_specialize([(_group, (compute, state, TILING, 0)), (_feed, (loads, TILING))], [1], [FEW_REGISTERS])
+    elif TILING.adder == 0:
         gl.warp_specialize(
             [(_group, (compute, state, TILING, 0)), (_group, (compute, state, TILING, 1)), (_feed, (loads, TILING))],
             [4, 1],
-            [TILING.registers, _FEW_REGISTERS],
+            [TILING.registers, FEW_REGISTERS],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_group, (compute, state, TILING, 0)),
+                (_group, (compute, state, TILING, 1)),
+                (_group, (add, state, TILING, 2)),
+                (_feed, (loads, TILING)),
+            ],
+            [4, 4, 1],
+            [TILING.registers, TILING.adder, FEW_REGISTERS],
         )
 
 

@@ -17,6 +17,7 @@ def _code(name: str, group: int, limit: float = 0.0) -> str:
         "declare": f".reg .pred {flag}; mov.b32 $0, 0;",
         "await": f"bar.sync {8 + group}, 256; mov.b32 $0, 0;",
         "pass": f"bar.arrive {9 - group}, 256; mov.b32 $0, 0;",
+        "meet": "bar.sync 12, 256; mov.b32 $0, 0;",
         "compare": f"setp.gtu.f32 {flag}, $2, {limit}; setp.gtu.or.f32 {flag}, $3, {limit}, {flag}; "
         "mov.b32 $0, 0; mov.b32 $1, 0;",
         "vote": f"{{ .reg .pred any; bar.red.or.pred any, {10 + group}, 128, {flag}; selp.b32 $0, 1, 0, any; }}",
@@ -47,6 +48,23 @@ def await_turn(TILING: constexpr, GROUP: constexpr) -> None:
 def pass_turn(TILING: constexpr, GROUP: constexpr) -> None:
     if TILING.turns:
         _run("pass", GROUP)
+
+
+@gluon.jit
+def await_other(GROUP: constexpr) -> None:
+    """Wait for the other warpgroup's `tell_other`. Those that take turns cannot use these."""
+    _run("await", GROUP)
+
+
+@gluon.jit
+def tell_other(GROUP: constexpr) -> None:
+    _run("pass", GROUP)
+
+
+@gluon.jit
+def meet() -> None:
+    """Wait until the other warpgroup is here too."""
+    _run("meet", 0)
 
 
 @gluon.jit

@@ -1,11 +1,13 @@
 """The one form of attention that the kernels take: (B, H, length, E) operands whose rows are 16-byte aligned."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from accel.backends.triton.flash.tiles import WORDS_PADDING
 from accel.backends.triton.launching import ALIGNED
 
 HIDING = torch.int8  # a boolean mask that is viewed as this is true where it hides
@@ -20,6 +22,16 @@ class Pattern(NamedTuple):
     last: int
     scale: float
     cap: float = 0.0  # none. It needs an additive mask
+    dropout: float = 0.0
+
+    @classmethod
+    def of(cls, band: Sequence[int], numbers: Sequence[float]) -> "Pattern":
+        return cls._make((*band, *numbers))
+
+    @property
+    def keeping(self) -> tuple[int, float]:
+        """The least product of two words that dropout keeps, and the gain on what it keeps."""
+        return min(round(self.dropout * 2**32), 2**32 - 1) - 2**31, 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
     @property
     def is_banded(self) -> bool:
@@ -94,8 +106,12 @@ def readable_mask(mask: Tensor | None, keys: int) -> Tensor | None:
     """What is broadcast is copied only once."""
     if mask is None or is_readable_mask(mask, keys):
         return mask
-    once = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    once = unbroadcast(mask)
     return _padded(once.expand(*once.shape[:3], keys), keys + -keys % ALIGNED)
+
+
+def unbroadcast(x: Tensor) -> Tensor:
+    return x[tuple(slice(None if step else 1) for step in x.stride())]
 
 
 def _padded(x: Tensor, size: int) -> Tensor:
@@ -119,6 +135,12 @@ def sums_for(q: Formed, planes: int) -> Form:
     """
     padded = Form.dense(torch.float32, planes, *q.shape[:2], q.shape[2] // 4 * 4 + 4)
     return padded._replace(shape=(planes, *q.shape[:3]))
+
+
+def draw_words(q: Tensor, keys: int) -> Tensor:
+    """For dropout, from torch's generator. `tiles` explains them."""
+    count = (q.shape[2] // WORDS_PADDING.value + keys // WORDS_PADDING.value + 2) * WORDS_PADDING.value
+    return torch.randint(-(2**31), 2**31, (*q.shape[:2], count), dtype=torch.int32, device=q.device)
 
 
 def head_size(q: Formed, v: Formed) -> int:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from accel.backends.custom_operators import differentiable, formula_gradients, needs_autograd, operator, recorder
@@ -13,6 +14,7 @@ from accel.backends.triton.flash.operands import (
     Form,
     Pattern,
     Sequences,
+    draw_words,
     is_additive,
     readable,
     readable_mask,
@@ -23,13 +25,16 @@ from accel.core import private_torch
 from accel.core.traced import are_plain, is_traced
 
 DENSE = Sequences()
+_LOG2_E = 1 / math.log(2)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern, sequences: Sequences = DENSE
-) -> tuple[Tensor, Tensor]:
-    """The output, through autograd, and the rows' sums."""
-    return _forward(q, k, v, mask, *sequences, pattern[:4], pattern.scale, pattern.cap)  # type: ignore[no-any-return]
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, pattern: Pattern,
+    sequences: Sequences = DENSE, sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output, through autograd, and the rows' sums. Packed sequences have no dropout."""
+    words = draw_words(q, k.shape[2]) if pattern.dropout else None
+    return _forward(q, k, v, mask, sinks, words, *sequences, pattern[:4], pattern[4:])  # type: ignore[no-any-return]
 
 
 def plan(
@@ -38,17 +43,17 @@ def plan(
     """How to launch `attend`'s forward on operands of these forms. None if they are not plain, or have to be copied."""
     if not are_plain(q, k, v):
         return None
-    return plans.forward(q, k, v, mask, *sequences, pattern[:4], pattern.scale, pattern.cap)
+    return plans.forward(q, k, v, mask, None, *sequences, pattern[:4], pattern[4:])
 
 
 def attend_directly(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Callable[..., Tensor] | None:
-    """The output of `attend` with no mask, for operands of these forms, in less of the host's time."""
+    """The output of `attend` with no mask, sinks or dropout, for these forms of operand, in less of the host's time."""
     if (found := plan(q, k, v, None, pattern)) is None:
         return None
-    (launch, out_form, sums_form), device, settings = found, q.device, (pattern[:4], pattern.scale, pattern.cap)
+    (launch, out_form, sums_form), device, settings = found, q.device, (pattern[:4], pattern[4:])
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        launch(q, k, v, out := out_form.new(device), sums := sums_form.new(device), None, *DENSE)
+        launch(q, k, v, out := out_form.new(device), sums := sums_form.new(device), None, None, None, *DENSE)
         return out, sums
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Any:
@@ -62,7 +67,7 @@ def attend_directly(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Callab
 def _run_and_save(ctx: Any, q: Tensor, k: Tensor, v: Tensor, planned: tuple[Any, Any]) -> Any:
     run, ctx.settings = planned
     out, sums = run(q, k, v)
-    ctx.save_for_backward(out, sums, q, k, v, None, None, None, None)
+    ctx.save_for_backward(out, sums, q, k, v, *(None,) * 6)
     return out
 
 
@@ -70,7 +75,7 @@ _recorded = recorder(
     "attention",
     _run_and_save,
     lambda ctx, g: _gradients(ctx, g, None)[:4],
-    lambda ctx, g: _composite_gradients(ctx, g, None),
+    lambda ctx, g: _composite_gradients(ctx, g, None)[:4],
 )
 
 
@@ -85,33 +90,32 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *_: Any)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.save_for_backward(*output, *inputs[:9])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.settings = inputs[8:]
+    ctx.settings = inputs[10:]
 
 
 def _gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad[:4]
+    needs = (*ctx.needs_input_grad, False)[:5]
     found = iter(() if g is None else _backward(g, *ctx.saved_tensors, *ctx.settings, needs))
     return *(next(found, None) if each else None for each in needs), *(None,) * 7
 
 
 def _composite_gradients(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    (band, scale, cap), saved = ctx.settings, ctx.saved_tensors
-    pattern, sequences = Pattern._make((*band, scale, cap)), Sequences(*saved[6:])
-    formula = functools.partial(composite.attention, pattern=pattern, sequences=sequences)
-    return formula_gradients(formula, saved[2:6], ctx.needs_input_grad, g)
+    saved = ctx.saved_tensors
+    formula = functools.partial(composite.attention, pattern=Pattern.of(*ctx.settings), sequences=Sequences(*saved[8:]))
+    return formula_gradients(formula, saved[2:8], (*ctx.needs_input_grad, False, False)[:12], g)
 
 
 @differentiable("attention", _fake_forward, _save, _gradients, _composite_gradients)
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, sinks: Tensor | None, words: Tensor | None,
     starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None, table: Tensor | None,
-    band: Sequence[int], scale: float, cap: float,
+    band: Sequence[int], numbers: Sequence[float],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The arguments after the mask are those of `Sequences` and `Pattern`. A call with a table has no gradient."""
-    rest, size = (starts_q, starts_k, used, table, tuple(band), scale, cap), v.shape[3]
+    """The arguments after the words are those of `Sequences` and `Pattern`. A call with a table has no gradient."""
+    rest, size = (sinks, starts_q, starts_k, used, table, tuple(band), tuple(numbers)), v.shape[3]
     form = None
     if (plan := plans.forward(q, k, v, mask, *rest)) is None:
         form = result_like(q, size)
@@ -119,7 +123,8 @@ def _forward(
         plan = plans.forward(q, k, v, mask, *rest)
         assert plan
     out, sums = plan.out.new(device := q.device), plan.sums.new(device)
-    plan.run(q, k, v, out, sums, mask, *portable.indices(starts_q, starts_k, used), table)
+    sinks = None if sinks is None else sinks.contiguous()
+    plan.run(q, k, v, out, sums, mask, sinks, words, *portable.indices(starts_q, starts_k, used), table)
     return out if form is None else _cut(out, form), sums
 
 
@@ -130,36 +135,28 @@ def _cut(result: Tensor, form: Form) -> Tensor:
 
 
 def _fake_backward(g: Tensor, out: Tensor, sums: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-    mask, needs = rest[0], rest[-1]
+    needs = rest[-1]
     results = [result_like(x, x.shape[3]).new(q.device) for x, wanted in zip((q, k, v), needs) if wanted]
-    return [*results, mask.new_empty(mask.shape)] if needs[3] else results
+    return [*results, *(x.new_empty(x.shape) for x, wanted in zip(rest, needs[3:]) if wanted)]
 
 
 @operator("attention_backward", _fake_backward)
 def _backward(
     g: Tensor, out: Tensor, sums: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None,
-    band: Sequence[int], scale: float, cap: float, needs: Sequence[bool],
+    sinks: Tensor | None, words: Tensor | None, starts_q: Tensor | None, starts_k: Tensor | None, used: Tensor | None,
+    band: Sequence[int], numbers: Sequence[float], needs: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
-    """Those of the gradients of q, k, v and the mask that it `needs`."""
-    rest, originals, given_mask = (needs[3], starts_q, starts_k, used, tuple(band), scale, cap), (q, k, v), mask
+    """Those of the gradients of q, k, v, the mask and the sinks that it `needs`."""
+    rest, originals, given_mask = (needs[3], starts_q, starts_k, used, tuple(band), tuple(numbers)), (q, k, v), mask
     if is_copied := (plan := plans.backward(g, out, q, k, v, mask, *rest)) is None:
         g, out, q, k, v = map(readable, (g, out, q, k, v))
         plan = plans.backward(g, out, q, k, v, mask := readable_mask(mask, k.shape[2]), *rest)
     assert plan
-    deltas, found = plan.deltas.new(device := q.device), {}
+    deltas = plan.deltas.new(device := q.device)
     if sums.stride() != plan.deltas.strides:  # a hook on saved tensors has copied it
         sums = sums_for(q, len(sums)).new(device).copy_(sums)
     plan.row_products(g, out, deltas)
-    given, indices = (q, k, v, g, sums, deltas), portable.indices(starts_q, starts_k, used)
-    if needs[0] or needs[3]:
-        found[0], found[3] = plan.results[0].new(device), plan.results[3].new(device).zero_() if needs[3] else deltas
-        plan.query_gradient(*given, found[0], found[3], mask, *indices)
-    if needs[1] or needs[2]:
-        found[1], found[2] = plan.results[1].new(device), plan.results[2].new(device)
-        if used is not None or not q.shape[1]:  # some keys get no program
-            private_torch.zero_each([found[1], found[2]])
-        plan.key_gradients(*given, found[1], found[2], mask, *indices)
+    found = _launch_backward(plan, (q, k, v, g, sums, deltas), mask, words, Sequences(starts_q, starts_k, used), needs)
     results = [
         _cut(found[i], result_like(x, x.shape[3])) if is_copied else found[i]
         for i, x in enumerate(originals)
@@ -168,7 +165,37 @@ def _backward(
     if needs[3] and given_mask is not None:
         total = found[3][..., : k.shape[2]].sum_to_size(given_mask.shape)
         results.append(given_mask.new_empty(given_mask.shape).copy_(total))
+    if needs[4] and sinks is not None:
+        results.append(_sink_gradients(sinks, sums, deltas))
     return results
+
+
+def _launch_backward(
+    plan: plans.Backward, given: tuple[Tensor, ...], mask: Tensor | None, words: Tensor | None,
+    sequences: Sequences, needs: Sequence[bool],
+) -> dict[int, Tensor]:  # fmt: skip
+    """The gradients by their place in `needs`, and perhaps others."""
+    q, deltas, rest = given[0], given[5], (mask, words, *portable.indices(*sequences[:3]))
+    by_queries, by_keys, device = needs[0] or needs[3], needs[1] or needs[2], q.device
+    found = {i: plan.results[i].new(device) for i, is_made in enumerate((by_queries, by_keys, by_keys)) if is_made}
+    if plan.all_gradients and by_queries and by_keys and not torch.are_deterministic_algorithms_enabled():
+        plan.all_gradients(*given, *found.values(), mask, words)
+        return found
+    if by_queries:
+        found[3] = plan.results[3].new(device).zero_() if needs[3] else deltas
+        plan.query_gradient(*given, found[0], found[3], *rest)
+    if by_keys:
+        if sequences.used is not None or not q.shape[1]:  # some keys get no program
+            private_torch.zero_each([found[1], found[2]])
+        plan.key_gradients(*given, found[1], found[2], *rest)
+    return found
+
+
+def _sink_gradients(sinks: Tensor, sums: Tensor, deltas: Tensor) -> Tensor:
+    """A sink's value is zero, so each row gives it −(its probability) · delta."""
+    logits, top = sinks.float()[:, None], sums[0].nan_to_num(math.nan, math.inf, 0.0)
+    exponents = (logits - top) * _LOG2_E - sums[1] if len(sums) > 1 else logits * _LOG2_E - top
+    return (exponents.exp2_() * deltas[0]).sum((0, 2)).neg_().to(sinks.dtype)
 
 
 def _fake_weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:

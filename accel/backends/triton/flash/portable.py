@@ -81,7 +81,8 @@ def _launch(kernel: Any, programs: int, tiling: Tiling, *fixed: Any) -> Launch:
 
 def _sizes(q: Tensor, k: Tensor, pattern: Pattern, sequences: Sequences) -> tuple[Any, ...]:
     group = q.shape[1] // max(k.shape[1], 1)
-    return q.shape[1], group, *pattern[:4], int(sequences.used is not None), pattern.scale, pattern.cap
+    is_counted = int(sequences.used is not None)
+    return q.shape[1], group, *pattern[:4], is_counted, pattern.scale, pattern.cap, *pattern.keeping
 
 
 def _batch(q: Tensor, sequences: Sequences) -> int:
@@ -115,7 +116,7 @@ def plan_forward(
     pattern: Pattern,
     sequences: Sequences,
 ) -> Callable[..., None]:
-    """The result takes q, k, v, out, sums, the mask, `indices` and the page table."""
+    """The result takes q, k, v, out, sums, the mask, the sinks, dropout's words, `indices` and the page table."""
     size, is_split = head_size(q, v), is_decoding(q, k, pattern)
     tiling, sizes = _tiling("decoding" if is_split else "forward", q, size), _sizes(q, k, pattern, sequences)
     pack = max(sizes[1], 1) if is_split else 1
@@ -181,7 +182,7 @@ def plan_query_gradient(
     pattern: Pattern,
     sequences: Sequences,
 ) -> Callable[..., None]:
-    """`operands` are q, k, v and g. The result takes those, sums, deltas, dq, d_mask, the mask and `indices`."""
+    """`operands` are q, k, v and g. The result takes those, sums, deltas, dq, d_mask, mask, words and `indices`."""
     q, k, v, _ = operands
     size, is_split = head_size(q, v), is_decoding(q, k, pattern)
     tiling = _tiling("decoding" if is_split else "query_gradient", q, size)

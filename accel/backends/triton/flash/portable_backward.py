@@ -21,11 +21,22 @@ def row_products(G: T, OUT: T, DELTA: T, layouts: T, heads: T, L: T, D: constexp
     tl.store(place(DELTA, delta_layout, b, h, rows), tl.sum(g.to(tl.float32) * out.to(tl.float32), 1), rows < L)
 
 
+@triton.jit(do_not_specialize=SIZES)
+def round_pieces(PIECES: T, DQ: T, layout: T, heads: T, L: T, scale: T, D: constexpr) -> None:
+    """64 rows of dQ, from the sums that `hopper_adding` leaves."""
+    blocks, program = tl.cdiv(L, 64), tl.program_id(0)
+    b, h, rows = program // blocks // heads, program // blocks % heads, program % blocks * 64 + tl.arange(0, 64)
+    as_held = tl.load(PIECES + program.to(tl.int64) * (64 * D) + tl.arange(0, 64 * D)) * scale
+    dq = as_held.to(DQ.dtype.element_ty).reshape(D // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, D)
+    store_rows(place(DQ, layout, b, h, rows), layout, rows < L, dq)
+
+
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=INDICES)
 def query_gradient(
-    Q: T, K: T, V: T, G: T, LSE: T, DELTA: T, DQ: T, DMASK: T, MASK: T, STARTS_Q: T, STARTS_K: T, USED: T, layouts: T,
-    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T, wanted: T, splits: T,
-    D: constexpr, NATURAL: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
+    Q: T, K: T, V: T, G: T, LSE: T, DELTA: T, DQ: T, DMASK: T, MASK: T, WORDS: T,
+    STARTS_Q: T, STARTS_K: T, USED: T, layouts: T,
+    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T, threshold: T, gain: T,
+    wanted: T, splits: T, D: constexpr, NATURAL: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     """dQ and, if it is `wanted`, an additive mask's gradient. Keys are shared out as in the forward."""
     q_layout, k_layout, v_layout, g_layout, lse_layout, dq_layout, dmask_layout, mask_layout = layouts
@@ -51,6 +62,8 @@ def query_gradient(
         s, slope = tiles.scores(s, scale, cap, mask, NATURAL)
         p = tiles.probabilities(s, top[:, None], rest[:, None], NATURAL)
         p = tiles.hide(p, mask, seen, at, 0.0, NATURAL)
+        if WORDS is not None:
+            dp = tl.where(tiles.is_kept(WORDS, b * heads + h, i[:, None], j, own, threshold), dp * gain, 0.0)
         ds = p * (dp - delta[:, None])
         if NATURAL:
             if wanted > 0:
@@ -62,8 +75,9 @@ def query_gradient(
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=INDICES)
 def key_gradients(
-    Q: T, K: T, V: T, G: T, LSE: T, DELTA: T, DK: T, DV: T, MASK: T, STARTS_Q: T, STARTS_K: T, USED: T, layouts: T,
-    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T,
+    Q: T, K: T, V: T, G: T, LSE: T, DELTA: T, DK: T, DV: T, MASK: T, WORDS: T,
+    STARTS_Q: T, STARTS_K: T, USED: T, layouts: T,
+    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T, threshold: T, gain: T,
     D: constexpr, NATURAL: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
     """dK and dV of one tile of keys, over every query head of its group.
@@ -97,8 +111,12 @@ def key_gradients(
             s, slope = tiles.scores(s, scale, cap, mask, NATURAL)
             p = tiles.probabilities(s, top[None, :], rest[None, :], NATURAL)
             p = tiles.hide(p, mask, seen, at, 0.0, NATURAL)
-            dv = tiles.add_product(dv, p, g)
+            kept = p
+            if WORDS is not None:
+                is_kept = tiles.is_kept(WORDS, b * heads + h, i[None, :], j[:, None], own, threshold)
+                kept, dp = tl.where(is_kept, p, 0.0), tl.where(is_kept, dp * gain, 0.0)
+            dv = tiles.add_product(dv, kept, g)
             ds = p * (dp - tl.load(deltas + i, i < own.L, 0.0)[None, :])
             dk = tiles.add_product(dk, ds * slope if NATURAL else ds, q)
     store_rows(place(DK, dk_layout, b, h_kv, rows), dk_layout, inside, dk * scale)
-    store_rows(place(DV, dv_layout, b, h_kv, rows), dv_layout, inside, dv)
+    store_rows(place(DV, dv_layout, b, h_kv, rows), dv_layout, inside, dv * gain)

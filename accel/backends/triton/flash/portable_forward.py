@@ -15,8 +15,9 @@ MOST_SPLITS = tl.constexpr(64)
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=INDICES)
 def forward(
-    Q: T, K: T, V: T, OUT: T, LSE: T, MASK: T, STARTS_Q: T, STARTS_K: T, USED: T, TABLE: T, layouts: T,
-    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T,
+    Q: T, K: T, V: T, OUT: T, LSE: T, MASK: T, SINKS: T, WORDS: T,
+    STARTS_Q: T, STARTS_K: T, USED: T, TABLE: T, layouts: T,
+    heads: T, group: T, L: T, S: T, first: T, last: T, counted: T, scale: T, cap: T, threshold: T, gain: T,
     pack: T, splits: T, page_size: T, table_width: T,
     SPLIT: constexpr, D: constexpr, NATURAL: constexpr, BLOCK_M: constexpr, BLOCK_N: constexpr,
 ) -> None:  # fmt: skip
@@ -45,6 +46,9 @@ def forward(
     begin, step = tiles.share(seen, split, splits, BLOCK_N)
     acc, total = tl.zeros([BLOCK_M, D], tl.float32), tl.zeros([BLOCK_M], tl.float32)
     top = total - float("inf")
+    if SINKS is not None:  # the first score of the first share, with a weight of 1
+        top = tl.where(split == 0, tl.load(SINKS + h).to(tl.float32) * (1.0 if NATURAL else tiles.LOG2E), top)
+        total = tiles.exp(top - tiles.finite(top), NATURAL)
     for at in range(begin, seen.end, step if SPLIT else BLOCK_N):
         j = at + columns
         if TABLE is None:
@@ -62,9 +66,13 @@ def forward(
             tiles.exp(s - tiles.finite(new_top)[:, None], NATURAL),
             tiles.exp(top - tiles.finite(new_top), NATURAL),
         )
-        acc, total, top = tiles.add_product(acc * fade[:, None], p, v), tl.fma(total, fade, tl.sum(p, 1)), new_top
+        total, top = tl.fma(total, fade, tl.sum(p, 1)), new_top
+        if WORDS is not None:
+            head = b * heads + (h[:, None] if SPLIT else first_head)
+            p = tl.where(tiles.is_kept(WORDS, head, rows[:, None], j[None, :], own, threshold), p, 0.0)
+        acc = tiles.add_product(acc * fade[:, None], p, v)
     h, rows, inside = h * splits + split, own.q_offset + rows, rows < own.L
-    acc *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+    acc *= (gain / tl.where(total == 0, 1.0, total))[:, None]
     tiles.store_rows(place(OUT, out_layout, b, h, rows), out_layout, inside, acc)
     tiles.store_sums(place(LSE, lse_layout, b, h, rows), lse_layout, inside, top, total, NATURAL or SPLIT)
 

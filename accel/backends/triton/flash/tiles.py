@@ -5,6 +5,10 @@ all multiples of 16 and lengths are never specialised on, so a new shape does no
 
 Scores are in units of log 2, with one exception. An additive mask of finfo.min times log₂ e would overflow, so under
 one (NATURAL) they keep their units until the row's largest is taken off.
+
+For dropout each head has a random 32-bit *word* for every query, and then for every key. A probability is kept if the
+product of its two words, which wraps, reaches a threshold. Within a row or a column those products are independent and
+uniform, and each costs one instruction in whatever order a kernel meets them.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -15,9 +19,13 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as T
 
+from accel.backends.triton.arithmetic import capped
+
 LOG2E = tl.constexpr(1.4426950408889634)
+WORDS_PADDING = tl.constexpr(128)  # each of a head's two runs of words goes on to the next multiple: a whole tile
 SIZES = ["heads", "group", "L", "S", "first", "last", "counted", "pack", "splits", "page_size", "table_width", "wanted"]
-INDICES = ["STARTS_Q", "STARTS_K", "USED", "TABLE"]  # which may have any alignment
+SIZES += ["threshold"]
+INDICES = ["STARTS_Q", "STARTS_K", "USED", "TABLE", "SINKS"]  # which may have any alignment
 
 
 class Sequence(NamedTuple):
@@ -121,27 +129,17 @@ def add_product(total: T, a: T, b: T) -> T:
 def scores(s: T, scale: T, cap: T, mask: T, NATURAL: constexpr) -> T:
     """Products as scores, and the soft cap's slope.
 
-    The kernels are compiled without fused multiply-add: the largest score must be exactly what is taken off it, or a
+    The compiler may fuse no multiply-add of its own: the largest score must be exactly what is taken off it, or a
     huge one would overflow exp.
     """
     if NATURAL:
-        s, slope = s * scale, tl.full(s.shape, 1.0, tl.float32)
+        slope = tl.full(s.shape, 1.0, tl.float32)
         if cap > 0:
-            s, slope = _capped(s, cap)
-        s += mask.to(tl.float32)
+            s, slope = capped(s * scale, cap)
+        s = tl.fma(s, tl.where(cap > 0, 1.0, scale), mask.to(tl.float32))  # the same bits as in the Hopper kernels
     else:
         s, slope = s * (scale * LOG2E), 1.0
     return s, slope
-
-
-@triton.jit
-def _capped(s: T, cap: T) -> T:
-    """cap · tanh(s / cap), and its derivative. Near 0, where 1 − e cancels, tanh's series."""
-    x = s / cap
-    e, h = tl.exp(-2 * tl.abs(x)), x * x
-    series = s * (1 + h * (-1 / 3 + h * (2 / 15 + h * (-17 / 315 + h * (62 / 2835)))))
-    part = 1 / (1 + e)
-    return tl.where(h < 0.0625, series, tl.where(s < 0, -cap, cap) * ((1 - e) * part)), 4 * e * part * part
 
 
 @triton.jit
@@ -165,6 +163,14 @@ def hide(x: T, mask: T, seen: Band, at: T, FILL: constexpr, NATURAL: constexpr) 
         columns = tl.arange(0, x.shape[1])[None, :]
         x = tl.where((columns >= seen.lows - at) & (columns <= seen.highs - at), x, FILL)
     return x
+
+
+@triton.jit
+def is_kept(WORDS: T, head: T, i: T, j: T, own: Sequence, threshold: T) -> T:
+    """By dropout, at queries i and keys j of one of all the heads. They broadcast to a tile."""
+    rows, columns = (own.L // WORDS_PADDING + 1) * WORDS_PADDING, (own.S // WORDS_PADDING + 1) * WORDS_PADDING
+    WORDS += head.to(tl.int64) * (rows + columns)
+    return tl.load(WORDS + i) * tl.load(WORDS + rows + j) >= threshold
 
 
 @triton.jit

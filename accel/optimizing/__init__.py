@@ -1,0 +1,1 @@
+"""Replacing a model's layers by our kernels, where they compute the same."""
