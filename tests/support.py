@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import inspect
 import os
 import runpy
 import subprocess
@@ -41,7 +42,7 @@ def run_on_triton(check):
     from accel.runtime.worker import Worker
 
     variables = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
-    worker = Worker(_Script, check.__code__.co_filename, environment=variables)
+    worker = Worker(_Script, inspect.getfile(inspect.unwrap(check)), environment=variables)
     try:
         worker.ask("run", check.__name__, timeout=500)
     finally:

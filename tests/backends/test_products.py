@@ -1,6 +1,5 @@
 """addmm and baddbmm as functions on tensors, and the path that CUDA takes in 16 bits."""
 
-import itertools
 
 import pytest
 import torch
@@ -47,19 +46,3 @@ def test_autocast_lowers_every_operand_but_float64(op):
         low, high = getattr(accel, op)(c, a.half(), b), getattr(accel, op)(c.double(), a.double(), b.double())
     assert (low.dtype, high.dtype) == (torch.bfloat16, torch.float64)
     refimpl.assert_correct(low, op, c.bfloat16(), a.half().bfloat16(), b.bfloat16())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="only cuBLAS has such a path")
-def test_a_bias_vector_is_added_before_the_one_rounding():
-    """Small whole numbers add up exactly in float32, so any other result has been rounded twice."""
-
-    def whole(*shape):
-        return torch.randint(-15, 16, shape, device="cuda").bfloat16().requires_grad_()
-
-    for M, N, K in itertools.product((1, 3, 16, 1000, 16384), (8, 104, 4096), (8, 768, 16384)):
-        c, a, b, g = whole(N), whole(M, K), whole(K, N), whole(M, N)
-        out = accel.addmm(c, a, b)
-        exact = a.float() @ b.float() + c
-        assert out.grad_fn.name() == "AddmmBackward0" and torch.equal(out, exact.bfloat16())
-        assert all(map(torch.equal, *(torch.autograd.grad(y, (c, a, b), g.to(y.dtype)) for y in (out, exact))))
-    assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction

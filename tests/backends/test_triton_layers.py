@@ -79,7 +79,7 @@ def traced_by_the_compiler():
     def step(x, w, head, cos):
         y, total = accel.add_rms_norm(x, x * 2, w, backend="triton")
         y = accel.rope(accel.swiglu(y, total, backend="triton")[None, None], cos, cos, backend="triton")[0, 0]
-        target = torch.arange(len(x))
+        target = torch.arange(len(x), device=x.device)
         codes, _ = accel.quantize(y, "mxfp8", backend="triton")
         fused = accel.linear_cross_entropy(y, head, target, backend="triton")
         return fused + accel.cross_entropy(y, target, backend="triton") + codes.float().mean() / 448

@@ -144,16 +144,17 @@ def _plan(x: Tensor, shape: tuple[int, ...], sizes: tuple[int, ...], format: str
         count, width, step = x.numel() // length, length, length
     is_long = length > _LARGEST_TILE
     length = _LARGEST_TILE if is_long else length
-    size, across = max(next_power_of_2(length), 16), cdiv(width, length)
+    size, across = max(next_power_of_2(length), 32), cdiv(width, length)
     vector = common_vector(shape[-1], x)
     vector = vector if length % vector == 0 else 1
-    lines, M = next_power_of_2(height) if height > 1 else max(TILE[0] // size, 1), shape[-2] if height > 1 else 1
+    tile = TILE[0] if vector > 1 else TILE[0] // 4  # each element then has an address of its own
+    lines, M = next_power_of_2(height) if height > 1 else max(tile // size, 1), shape[-2] if height > 1 else 1
     programs = count // M * cdiv(M, height) * across if height > 1 else cdiv(count * across, lines)
     numbers = hidden((count, width // vector, step // vector, length // vector, across, M, height))
     constants = _Format.of(grid, rule), lines, size, vector
 
     def stage(name: str) -> Launch:
-        warps = min(max(lines * size * TILE[1] // TILE[0], 1), 8)
+        warps = min(max(lines * size * TILE[1] // tile, 1), 8 if vector > 1 else 32)
         return Launch(_quantize, programs, numbers, name, *constants, num_warps=warps)
 
     if not is_long:

@@ -21,7 +21,8 @@ from accel.backends.triton.launching import Launch, planned
 from accel.backends.triton.rows import at, load
 from accel.dispatch.registry import register
 
-TILE = (2048, 8, 4)  # pairs, the most heads, which share the tables' rows, and warps. Found by search on an H200
+# Found by search on an H200: a tile's warps, each thread's loads, and the heads that share tables' rows.
+_WARPS, _LOADS, _HEADS = 4, 2, 8
 
 
 @triton.jit
@@ -37,9 +38,9 @@ def _entries(TABLE: T, rows: T, step: T, columns: T, inside: T, VECTOR: constexp
 @triton.jit(do_not_specialize=["X", "COS", "SIN", "POSITIONS"])
 def _turn(
     X: T, COS: T, SIN: T, POSITIONS: T, OUT: T, sizes: T, steps: T, sign: T,
-    PAIRING: constexpr, TOKENS: constexpr, HEADS: constexpr, PAIRS: constexpr, REST: constexpr, VECTOR: constexpr,
+    PAIRING: constexpr, TOKENS: constexpr, HEADS: constexpr, PAIRS: constexpr, VECTOR: constexpr,
 ) -> None:  # fmt: skip
-    """A tile is (TOKENS, HEADS, PAIRS). The REST of the channels are copied. `rows` explains the VECTOR."""
+    """A tile is (TOKENS, HEADS, PAIRS). Channels past the pairs are copied. `rows` explains the VECTOR."""
     H, L, P = revealed(sizes[0], False), revealed(sizes[1], False), revealed(sizes[2])
     pairs, E = revealed(sizes[3], False) * VECTOR, revealed(sizes[4], False) * VECTOR
     across, program = tl.cdiv(H, HEADS), tl.program_id(0)
@@ -70,10 +71,9 @@ def _turn(
             sin, second_sin = tl.where(sign > 0, sin, other), tl.where(sign > 0, other, sin)
         tl.store(at(OUT, target, columns, VECTOR), x * cos - y * sin, turns)
         tl.store(at(OUT, target, pairs + columns, VECTOR), x * second_sin + y * second_cos, turns)
-    if REST:
-        for start in range(2 * pairs, E, PAIRS):
-            stays = inside & (start + columns < E)
-            tl.store(at(OUT, target, start + columns, VECTOR), load(X, source, start + columns, stays, VECTOR), stays)
+    for start in range(2 * pairs, E, PAIRS):
+        stays = inside & (start + columns < E)
+        tl.store(at(OUT, target, start + columns, VECTOR), load(X, source, start + columns, stays, VECTOR), stays)
 
 
 @planned
@@ -81,14 +81,15 @@ def _plan(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, pairing
     (B, H, L, E), P, vector = x.shape, len(cos), vector_length(x)
     pairs = cos.shape[1] // (2 if pairing == "own columns" else 1)
     is_whole = (pairs | E) % vector == 0 and all(has_vectors(y, y.stride(), y.ndim - 1, vector) for y in (x, cos, sin))
-    vector, block = vector if is_whole else 1, max(next_power_of_2(pairs), 8)
-    heads = max(min(next_power_of_2(H), TILE[1], TILE[0] // block), 1)
-    tokens = max(TILE[0] // block // heads, 1)
+    vector, block = vector if is_whole else 1, max(next_power_of_2(pairs), 32)
+    rows = max(_LOADS * 32 * _WARPS * vector // block, 1)
+    heads = min(_HEADS if H % _HEADS == 0 else 1, rows)
+    tokens = rows // heads
     of_rows = (hidden(step // vector for step in y.stride()[:3]) for y in (x, result_like(x, E)))
     of_positions = (0, 0, 0) if positions is None else positions.expand(B, L)[:, None].stride()
     steps = *of_rows, *hidden(y.stride(0) // vector for y in (cos, sin)), hidden(of_positions)
     fixed = hidden((H, L, P, pairs // vector, E // vector, B * L)), steps, sign, pairing, tokens, heads, block
-    return Launch(_turn, cdiv(B * L, tokens) * cdiv(H, heads), *fixed, 2 * pairs < E, vector, num_warps=TILE[2])
+    return Launch(_turn, cdiv(B * L, tokens) * cdiv(H, heads), *fixed, vector, num_warps=_WARPS)
 
 
 def _with_runs(x: Tensor) -> Tensor:
