@@ -145,11 +145,10 @@ def _place(case: Case, slot: str, array: Array, dimension: int) -> int | None:
     own = case.operator.operands[owner(slot)].shape
     if shape.star and not own.star and dimension < ndim - len(shape.terms):
         return None  # a weight, which all rows share
-    if not shape.star:
-        terms = own.terms
-        if shape.terms[dimension] not in terms:
-            return None
-        dimension, ndim = terms.index(shape.terms[dimension]), len(terms)
+    if not (shape.star and own.star) and (term := shape.terms[dimension - ndim]) in own.terms:
+        dimension, ndim = own.terms.index(term), len(own.terms)
+    elif not shape.star:
+        return None
     place = dimension - (ndim - array.ndim)
     return place if place >= 0 else None
 

@@ -22,6 +22,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import refimpl
 import refimpl.jit
 from refimpl import sdpa, sdpa_backward
+from refimpl.core.case import Case
+from refimpl.verdict.sampling import samples_to_judge
 
 G, Q, K, V, BIAS = normal((2, 4, 5, 2), (2, 4, 5, 3), (2, 4, 7, 3), (2, 4, 7, 2), (4, 5, 7))
 KEEP = BIAS > -0.5
@@ -241,3 +243,9 @@ def test_causal_attention_with_a_negative_scale():
 def test_fewer_keys_than_values_is_an_error():
     with pytest.raises(refimpl.InvalidInput, match="value"):
         sdpa(column(1), column(1, 2, 3)[:, :, :2], column(1, 2, 3))
+
+
+def test_a_sample_of_heads_has_their_own_sinks():
+    q, k, sinks = np.zeros((2, 6, 1024, 8)), np.zeros((2, 3, 1024, 8)), np.arange(6.0)
+    case = Case("sdpa", {"query": q, "key": k, "value": k, "enable_gqa": True, "sinks": sinks})
+    assert [each.case.values["sinks"].tolist() for each in samples_to_judge(case)[:2]] == [[0, 1], [4, 5]]

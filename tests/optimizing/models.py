@@ -41,7 +41,7 @@ class Mix(nn.Module):
         self.into, self.out = nn.Linear(32, 96), nn.Linear(32, 32)
 
     def forward(self, x, c, s):
-        q, k, v = self.into(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.into(x).view(*x.shape[:2], 3, 2, 16).permute(2, 0, 3, 1, 4)
         y = F.scaled_dot_product_attention(spin(q, c, s), spin(k, c, s), v, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
