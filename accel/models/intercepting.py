@@ -89,20 +89,14 @@ class Intercepting(TorchFunctionMode):
         self.tally.note(function, args, kwargs, result)
         return result
 
-    def shortcut(self, op: str, args: Any, kwargs: Any) -> Any:
-        """A quicker way to handle a supported call, or NotImplemented."""
-        return NotImplemented
-
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function not in FUNCTIONS or not self.selection.takes_whole(FUNCTIONS[function][0]) or _is_inside_kernel():
+        if function not in FUNCTIONS or not self.selection.takes_whole(FUNCTIONS[function][0]) or is_inside_kernel():
             return self.others.get(function, function)(*args, **kwargs)
         op = FUNCTIONS[function][0]
         self.tally.seen[op] += 1
         try:
             if is_jit_tracing():
                 raise Passed("it is being traced")
-            if (result := self.shortcut(op, args, kwargs)) is not NotImplemented:
-                return result
             operator = built_in(op)
             given = _cast_first(*args, **kwargs) if operator.spec.casts else (args, kwargs)
             return self.handle(function, operator, checked_arguments(operator, *given), kwargs.get("inplace", False))
@@ -113,20 +107,23 @@ class Intercepting(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def _is_inside_kernel() -> bool:
+def is_inside_kernel() -> bool:
     """Whether a kernel, forward or backward, makes the present call rather than the model.
 
     The nearer of the two on the stack decides, since a kernel's backward may set off a checkpointed part of the model.
     """
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module.startswith(_KERNEL_MODULES):
-            return True
-        if module in _MODEL_MODULES:
-            return False
+        if (answer := _is_kernels(frame.f_globals.get("__name__"))) is not None:
+            return answer
         frame = frame.f_back
     return False
+
+
+@functools.cache
+def _is_kernels(module: str | None) -> bool | None:
+    """None for a module that is neither a kernel's nor one that calls a model."""
+    return True if (module or "").startswith(_KERNEL_MODULES) else False if module in _MODEL_MODULES else None
 
 
 @contextlib.contextmanager

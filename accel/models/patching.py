@@ -7,11 +7,21 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from accel.core import private_torch
 from accel.core.errors import UnsupportedCall
+from accel.core.private_torch import dispatch_modes
+from accel.core.traced import is_jit_tracing
 from accel.dispatch.registry import kernels_of
 from accel.dispatch.routes import dispatch, dispatcher
-from accel.models.intercepting import FUNCTIONS, OPENED, Intercepting, Passed, Tally, active_tallies, checked_arguments
+from accel.models.intercepting import (
+    FUNCTIONS,
+    OPENED,
+    Intercepting,
+    Passed,
+    Tally,
+    active_tallies,
+    checked_arguments,
+    is_inside_kernel,
+)
 from accel.models.rebinding import Watch, stay_on_the_stack
 from accel.models.selection import Selection, parse_ops
 from refimpl.core.errors import InvalidInput
@@ -34,6 +44,7 @@ class _Routing(Intercepting):
     def __init__(self, tally: Patch, selection: Selection, backend: str | None) -> None:
         super().__init__(self._route, tally, selection, {})
         self.backend, self.watch = backend, Watch(self, self.call, selection.takes_whole)
+        self._known: dict[Any, tuple[Any, ...]] = {}
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
@@ -44,15 +55,19 @@ class _Routing(Intercepting):
             return super().__torch_function__(function, kinds, args, kwargs)
         return function(*args, **kwargs) if kwargs else function(*args)
 
-    def shortcut(self, op: str, args: Any, kwargs: Any) -> Any:
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A form of call that has been checked once goes straight to its kernel."""
-        function, keywords = _dispatcher(op)
-        if function is None or not kwargs.keys() <= keywords or private_torch.dispatch_modes():
-            return NotImplemented
-        try:
-            return function(*args, backend=self.backend, **kwargs)
-        except UnsupportedCall as error:
-            raise _passed(error) from None
+        if (known := self._known.get(function)) is None:
+            op = FUNCTIONS[function][0] if function in FUNCTIONS else None
+            known = self._known[function] = _dispatcher(op) if op and self.selection.takes_whole(op) else ()
+        if known and kwargs.keys() <= known[2] and not (dispatch_modes() or is_jit_tracing() or is_inside_kernel()):
+            try:
+                result = known[1](*args, backend=self.backend, **kwargs)
+            except (Passed, InvalidInput, UnsupportedCall):  # the longer way counts it, with the reason
+                return super().call(function, args, kwargs)
+            self.tally.seen[known[0]] += 1
+            return result
+        return super().call(function, args, kwargs)
 
     def _route(
         self, function: Callable[..., Any], operator: Operator, arguments: dict[str, Any], in_place: bool
@@ -63,23 +78,20 @@ class _Routing(Intercepting):
                 return first.copy_(dispatch(operator, arguments | {operator.spec.first: first.clone()}, self.backend))
             return dispatch(operator, arguments, self.backend)
         except UnsupportedCall as error:
-            raise _passed(error) from None
-
-
-def _passed(error: UnsupportedCall) -> Passed:
-    return Passed("; ".join(error.reasons) or str(error))
+            raise Passed("; ".join(error.reasons) or str(error)) from None
 
 
 @functools.cache
-def _dispatcher(op: str) -> tuple[Callable[..., Any] | None, frozenset[str]]:
-    """For an operator whose arguments need no change, a function that takes the calls that a patch may route."""
+def _dispatcher(op: str) -> tuple[Any, ...]:
+    """Its name, a function for the calls that a patch may route, and its keywords. Empty if arguments need changing."""
     operator = built_in(op)
 
     def check(arguments: dict[str, Any]) -> None:
         checked_arguments(operator, (), arguments)
 
-    function = None if operator.spec.casts or operator.spec.in_place else dispatcher(op, rewrite=check)
-    return function, frozenset({*operator.required, *operator.kernel_options})
+    if operator.spec.casts or operator.spec.in_place:
+        return ()
+    return op, dispatcher(op, rewrite=check), frozenset({*operator.required, *operator.kernel_options})
 
 
 @contextlib.contextmanager

@@ -7,14 +7,22 @@ import torch
 
 import accel
 
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs cuBLAS")
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="only cuBLAS has such a path")
+
+def whole(*shape):
+    """Small whole numbers add up exactly in float32."""
+    return torch.randint(-15, 16, shape, device="cuda").bfloat16().requires_grad_()
+
+
+def test_a_long_sum_keeps_its_last_terms():
+    for M, N, K in itertools.product((1, 16), (8, 64), (8200, 32008, 32024)):
+        c, a, b = whole(N), whole(M, K), whole(K, N)
+        assert torch.equal(accel.matmul(a, b), (a.float() @ b.float()).bfloat16())
+        assert torch.equal(accel.addmm(c, a, b), (a.float() @ b.float() + c).bfloat16())
+
+
 def test_a_bias_vector_is_added_before_the_one_rounding():
-    """Small whole numbers add up exactly in float32, so any other result has been rounded twice."""
-
-    def whole(*shape):
-        return torch.randint(-15, 16, shape, device="cuda").bfloat16().requires_grad_()
-
     for M, N, K in itertools.product((1, 3, 16, 1000, 16384), (8, 104, 4096), (8, 768, 16384)):
         c, a, b, g = whole(N), whole(M, K), whole(K, N), whole(M, N)
         out = accel.addmm(c, a, b)

@@ -1,6 +1,5 @@
 """addmm and baddbmm as functions on tensors, and the path that CUDA takes in 16 bits."""
 
-
 import pytest
 import torch
 

@@ -29,6 +29,7 @@ _NARROW = (torch.float16, torch.bfloat16)
 _USES_CUBLASLT = os.environ.get("DISABLE_ADDMM_CUDA_LT") != "1"
 _addmm = torch.addmm
 _LONGEST_REACH = 2**31 - 1  # cuBLAS takes leading dimensions as 32-bit numbers
+_TILE, _LONGEST_UNSPLIT, _MOST_SPLIT = 128, 2048, 1 << 21  # terms, terms and results; docs/pytorch.md has the fault
 _BFLOAT16_CAPABILITY = 8  # older cards give no float32 result for bfloat16 factors
 
 
@@ -40,6 +41,8 @@ def _register(op: str, own: Any) -> None:
 
     def kernel(input: Tensor, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Callable[..., Any]:
         usual = functools.partial(general, beta=float(beta), alpha=float(alpha))
+        if a.element_size() >= 4 and _is_eager(input, a, b) and within_reach(a) is a and within_reach(b) is b:
+            return own if beta == alpha == 1 else functools.partial(own, beta=float(beta), alpha=float(alpha))  # type: ignore[no-any-return]
         if not (has_wide_results(a) and _is_eager(input, a, b) and _has_bias_epilogue(input, a, b, beta, alpha)):
             return usual
         return lambda c, a, b: usual(c, a, b) if is_traced(a) else _with_bias(c, a, b)
@@ -68,11 +71,20 @@ def within_reach(factor: Tensor) -> Tensor:
     return factor.contiguous() if reach > _LONGEST_REACH and not factor.mT.is_contiguous() else factor
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+def may_lose_terms(rows: int, terms: int, columns: int) -> bool:
+    """Where cuBLAS splits a long sum for a small result, it can drop the terms past the last whole tile."""
+    return terms > _LONGEST_UNSPLIT and terms % _TILE > 0 and rows * columns < _MOST_SPLIT
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in float32 or wider. Autograd does not work through it on CUDA."""
     a, b = within_reach(a), within_reach(b)
     if has_wide_results(a) and a.numel() and b.numel():
-        return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
+        product, terms = functools.partial(torch.mm if a.ndim == 2 else torch.bmm, out_dtype=torch.float32), a.shape[-1]
+        if not may_lose_terms(a.shape[-2], terms, b.shape[-1]):
+            return product(a, b)
+        whole = terms - terms % _TILE
+        return product(a[..., :whole], b[..., :whole, :]).add_(product(a[..., whole:], b[..., whole:, :]))
     return wide(a) @ wide(b)
 
 
@@ -108,7 +120,10 @@ def _has_bias_epilogue(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: floa
     """Whether torch gives the call to cuBLASLt, whose kernels add a bias vector before they round."""
     if (beta, alpha, a.ndim, c.shape, c.stride()) != (1, 1, 2, b.shape[1:], (1,)) or not _USES_CUBLASLT:
         return False
-    has_vectors = all(x.data_ptr() % ALIGNMENT == 0 for x in (c, a, b)) and (b.shape[0] | b.shape[1]) % 8 == 0
+    (M, K), N = a.shape, len(c)
+    if may_lose_terms(M, K, N) or (needs_autograd(a, b) and (may_lose_terms(M, N, K) or may_lose_terms(K, M, N))):
+        return False
+    has_vectors = all(x.data_ptr() % ALIGNMENT == 0 for x in (c, a, b)) and (K | N) % 8 == 0
     return (
         has_vectors
         and bool(a.numel() and b.numel())
@@ -144,10 +159,11 @@ class _RoundedOnce(torch.autograd.Function):
     @staticmethod
     def forward(c: Tensor | None, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
         is_eager, has_addend = a.is_cuda and _is_eager(c, a, b), c is not None and beta != 0
-        if is_eager and alpha and not has_addend and a.ndim == 2 and has_wide_results(a) and a.numel() and b.numel():
+        is_lone = is_eager and alpha and not has_addend and a.ndim == 2 and a.numel() and b.numel()
+        if is_lone and has_wide_results(a) and not may_lose_terms(len(a), *b.shape):
             with SUMMING_IN_FLOAT32[a.dtype]:
                 return torch.addmm(a.new_empty(()), within_reach(a), within_reach(b), beta=0, alpha=alpha)
-        total = _wide_product(a, b)
+        total = wide_product(a, b)
         if alpha != 1:
             total.mul_(alpha)
         if c is not None and has_addend:

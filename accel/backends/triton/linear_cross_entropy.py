@@ -13,9 +13,14 @@ import torch
 from torch import Tensor
 
 from accel.backends.custom_operators import differentiable, formula_gradients, needs_autograd, operator, recorder
-from accel.backends.precision import wide
 from accel.backends.torch import cross_entropies as composites
-from accel.backends.torch.products import SUMMING_IN_FLOAT32, has_wide_results, within_reach
+from accel.backends.torch.products import (
+    SUMMING_IN_FLOAT32,
+    has_wide_results,
+    may_lose_terms,
+    wide_product,
+    within_reach,
+)
 from accel.backends.triton import cross_entropies as steps
 from accel.backends.triton.cross_entropies import DECLARED, Loss
 from accel.backends.triton.launching import multiprocessors
@@ -49,10 +54,7 @@ class _Layer(NamedTuple):
         return room is not None and len(self.x) * slab.stop <= room.numel()
 
     def logits(self, slab: slice, out: Tensor) -> Tensor:
-        weight = within_reach(self.weight[slab]).T
-        if self.bias is None:
-            return torch.mm(self.x, weight, out=out)
-        return torch.addmm(self.bias[slab], self.x, weight, out=out)
+        return _multiply(self.x, within_reach(self.weight[slab]).T, out, None if self.bias is None else self.bias[slab])
 
     def exactly(self) -> contextlib.AbstractContextManager[None]:
         return SUMMING_IN_FLOAT32[self.x.dtype] if has_wide_results(self.x) else contextlib.nullcontext()
@@ -97,18 +99,24 @@ def _derive(
             if needs[0]:
                 _add_product(dx, dz, within_reach(matrix[slab]))
             if dw is not None:
-                torch.mm(dz.T, x, out=dw[slab])
+                _multiply(dz.T, x, dw[slab])
             if needs[2]:
                 torch.sum(dz, 0, out=db[slab])
     del scratch, dz, z
     return [each for each, wanted in zip((dx.to(x.dtype), dw, db), needs) if wanted and each is not None]
 
 
+def _multiply(a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    if may_lose_terms(len(a), *b.shape):
+        return out.copy_(wide_product(a, b) if bias is None else wide_product(a, b) + bias)
+    return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if has_wide_results(a) and total.numel():
+    if has_wide_results(a) and total.numel() and not may_lose_terms(len(a), *b.shape):
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
-        total.addmm_(wide(a), wide(b))
+        total += wide_product(a, b)
 
 
 def _fake_backward(g: Tensor, *rest: Any) -> list[Tensor]:
