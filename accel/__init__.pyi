@@ -15,6 +15,7 @@ from accel.grading.grader import Grader as Grader
 from accel.models.auditing import audit as audit
 from accel.models.comparing import compare as compare
 from accel.models.patching import patch as patch
+from accel.optimizing.api import optimize as optimize
 from accel.reference.checking import check as check
 from accel.reports.report import Finding as Finding
 from accel.reports.report import Report as Report

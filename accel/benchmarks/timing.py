@@ -5,7 +5,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ _QUEUED_RUNS, _MOST_FLUSHES = 7, 100
 _WARM_UP = 0.3  # as a share of the time that is measured
 _SHORTEST_BATCH = 2e-4  # quicker calls are timed in batches, so that the clock's own cost does not count
 FLUSHED_BYTES = 256 << 20  # more than any L2 cache holds
+# A GPU at its power limit slows down, which would count against whichever call is timed straight after another.
+_REST, _HEATING = 0.15, 5e-4  # seconds of rest, before calls that take longer than this
 _HOST_BOUND = 0.8  # the device has waited if issuing the calls took this share of the time to finish them
 
 
@@ -60,6 +62,7 @@ class DeviceTimer:
         with _no_collection():
             peak = self._peak_bytes(call)
             estimate = self._series(call, 1).finishing
+            sleep(_REST if estimate > _HEATING else 0)
             estimate = self._series(call, min(math.ceil(_WARM_UP * seconds / estimate), _MOST_RUNS)).finishing
             series, queued = self._series(call, _runs(seconds, estimate)), None
             if series.issuing > _HOST_BOUND * series.finishing:

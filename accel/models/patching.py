@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
 from accel.core.errors import UnsupportedCall
@@ -44,22 +45,23 @@ class _Routing(Intercepting):
     def __init__(self, tally: Patch, selection: Selection, backend: str | None) -> None:
         super().__init__(self._route, tally, selection, {})
         self.backend, self.watch = backend, Watch(self, self.call, selection.takes_whole)
-        self._known: dict[Any, tuple[Any, ...]] = {}
+        self._supported = {each: _dispatcher(op) for each, (op, _) in FUNCTIONS.items() if selection.takes_whole(op)}
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
             return function(*args, **kwargs or {})
-        is_supported = function in FUNCTIONS and self.selection.takes_whole(FUNCTIONS[function][0])
-        self.watch.note(is_supported)
-        if is_supported or function in OPENED:
+        is_supported = function in self._supported
+        if self.watch.calls or not is_grad_enabled():
+            self.watch.note(is_supported)
+        if is_supported:
+            return self.call(function, args, kwargs or {})
+        if function in OPENED:
             return super().__torch_function__(function, kinds, args, kwargs)
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A form of call that has been checked once goes straight to its kernel."""
-        if (known := self._known.get(function)) is None:
-            op = FUNCTIONS[function][0] if function in FUNCTIONS else None
-            known = self._known[function] = _dispatcher(op) if op and self.selection.takes_whole(op) else ()
+        known = self._supported.get(function)
         if known and kwargs.keys() <= known[2] and not (dispatch_modes() or is_jit_tracing() or is_inside_kernel()):
             try:
                 result = known[1](*args, backend=self.backend, **kwargs)

@@ -21,6 +21,7 @@ from accel.core.errors import UnsupportedCall
 from accel.functions import FUNCTIONS
 from accel.optimizing import probing
 from accel.optimizing.replacement import LARGE, Left, Replacement, kernels, suits_kernels
+from accel.reference.trees import leaves
 from refimpl.core.errors import InvalidInput
 
 _FEWEST_QUERIES = 128
@@ -60,19 +61,28 @@ def _rotate(scope: dict[str, Any], name: str, recognised: Any, *args: Any, **kwa
     (batch, length, size), rotary = tables[0].shape, kernels("rotary")
     positions = torch.arange(batch * length, device=tables[0].device).view(batch, length) if batch > 1 else None
     cos, sin = (each.reshape(batch * length, size) for each in tables)
-    turned = tuple(rotary.rope_by_halves(x, cos, sin, positions) for x in heads)
+    dtypes = _result_types(recognised, cos.device, torch.is_autocast_enabled(cos.device.type), *(x.dtype for x in args))
+    turned = tuple(rotary.rope_by_halves(x.to(dtype), cos, sin, positions) for x, dtype in zip(heads, dtypes))
     return turned if len(turned) > 1 else turned[0]
 
 
 _argument_count = functools.cache(probing.required_arguments)
 
 
+@functools.cache
+@torch.no_grad()
+def _result_types(function: Any, device: torch.device, is_autocast: bool, *dtypes: torch.dtype) -> list[torch.dtype]:
+    """Functions differ in what they make of mixed types, so one token is tried."""
+    shapes = [(1, 1, 1, 2)] * (len(dtypes) - 2) + [(1, 1, 2)] * 2
+    result = function(*(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in zip(shapes, dtypes)))
+    return [x.dtype for x in leaves(result, Tensor)]
+
+
 def _fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    """With mixed dtypes, functions differ in that of their result."""
     if x.ndim != 4 or cos.shape != sin.shape or cos.requires_grad or sin.requires_grad or x.shape[3] % 2:
         return False
     is_shaped = cos.shape in ((1, *x.shape[2:]), (x.shape[0], *x.shape[2:]))
-    return is_shaped and x.dtype == cos.dtype == sin.dtype and 0 < x.shape[0] * x.shape[2] < 2**30
+    return is_shaped and sin.dtype == cos.dtype in (x.dtype, torch.float32) and 0 < x.shape[0] * x.shape[2] < 2**30
 
 
 def _is_rotation(function: Any) -> bool:

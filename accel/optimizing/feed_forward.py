@@ -81,7 +81,7 @@ class GatedLayer(Replacement):
 
 
 def recognise_gated(module: nn.Module) -> Callable[[nn.Module], Replacement] | None:
-    """A module is tried if two or three of its children are matrices, and one of them widens its input."""
+    """A module is tried if two or three of its children are matrices, and it takes one input."""
     layers = {name: child for name, child in module.named_children() if any(True for _ in child.parameters())}
     widths = {name: getattr(child, "out_features", None) for name, child in layers.items()}
     if len(layers) not in (2, 3) or not all(widths.values()) or not probing.takes_one_input(module):
@@ -107,12 +107,12 @@ def _run(module: nn.Module, layers: dict[str, nn.Module], training: bool, dtype:
     then: list[str] = []
 
     def program(**given: Tensor) -> Tensor:
-        x, passed = probing.values(4, 2, width, seed=9).to(dtype), []
+        x, passed = probing.values(4, 2, width, seed=9).to(dtype), list[Tensor]()
 
         def stub(name: str, y: Tensor) -> Tensor:
             if y is x and not then and name in layers:
                 first.append(name)
-                return given[name]
+                return given[name].clone()
             if passed and y is not passed[-1]:
                 raise Left("it does more between its last layers than to pass results on")
             then.append(name)

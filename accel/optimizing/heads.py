@@ -34,7 +34,7 @@ class Head(Replacement):
             operands = [each.to(torch.get_autocast_dtype(x.device.type)) for each in operands]
         if len({each.dtype for each in operands}) > 1 or x.shape[-1:] != operands[1].shape[1:]:
             return NotImplemented
-        return unmade_logits(*[*operands, None][:3])
+        return unmade_logits(*operands)
 
 
 class Owner(Replacement):

@@ -19,7 +19,7 @@ from accel.optimizing.replacement import kernels, suits_kernels
 from accel.reference.trees import map_leaves
 from refimpl.core.errors import InvalidInput
 
-_PROPERTIES = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_nested is_sparse is_meta"
+_PROPERTIES = "shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_nested is_sparse is_meta _base"
 # These need no values.
 _ABOUT = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _ABOUT |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, Tensor.is_complex}
@@ -160,7 +160,7 @@ class _Unmade(torch.autograd.Function):
         return None, *formula_gradients(lambda *x: recipe.applied(F.linear(*x)), recipe.source.operands, needs, g)
 
 
-def unmade_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Logits:
+def unmade_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
     return _Unmade.apply(_Recipe(_Source(x, weight, bias), x, x.dtype), x, weight, bias)  # type: ignore[no-untyped-call,no-any-return]
 
 

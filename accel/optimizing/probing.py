@@ -66,14 +66,15 @@ def observe(function: Callable[..., Any], inputs: Mapping[str, Tensor], dtype: t
         outputs = list(leaves(function(**{name: x.requires_grad_() for name, x in given.items()}), Tensor))
         upstream.extend(drawn[: y.numel()].view(y.shape).to(y.dtype) for y in outputs)
         gradients = torch.autograd.grad(outputs, list(given.values()), upstream, materialize_grads=True)
-        return {**{str(i): y for i, y in enumerate(outputs)}, **dict(zip(given, gradients))}
+        return {**{f"output {i}": y for i, y in enumerate(outputs)}, **dict(zip(given, gradients))}
 
     inputs = {name: x.to(dtype) for name, x in inputs.items()}
     drawn = values(max(x.numel() for x in inputs.values()), seed=99).bfloat16().float()
     try:
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tape = record(program, inputs)
+            with torch.autocast("cpu", enabled=False):
+                tape = record(program, inputs)
         wide = {name: x.double().contiguous() for name, x in inputs.items()}
         found = {name: x.numpy() for name, x in Player(tape, torch.device("cpu")).run(wide).items()}
     except Left:
@@ -90,14 +91,18 @@ def observe(function: Callable[..., Any], inputs: Mapping[str, Tensor], dtype: t
 def stand_in(module: nn.Module, training: bool, **replaced: Any) -> Any:
     """A copy that runs the class's own code with no hooks, and has these in the place of parameters or children."""
     twin = copy.copy(module)
-    children = {name: stand_in(child, training) for name, child in module.named_children() if name not in replaced}
     private_modules.forget_contents(twin)
     vars(twin).pop("forward", None)
-    vars(twin).update(children | replaced, training=training)
-    if isinstance(module, nn.Sequential | nn.ModuleList):
-        for name, _ in module.named_children():
-            twin.add_module(name, vars(twin).pop(name))
+    for name, child in module.named_children():
+        twin.add_module(name, _Calling(replaced.pop(name)) if name in replaced else stand_in(child, training))
+    vars(twin).update(replaced, training=training)
     return twin
+
+
+class _Calling(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
 
 
 def required_arguments(function: Callable[..., Any]) -> int:

@@ -55,15 +55,17 @@ def compile_hopper_kernels(size, crowded):
         for name in filter(call.tiling, runs):
             kernels.clear()
             runs[name]()
-            assert_sound(kernels[0], call.tiling(name))
+            assert_sound(kernels[0], call.tiling(name), crowded)
 
 
-def assert_sound(kernel, tiling):
+def assert_sound(kernel, tiling, has_mask):
     ptx = kernel.asm["ptx"]
     assert kernel.asm["cubin"]
     assert all(word in ptx for word in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"))
     assert (kernel.metadata.shared + 1024) * tiling.programs <= HOPPER_SHARED_BYTES
     assert not kernel.metadata.global_scratch_size, "the direct launcher allocates none"
+    slots = tiling.own_stages + (2 + has_mask) * tiling.stages + 2 * bool(tiling.adder)
+    assert ptx.count("mbarrier.init") == 2 * slots, "an unused barrier would be written over a tile"
     # One thread releases a slot for its warpgroup, so a barrier must lie between that and the last read of a tile.
     steps = re.findall(r"wgmma\.wait_group|ldmatrix|bar(?:rier)?\.sync|mbarrier\.arrive\.shared", ptx)
     releases = [before for before, step in itertools.pairwise(steps) if step.startswith("mbarrier")]

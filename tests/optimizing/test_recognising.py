@@ -96,6 +96,17 @@ def test_a_gated_layer_is_known_by_what_it_computes(formula, what):
     assert changes.replaced.get("") == what and bool(changes.left) == (what is None)
 
 
+class Halves(nn.Module):
+    def forward(self, x):
+        return F.silu(x[..., :48]) * x[..., 48:]
+
+
+def test_a_sequence_may_be_a_gated_layer():
+    assert accel.optimize(nn.Sequential(nn.Linear(8, 96), Halves(), nn.Linear(48, 8))).replaced == {"": "swiglu"}
+    changes = accel.optimize(nn.Sequential(nn.Linear(8, 96), nn.GELU(), nn.Linear(96, 8)))
+    assert changes.replaced == {"1": "gelu"} and "not a SwiGLU" in changes.left[""]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_needs_no_patch_of_its_own(name):
     model = family(name)

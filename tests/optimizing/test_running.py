@@ -82,7 +82,7 @@ def checkpointing_and_autocast():
         models[0].gradient_checkpointing_enable({"use_reentrant": is_reentrant})
         assert_same_step(models, own_loss)
     with torch.autocast(ids().device.type, torch.float16, cache_enabled=False):
-        assert_same_step(pair(family("llama")), own_loss, ["norm", "gated", "linear_cross_entropy"], 1e-2)
+        assert_same_step(pair(family("llama")), own_loss, ["norm", "gated", "rope", "linear_cross_entropy"], 1e-2)
 
 
 class Adapter(torch.nn.Module):

@@ -42,7 +42,7 @@ def _register(op: str, own: Any) -> None:
     def kernel(input: Tensor, a: Tensor, b: Tensor, *, beta: float = 1.0, alpha: float = 1.0) -> Callable[..., Any]:
         usual = functools.partial(general, beta=float(beta), alpha=float(alpha))
         if a.element_size() >= 4 and _is_eager(input, a, b) and within_reach(a) is a and within_reach(b) is b:
-            return own if beta == alpha == 1 else functools.partial(own, beta=float(beta), alpha=float(alpha))  # type: ignore[no-any-return]
+            return own if beta == alpha == 1 else functools.partial(own, beta=float(beta), alpha=float(alpha))
         if not (has_wide_results(a) and _is_eager(input, a, b) and _has_bias_epilogue(input, a, b, beta, alpha)):
             return usual
         return lambda c, a, b: usual(c, a, b) if is_traced(a) else _with_bias(c, a, b)

@@ -55,7 +55,7 @@ def attention(
     (*_, queries, size), keys = query.shape, key.shape[-2]
     seen = pattern(queries, keys, size, scale, is_causal, causal_align, window_size, softcap)
     seen = seen._replace(dropout=float(dropout_p))
-    is_plain = attn_mask is None and sinks is None and softcap is None and not (return_lse or dropout_p)
+    is_plain = attn_mask is None and sinks is None and softcap is None and not return_lse
     is_direct = is_plain and _are_heads(query, key, value, enable_gqa)
     direct = passes.attend_directly(query, key, value, seen) if is_direct else None
     return direct or functools.partial(_attend, seen, enable_gqa, return_lse)

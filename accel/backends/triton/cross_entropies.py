@@ -51,7 +51,7 @@ def _tiling(tilings: Sequence[tuple[int, int, int]], width: int) -> tuple[int, i
 
 def count_parts(width: int) -> int:
     """In each row of a slab."""
-    return cdiv(width, _tiling(SUMMARIZING, width)[1])
+    return -(-width // _tiling(SUMMARIZING, width)[1])
 
 
 @planned
@@ -152,7 +152,7 @@ def refuse_learned(weight: Tensor | None) -> None:
         raise InvalidInput("weight requires a gradient, which the loss does not have. Detach it.")
 
 
-DECLARED = declaration() | {"axes": {"V": range(1, MOST_CLASSES)}}
+DECLARED: dict[str, Any] = declaration() | {"axes": {"V": range(1, MOST_CLASSES)}}
 DECLARED["dtypes"] = {"input": DECLARED["dtypes"], "target": ["int64", "int32"]}
 
 

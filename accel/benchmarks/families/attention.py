@@ -63,7 +63,11 @@ class Shape:
             ),
             "additive": lambda: inputs.normal(1, self.H, self.L, keys),
         }
-        options = {"attn_mask": self.mask and masks[self.mask](), "is_causal": self.causal, "enable_gqa": self.G > 1}
+        options: Arguments = {
+            "attn_mask": self.mask and masks[self.mask](),
+            "is_causal": self.causal,
+            "enable_gqa": self.G > 1,
+        }
         options |= {"dropout_p": self.dropout, "sinks": self.sinks and inputs.normal(self.H)}
         return made | {name: x for name, x in options.items() if isinstance(x, Tensor) or x}
 

@@ -78,6 +78,11 @@ def _loss_flops(call: Call) -> tuple[float, float]:
     return forward, 2 * forward
 
 
+def _passes(forward: int, backward: int) -> Callable[[Run], tuple[int, int]]:
+    """For a backward that need not read every operand, in multiples of the input's size."""
+    return lambda run: (forward * run.values["input"].nbytes, backward * run.values["input"].nbytes)
+
+
 def _both_ways(contender: Contender) -> Contender:
     """A fused loss moves work between its forward and its backward, so they are timed as one."""
 
@@ -97,6 +102,8 @@ def _method(op: str) -> Method:
 _WRITTEN = {op: _method(op) for op in _PLAIN}
 _WRITTEN["cross_entropy"] = replace(_WRITTEN["cross_entropy"], sample=_rows_of_a_mean)
 _WRITTEN["linear_cross_entropy"] = replace(_WRITTEN["linear_cross_entropy"], flops=_loss_flops)
+_WRITTEN["add_rms_norm"] = replace(_WRITTEN["add_rms_norm"], traffic=_passes(4, 4))
+_WRITTEN["rope"] = replace(_WRITTEN["rope"], traffic=_passes(2, 2))
 _WRITTEN["quantize"] = replace(_WRITTEN["quantize"], sample=_rows)
 METHODS: dict[str, Method] = {}  # a call of another form has torch's own function for its peer
 

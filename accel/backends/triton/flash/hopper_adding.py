@@ -21,10 +21,18 @@ HELD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 @gluon.jit
 def new_ring(K: T, TILING: constexpr) -> T:
-    """For dSᵀ."""
+    """For dSᵀ. Without an adder it has no barriers, only an array that gives the number of slots.
+
+    A barrier that is set up and never waited for is dead to the compiler, which gives its memory to a tile. The
+    hardware may write the barrier back over that at any time.
+    """
     SLOTS: constexpr = 1 if TILING.shares_keys else 2
     tiles = gl.allocate_shared_memory(K.dtype, [SLOTS * TILING.owners, 1, 1, ROWS, ROWS], K.layout)
-    return pipe.ring_of(tiles, SLOTS, TILING.owners, 1)
+    if TILING.adder:
+        ring = pipe.ring_of(tiles, SLOTS, TILING.owners, 1)
+    else:
+        ring = tiles, gl.allocate_shared_memory(gl.int32, [SLOTS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return ring
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ Each computes the probabilities again. That makes seven products, but results re
 cleared before or rounded after. On long rows it is faster to make five, and let the first kernel add up dQ too.
 """
 
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, assignment"
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr
@@ -132,7 +132,6 @@ def _step_of_queries(
         number = adding.first_piece(position[0], head, position[2], 2 * ROWS) + GROUP
         adding.add_piece(adds[1], warpgroup_mma_wait(1, [piece]), number)
         dk, operand = warpgroup_mma_wait(0, [dk, operand])
-        pipe.release(rings[0], n, is_last)
     pipe.release(rings[1], use)
     if len(rings) > 3:
         pipe.release(rings[3], use)
@@ -201,8 +200,9 @@ def _sum_over_queries(rings: T, staging: T, results: T, work: Work, TILING: cons
             head += (j == begin).to(gl.int32)
             j = gl.where(j == begin, end, j) - 1
             use += 1
-        if TILING.shares_keys:
+        if len(results[5]) > 0 and TILING.adder == 0:  # the last piece has read K
             pipe.release(rings[0], n)
+        if TILING.shares_keys:
             pipe.store(DK if GROUP else DV, staging.index(GROUP), acc * scale if GROUP else acc, b, h, own)
             tma.store_wait(0)
             signals.meet()

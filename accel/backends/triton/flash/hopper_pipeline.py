@@ -7,7 +7,7 @@ A ring is (buffers, ready, free). Its n-th use takes slot n % stages, in the bar
 have one for the owned tiles, two for the streamed ones, and then one for a mask if there is one.
 """
 
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, assignment"
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import constexpr

@@ -4,7 +4,7 @@ A program stays on its multiprocessor and takes one block after another. Each of
 the block (queries, or keys for dK and dV), and tiles of the other axis *stream* past, last first.
 """
 
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, assignment"
 from dataclasses import dataclass
 from typing import NamedTuple
 

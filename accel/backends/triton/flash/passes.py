@@ -47,14 +47,15 @@ def plan(
 
 
 def attend_directly(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Callable[..., Tensor] | None:
-    """The output of `attend` with no mask, sinks or dropout, for these forms of operand, in less of the host's time."""
+    """The output of `attend` with no mask or sinks, for operands of these forms, in less of the host's time."""
     if (found := plan(q, k, v, None, pattern)) is None:
         return None
     (launch, out_form, sums_form), device, settings = found, q.device, (pattern[:4], pattern[4:])
 
-    def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        launch(q, k, v, out := out_form.new(device), sums := sums_form.new(device), None, None, None, *DENSE)
-        return out, sums
+    def run(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        words = draw_words(q, pattern.keys) if pattern.dropout else None
+        launch(q, k, v, out := out_form.new(device), sums := sums_form.new(device), None, None, words, *DENSE)
+        return out, sums, words
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Any:
         if is_traced(q):
@@ -66,8 +67,8 @@ def attend_directly(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern) -> Callab
 
 def _run_and_save(ctx: Any, q: Tensor, k: Tensor, v: Tensor, planned: tuple[Any, Any]) -> Any:
     run, ctx.settings = planned
-    out, sums = run(q, k, v)
-    ctx.save_for_backward(out, sums, q, k, v, *(None,) * 6)
+    out, sums, words = run(q, k, v)
+    ctx.save_for_backward(out, sums, q, k, v, None, None, words, *DENSE[:3])
     return out
 
 

@@ -70,7 +70,7 @@ def backward(
     operands, sums = (q, k, v, g), sums_for(q, 1 + is_additive(mask))
     dq, dk, dv = (result_like(x, x.shape[3]) for x in (q, k, v))
     d_mask = Form.dense(torch.float32, *q.shape[:3], mask.shape[3]) if mask is not None and wants_mask else None
-    hopper = sequences.starts_q is None and hopper_kernels(q)
+    hopper: Any = sequences.starts_q is None and hopper_kernels(q)
     call = hopper and hopper.Call(q, k, v, mask, sums, pattern)
     is_usual = hopper and d_mask is None and not portable.is_decoding(q, k, pattern)
     if is_usual and hopper.takes(call, "query_gradient", g):
