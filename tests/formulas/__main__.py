@@ -1,7 +1,8 @@
 """python -m formulas OUT.jsonl [--share I/N] [--budget B] [--summary] [honest|planted|OP|NAME]...
 
 The validator is told what a user with a formula would tell it: an example call, the options' values and the dtypes. It
-sees nothing else of the operator's spec. There is one run with no optional tensor, and one with each.
+sees nothing else of the operator's spec. There is one run with no optional tensor, one with each, and one with each of
+the `other_forms`.
 """
 
 import argparse
@@ -58,6 +59,19 @@ def within_limits(kernel):
     return limited
 
 
+def other_forms(space):
+    """A kernel need not take these, so the validator does not guess them: a further dimension, a bias that is a vector,
+    and several blocks with a scale each."""
+    if "ndim" in space.knobs:
+        yield {"ndim": space.plain["ndim"] + 1}
+    yield from (
+        {name: "last axis"} for name, x in space.knobs.items() if name.startswith("shape:") and "last axis" in x
+    )
+    for knob, axis in (("block", "N"), ("recipe", "K")):
+        if knob in space.knobs and axis in space.knobs:
+            yield {axis: space.plain[axis] + 256}
+
+
 def examples(kernel, dtype):
     space = Space(kernel.operator, kernel.limits, dtype)
     operator, spec = kernel.operator, kernel.operator.spec
@@ -65,7 +79,9 @@ def examples(kernel, dtype):
     base = space.plain | {"grad": ()}
     switches = [{x.when: True} for x in (*spec.operands.values(), *spec.outputs.values()) if x.when]
     switches = [dict(each) for each in dict.fromkeys(tuple(x.items()) for x in switches)]
-    for pins in [{}, *({name: x} for name in optional for x in space.knobs[name][1:3]), *switches]:
+    given = [{name: x} for name in optional for x in space.knobs[name][1:3]]
+    forms = [form | each for form in other_forms(space) for each in [{}, *(x for x in given if "bias" in x)]]
+    for pins in [{}, *given, *switches, *forms]:
         recipe = all(space.allows(*each) for each in pins.items()) and settle(space, base, pins, fit=False)
         if recipe:
             case = build(space, recipe)
