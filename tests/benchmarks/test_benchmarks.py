@@ -71,7 +71,8 @@ def test_every_workload_passes_and_its_peers_run():
     ran = set()
     for session, index, entry, mark in verdicts(skip=["bfloat16", "attention/*x128/", "x512x"]):
         assert mark is None or mark.status == "pass", (entry.name, mark)
-        for peer in (None, *(name for name in entry.peers if name not in ("cudnn", "efficient"))):
+        cuda_peers = {"cudnn", "efficient", "liger", *(["flash"] if "dropout" in entry.name else [])}
+        for peer in (None, *(name for name in entry.peers if name not in cuda_peers)):
             try:
                 session.time(index, peer)
                 ran.add((entry.workload.op, peer))
@@ -79,7 +80,8 @@ def test_every_workload_passes_and_its_peers_run():
                 assert (entry.workload.op, peer) in {("varlen_attention", "flash"), ("multi_head_attention", "eager")}
     on_cuda_only = {"sparsify_2_4"}  # torch has no CPU kernel to be its peer
     in_torch = {each.name for each in all_operators() if torch_function(each)}
-    assert {op for op, peer in ran if peer} == (FIRST_RELEASE | in_torch) - on_cuda_only
+    written_out = {"add_rms_norm", "swiglu", "geglu", "rope", "quantize"}
+    assert {op for op, peer in ran if peer} == (FIRST_RELEASE | in_torch | written_out) - on_cuda_only
     assert {op for op, _ in ran} == {each.name for each in all_operators()} - on_cuda_only
 
 

@@ -114,7 +114,7 @@ def _plan_long_rows(operands: list[Tensor], is_backward: bool, log: bool, vector
     _, rows, length = x.shape  # one block, or the contiguous result would not lie along the rows
     registers = _registers(x, is_backward, vector)
     numbers = length // vector, x.stride(1) // vector, grad.stride(1) // vector, _PATIENCE
-    ahead = _AHEAD * multiprocessors(x) if x.element_size() == 2 and not is_backward else 0
+    ahead = _AHEAD * multiprocessors(x) if capability(x) and x.element_size() == 2 and not is_backward else 0
     constants = log, _LONG_ROWS.chunk, _THREADS, vector, ahead
     settings = {"num_warps": _LONG_ROWS.warps, "maxnreg": registers, "enable_fp_fusion": False, **starting_early(x)}
     programs, count = rows * cdiv(length, _LONG_ROWS.chunk), rows * _THREADS
