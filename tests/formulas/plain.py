@@ -90,6 +90,7 @@ def formula_for(operator, options):
     written = WRITTEN.get(operator.name) or EAGER.get(operator.name, own)
     formula = own if has_all and set(options) <= set(operator.torch_options) else written
     defaults = {} if formula is own else {name: operator.defaults[name] for name in operator.kernel_options}
+    defaults |= {"dim": -1} if "softmax" in operator.name else {}  # without one, torch takes the first of three
     defaults |= {"return_complex": True} if "return_complex" in operator.defaults else {}
     return lambda *args, **kwargs: without_padding(
         formula(*args, **with_torch_dtypes(operator, defaults | kwargs)), kwargs
