@@ -1,4 +1,4 @@
-"""`patch` and `audit` on Hugging Face's architectures, with the backward inside the block. It needs `transformers`."""
+"""`patch` and `audit` on Hugging Face's architectures, with the backward inside the block."""
 
 import contextlib
 import faulthandler
@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import accel
-
-transformers = pytest.importorskip("transformers")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_A_CPU = [pytest.mark.slow] * (DEVICE == "cpu")

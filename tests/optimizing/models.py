@@ -1,6 +1,5 @@
 """Small language models: Hugging Face's families, and one that shares no code with them."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -9,7 +8,8 @@ FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "phi3", "gp
 
 
 def family(name, **more):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 200}
     sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if name == "gpt2":
