@@ -23,16 +23,22 @@ def accel_command(*arguments, **more):
     return python("-m", "accel", *arguments, **more)
 
 
+def run_here(*checks):
+    """In this process, as compute-sanitizer needs."""
+    import torch
+
+    torch.manual_seed(0)
+    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+    for check in checks:
+        check()
+
+
 class _Script:
     def __init__(self, file):
-        import torch
-
-        torch.manual_seed(0)
-        torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
         self.names = runpy.run_path(file)
 
     def run(self, name):
-        self.names[name]()
+        run_here(self.names[name])
 
 
 def run_on_triton(check):

@@ -13,6 +13,9 @@ from refimpl.core.errors import InvalidInput
 
 Upload = Callable[[tuple[int, ...], torch.device], Tensor]
 
+# Up to so many elements a kernel is over in microseconds, and torch launches its own sooner than we can ours.
+FEW_ELEMENTS = 1 << 20
+
 _MOST_KEPT = 64
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from accel.core.devices import make_current, synchronize
 from accel.grading.watching import Readings, Stopwatch, Watched
@@ -18,9 +17,10 @@ from accel.runtime.interpreter import Interpretation
 from accel.runtime.messages import Request, Response, Setup
 from accel.runtime.payload import Payload
 from accel.runtime.runner import IsolatedRunner
-from accel.runtime.targets import as_function, find_named, import_place
+from accel.runtime.targets import find_named, has_name, import_place
 from accel.runtime.torch_settings import apply_settings
 from accel.runtime.worker import Worker, WorkerDied
+from accel.validation.references import kernel_code
 from refimpl.core.errors import InvalidInput, listing
 
 _SPARES = 2
@@ -43,7 +43,7 @@ class Entry:
     def find(self) -> Any:
         if not isinstance(self.source, str):
             return self.source
-        if ":" in self.source and not self.source.endswith(".py"):
+        if has_name(self.source):
             return find_named(self.source)
         module = import_place(self.source)
         for name in self.names:
@@ -71,11 +71,8 @@ class _Seat:
 
     def load(self, payload: Payload, setup: Setup) -> None:
         entry = payload.open()
-        init = entry.reference.init if entry.reference else None
         try:
-            found = entry.find()
-            is_built = isinstance(found, type) and issubclass(found, nn.Module) and init is not None
-            code = Code(found, init).on(self.device) if is_built else as_function(found, "the candidate")
+            code = kernel_code(entry.find(), entry.reference, "the candidate").on(self.device)
             if entry.reference:
                 check_names(code, entry.reference.on(self.device), list(entry.form.state.values()))
         except InvalidInput:

@@ -13,6 +13,7 @@ from accel.dispatch.registry import Kernel
 from accel.grading.seats import Entry
 from accel.runtime.payload import Payload
 from accel.runtime.serialization import wrap
+from accel.runtime.targets import has_name
 from accel.validation.references import reference_kernel, reference_of
 from refimpl.core.errors import InvalidInput
 from refimpl.core.limits import LimitWords, parse_limits
@@ -44,7 +45,7 @@ def read_task(task: Any, inputs: Any, sizes: str | None, device: str, limits: Li
         return _of_operator(task, limits)
     if (reference := reference_of(task, inputs, sizes, None)) is None:
         raise InvalidInput("say what the task is: a task file, torch code with inputs, or an operator's name.")
-    is_file = isinstance(task, str) and (task.endswith(".py") or ":" not in task)
+    is_file = isinstance(task, str) and not has_name(task)
     kernel, _ = reference_kernel(f"{task}:Model" if is_file else task, reference, device, limits)
     source = kernel.operator.oracle.code.source
     return Task(kernel, source, ("ModelNew", "kernel", getattr(source, "__name__", type(source).__name__)))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import is_grad_enabled
 from torch.compiler import is_compiling
@@ -45,7 +45,7 @@ class _Routing(Intercepting):
     def __init__(self, tally: Patch, selection: Selection, backend: str | None) -> None:
         super().__init__(self._route, tally, selection, {})
         self.backend, self.watch = backend, Watch(self, self.call, selection.takes_whole)
-        self._supported = {each: _dispatcher(op) for each, (op, _) in FUNCTIONS.items() if selection.takes_whole(op)}
+        self._supported = {each: _shortcut(op) for each, (op, _) in FUNCTIONS.items() if selection.takes_whole(op)}
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
@@ -62,14 +62,14 @@ class _Routing(Intercepting):
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A form of call that has been checked once goes straight to its kernel."""
         known = self._supported.get(function)
-        if known and kwargs.keys() <= known[2] and not (dispatch_modes() or is_jit_tracing() or is_inside_kernel()):
-            try:
-                result = known[1](*args, backend=self.backend, **kwargs)
-            except (Passed, InvalidInput, UnsupportedCall):  # the longer way counts it, with the reason
-                return super().call(function, args, kwargs)
-            self.tally.seen[known[0]] += 1
-            return result
-        return super().call(function, args, kwargs)
+        if not known or kwargs.keys() - known.keywords or dispatch_modes() or is_jit_tracing() or is_inside_kernel():
+            return super().call(function, args, kwargs)
+        try:
+            result = known.dispatch(*args, backend=self.backend, **kwargs)
+        except (Passed, InvalidInput, UnsupportedCall):  # the longer way counts it, with the reason
+            return super().call(function, args, kwargs)
+        self.tally.seen[known.op] += 1
+        return result
 
     def _route(
         self, function: Callable[..., Any], operator: Operator, arguments: dict[str, Any], in_place: bool
@@ -83,17 +83,23 @@ class _Routing(Intercepting):
             raise Passed("; ".join(error.reasons) or str(error)) from None
 
 
+class _Shortcut(NamedTuple):
+    op: str
+    dispatch: Callable[..., Any]  # refuses the calls that a patch may not route
+    keywords: frozenset[str]
+
+
 @functools.cache
-def _dispatcher(op: str) -> tuple[Any, ...]:
-    """Its name, a function for the calls that a patch may route, and its keywords. Empty if arguments need changing."""
+def _shortcut(op: str) -> _Shortcut | None:
+    """None if torch's arguments need changing before dispatch can take them."""
     operator = built_in(op)
 
     def check(arguments: dict[str, Any]) -> None:
         checked_arguments(operator, (), arguments)
 
     if operator.spec.casts or operator.spec.in_place:
-        return ()
-    return op, dispatcher(op, rewrite=check), frozenset({*operator.required, *operator.kernel_options})
+        return None
+    return _Shortcut(op, dispatcher(op, rewrite=check), frozenset({*operator.required, *operator.kernel_options}))
 
 
 @contextlib.contextmanager

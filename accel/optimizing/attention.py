@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import refimpl
+from accel.core.devices import FEW_ELEMENTS
 from accel.core.errors import UnsupportedCall
 from accel.functions import FUNCTIONS
 from accel.optimizing import probing
-from accel.optimizing.replacement import LARGE, Left, Replacement, kernels, suits_kernels
+from accel.optimizing.replacement import Left, Replacement, kernels, suits_kernels
 from accel.reference.trees import leaves
 from refimpl.core.errors import InvalidInput
 
@@ -136,7 +137,7 @@ class AttentionLayer(Replacement):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
-        is_long = self.is_fused and x is not None and x.numel() > LARGE // 4
+        is_long = self.is_fused and x is not None and x.numel() > FEW_ELEMENTS // 4
         if not (is_long or self.rotations) or not suits_kernels(x):
             return NotImplemented
         forward = type(self.module).forward

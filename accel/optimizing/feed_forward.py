@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 import refimpl
 from accel.core import private_torch
+from accel.core.devices import FEW_ELEMENTS
+from accel.core.private_modules import has_hooks
 from accel.core.private_torch import version_of
 from accel.optimizing import probing
 from accel.optimizing.probing import Seen
-from accel.optimizing.replacement import LARGE, Left, Replacement, is_watched, kernels, lone_input, suits_kernels
+from accel.optimizing.replacement import Left, Replacement, kernels, lone_input, suits_kernels
 
 _GATES: dict[str, tuple[str, dict[str, str]]] = {
     "swiglu": ("swiglu", {}),
@@ -58,8 +60,8 @@ class GatedLayer(Replacement):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """The children are called as ever, so they may have hooks, adapters or sharded weights."""
-        x, module, (first, then, gate, kind) = lone_input(args, kwargs, LARGE // 4), self.module, self.wiring
-        if x is None or any(is_watched(getattr(module, name)) for name in self.skipped):
+        x, module, (first, then, gate, kind) = lone_input(args, kwargs, FEW_ELEMENTS // 4), self.module, self.wiring
+        if x is None or any(has_hooks(getattr(module, name)) for name in self.skipped):
             return NotImplemented
         parts = [getattr(module, name)(x) for name in first]
         a, b = parts if len(parts) == 2 else parts[0].chunk(2, -1)
@@ -151,7 +153,7 @@ class Gelu(Replacement):
         self.approximate, self.what = approximate, "gelu with tanh" if approximate == "tanh" else "gelu"
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        x = lone_input(args, kwargs, LARGE)
+        x = lone_input(args, kwargs, FEW_ELEMENTS)
         # Under autocast, code that is written out may give float32.
         if x is None or torch.is_autocast_enabled(x.device.type):
             return NotImplemented

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from accel.core import private_modules, private_torch
+from accel.core.devices import FEW_ELEMENTS
+from accel.core.private_modules import has_hooks
 from accel.optimizing.logits import Logits, made_unless_spent, unmade_logits
-from accel.optimizing.replacement import LARGE, Replacement, is_watched, lone_input, suits_kernels
+from accel.optimizing.replacement import Replacement, lone_input, suits_kernels
 
 _MAY_WAIT: contextvars.ContextVar[bool] = contextvars.ContextVar("logits may wait", default=False)
-FEWEST_LOGITS = 16 * LARGE
+FEWEST_LOGITS = 16 * FEW_ELEMENTS
 
 
 class Head(Replacement):
@@ -23,7 +25,7 @@ class Head(Replacement):
         if (
             x is None
             or not (_MAY_WAIT.get() and torch.is_grad_enabled())
-            or is_watched(layer)
+            or has_hooks(layer)
             or not private_torch.tensor_without_memory
         ):
             return NotImplemented

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import refimpl
+from accel.core.devices import FEW_ELEMENTS
 from accel.optimizing import probing
 from accel.optimizing.probing import Seen
-from accel.optimizing.replacement import LARGE, Left, Replacement, kernels, lone_input, suits_kernels
+from accel.optimizing.replacement import Left, Replacement, kernels, lone_input, suits_kernels
 from refimpl.ops.norms import SINGLE_EPSILON
 
 _LEADING = {2: (4,), 3: (4, 3), 4: (4, 1, 2)}  # by the input's number of dimensions
@@ -41,7 +42,7 @@ class Norm(Replacement):
         self.what = f"{'layer_norm' if formula.is_centred else 'rms_norm'} with eps={formula.eps:g}"
         self.what += ", of 1 + weight" * formula.adds_one
         is_torchs = type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward)
-        self.fewest = LARGE if is_torchs else 0  # a norm that is written out takes longer to launch than ours
+        self.fewest = FEW_ELEMENTS if is_torchs else 0  # a norm that is written out takes longer to launch than ours
         self._result_types: dict[Any, torch.dtype] = {}
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.core import private_modules
 from accel.core.traced import DENSE, are_plain
 from accel.dispatch.registry import why_unavailable
 
-LARGE = 1 << 20  # elements. Up to that a kernel of torch's is over in microseconds, and is launched sooner than ours
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -69,11 +67,6 @@ def lone_input(args: tuple[Any, ...], kwargs: dict[str, Any], fewest: int) -> Te
     """The argument of a call that has only one, if that has more elements than so many and our kernels take it."""
     is_large = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].numel() > fewest
     return args[0] if is_large and suits_kernels(args[0]) else None
-
-
-def is_watched(module: nn.Module) -> bool:
-    """Whether a hook expects it to be called."""
-    return private_modules.has_hooks(module)
 
 
 @functools.cache

@@ -26,6 +26,11 @@ from refimpl.core.errors import InvalidInput, unknown
 from refimpl.core.operators import Operator, is_known
 
 
+def has_name(target: str) -> bool:
+    """Whether it is `file.py:name` or `module:name`. The colon in `C:\\kernel.py` does not count."""
+    return ":" in target and not target.endswith(".py")
+
+
 def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
     """The function that a target names, or the kernels that it registers."""
     if is_native(target):
@@ -35,7 +40,7 @@ def load_target(target: str) -> Callable[..., Any] | Sequence[Kernel]:
             replace(kernel, target=target if target in BUILT_IN else target_of(kernel.function))
             for kernel in kernels_of(target)
         ]
-    if ":" in target and not target.endswith(".py"):
+    if has_name(target):
         function = load_function(target)
         return [replace(k, target=target) for k in registered() if k.function is function] or function
     before = registered()
@@ -180,7 +185,7 @@ def origin(operator: Operator) -> SavedKernel:
 def load_definitions(target: object) -> None:
     """Import what a target names, and so whatever that defines."""
     if isinstance(target, str) and target not in backend_names() and not is_native(target):
-        import_place(target if target.endswith(".py") or ":" not in target else target.rpartition(":")[0])
+        import_place(target.rpartition(":")[0] if has_name(target) else target)
 
 
 def define_for_case(path: Path, target: str | None, announce: Callable[[str], None]) -> None:

@@ -18,7 +18,7 @@ from accel.reference.forms import Caller, Code, Form, check_names, state_of
 from accel.reference.operators import make_operator, operator_for_case
 from accel.reference.oracle import Oracle
 from accel.reference.trees import leaves
-from accel.runtime.targets import as_function, find_named, import_place, target_of
+from accel.runtime.targets import as_function, find_named, has_name, import_place, target_of
 from refimpl.core.case_file import peek_arrays
 from refimpl.core.errors import InvalidInput, listing, unknown
 from refimpl.core.limits import Limits, LimitWords, parse_limits
@@ -89,7 +89,7 @@ def _kernel(target: Any, code: Code, label: str, operator: Operator, limits: Lim
 
 
 def _named(target: str, role: str) -> Any:
-    if ":" not in target or target.endswith(".py"):
+    if not has_name(target):
         raise InvalidInput(f"{role} must be named as file.py:name or module:name, and not as {target}.")
     return find_named(target)
 
@@ -98,7 +98,7 @@ def _load_reference(given: Any) -> tuple[Code, str, Callable[[], Any] | None]:
     """Its code and its name. A task file also gives the inputs."""
     if not isinstance(given, str):
         return Code(as_function(given, "the reference")), name_of_function(given), None
-    if ":" in given and not given.endswith(".py"):
+    if has_name(given):
         return Code(as_function(find_named(given), given)), given.rpartition(":")[2], None
     task = import_place(given)
     if lacking := [name for name in _TASK if not hasattr(task, name)]:
@@ -111,13 +111,17 @@ def _load_reference(given: Any) -> tuple[Code, str, Callable[[], Any] | None]:
 
 
 def _load_kernel(target: Any, reference: Code) -> tuple[Code, str]:
-    """A module's class is given the arguments that the reference's is."""
     found, label = (
         (_named(target, "the kernel"), target) if isinstance(target, str) else (target, name_of_function(target))
     )
-    if inspect.isclass(found) and issubclass(found, nn.Module) and reference.init is not None:
-        return Code(found, reference.init), label
-    return Code(as_function(found, label)), label
+    return kernel_code(found, reference, label), label
+
+
+def kernel_code(found: Any, reference: Code | None, label: str) -> Code:
+    """A module's class is given the arguments that the reference's is."""
+    if reference and reference.init is not None and inspect.isclass(found) and issubclass(found, nn.Module):
+        return Code(found, reference.init)
+    return Code(as_function(found, label))
 
 
 def _check_kernel(kernel: Code, label: str, reference: Code, form: Form, device: torch.device) -> None:

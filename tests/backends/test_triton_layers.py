@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import run_on_triton
+from support import run_here, run_on_triton
 
 import accel
 import refimpl
@@ -99,8 +99,5 @@ def test_the_kernels(check):
     run_on_triton(check)
 
 
-if __name__ == "__main__":  # for compute-sanitizer
-    torch.manual_seed(0)
-    torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
-    for each in CHECKS[:-1]:
-        each()
+if __name__ == "__main__":
+    run_here(*CHECKS[:-1])

@@ -20,7 +20,7 @@ from accel.optimizing import attention, feed_forward, heads, norms, replacement
 @contextlib.contextmanager
 def at_any_size():
     with contextlib.ExitStack() as stack:
-        settings = [(each, "LARGE", 0) for each in (attention, feed_forward, norms)]
+        settings = [(each, "FEW_ELEMENTS", 0) for each in (attention, feed_forward, norms)]
         for module, name, value in [*settings, (heads, "FEWEST_LOGITS", 0), (attention, "_FEWEST_QUERIES", 0)]:
             stack.enter_context(mock.patch.object(module, name, value))
         stack.enter_context(mock.patch.object(replacement, "is_on_gpu", lambda x: True))

@@ -4,15 +4,15 @@ import torch
 
 from accel.backends.torch.attention import is_fused
 from accel.backends.triton.flash.plans import hopper_kernels
+from accel.core.devices import FEW_ELEMENTS
 from refimpl.core.calls import Call
 
-_FEW_ELEMENTS = 1 << 20  # either kernel is over in microseconds, and torch launches its own sooner
 _FEW_QUERIES = 32
 _MANY_ROWS = 2048
 
 
 def activation_is_small(call: Call, needs_grad: bool) -> bool:
-    return bool(call.arguments["input"].numel() <= _FEW_ELEMENTS)
+    return bool(call.arguments["input"].numel() <= FEW_ELEMENTS)
 
 
 def dense_product_is_better(call: Call, needs_grad: bool) -> bool:
