@@ -32,6 +32,9 @@ _UNRECORDED = (
 )
 _SHORTEST_TIMEOUT = 1.0
 _SLOWDOWN = 10  # once a kernel has hung, a call this much slower than any that finished is taken to hang too
+# Triton's interpreter compiles nothing, and would spend minutes on a case with many programs. So a case there gets this
+# share of the time-out, or twice as long as the slowest so far.
+_INTERPRETERS_SHARE = 1 / 8
 _LARGEST_REPEATED = 1 << 27  # elements spanned; a larger case is called once
 
 
@@ -61,6 +64,7 @@ class Examiner:
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
         self.pace = Pace()
+        self._is_interpreted = False
         self._response = Response()  # the last case's
         self._was_refused = False  # the last case. The next may well be, so its truth is not computed ahead
 
@@ -193,7 +197,10 @@ class Examiner:
 
     def _receive(self) -> Response:
         patience = max(_SHORTEST_TIMEOUT, _SLOWDOWN * self.pace.slowest) if all(self.pace) else self.timeout
+        if self._is_interpreted:
+            patience = min(patience, max(_INTERPRETERS_SHARE * self.timeout, 2 * self.pace.slowest, _SHORTEST_TIMEOUT))
         response = self.runner.receive(min(self.timeout, patience))
+        self._is_interpreted |= response.interpretation.ran
         if response.problem and response.problem.symptom == "timeout":
             self.pace = self.pace.joined(Pace(has_hung=True))
         else:

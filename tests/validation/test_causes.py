@@ -110,3 +110,23 @@ def test_a_nan_from_the_operands_matches_no_other_mistake():
     }
     (finding,) = accel.validate(kernel, "varlen_attention", **limits, **CORE).findings
     assert "behind the window" in str(finding) and "matches" not in str(finding)
+
+
+def padded_to_a_power_of_two(x, fill):
+    N = x.shape[-1]
+    return F.pad(x.detach(), (0, (1 << (N - 1).bit_length()) - N), value=fill).softmax(-1)[..., :N]
+
+
+def test_a_missing_backward_does_not_hide_a_known_wrong_formula():
+    axes = {"ndim": [2], "M": [1, 4], "N": range(1, 200)}
+    report = accel.validate(lambda x: padded_to_a_power_of_two(x, 0.0), "softmax", axes=axes, **CORE)
+    wrong, missing = sorted(report.findings, key=lambda each: each.symptom != "wrong")
+    assert "padded to a power of two" in wrong.causes[0] and wrong.case.args[0].shape == (1, 3)
+    assert missing.symptom == "no gradient"
+
+
+def test_sizes_between_powers_of_two_are_one_cause():
+    axes = {"ndim": [2], "M": [1, 4], "N": range(1, 200)}
+    report = accel.validate(lambda x: padded_to_a_power_of_two(x, 0.7), "softmax", axes=axes, grad=False, **CORE)
+    (finding,) = report.findings
+    assert finding.causes == ("fails only when N is not a power of two",) and finding.case.args[0].shape == (1, 3)

@@ -17,9 +17,8 @@ def size_causes(lab: Experiments, recipe: Recipe, *, only_striking: bool) -> Ite
     unequal = list(_unequal(lab, recipe))
     yield from unequal
     paired = {name for cause in unequal for name in _pair(lab.space, cause.tag.partition(":")[2])}
-    found = [
-        cause for axis in lab.space.free_axes if axis not in paired and (cause := _Axis(lab, recipe, axis).cause())
-    ]
+    axes = (_Axis(lab, recipe, name) for name in lab.space.free_axes if name not in paired)
+    found = [cause for axis in axes if (cause := axis.cause(is_explained=only_striking))]
     if product := _product(lab, recipe, [cause.tag[5:] for cause in found if cause.tag.startswith("size:")]):
         found = [product, *(cause for cause in found if cause.tag not in product.extra_tags)]
     strong = [cause for cause in found if cause.identity]
@@ -74,6 +73,10 @@ def _unequal(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:
             )
 
 
+def _next_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 class _Axis:
     def __init__(self, lab: Experiments, recipe: Recipe, name: str) -> None:
         self.lab, self.recipe, self.name, self.size = lab, recipe, name, recipe[name]
@@ -93,12 +96,13 @@ class _Axis:
     def fails(self, size: int) -> bool:
         return self.lab.fails(self._at(size))
 
-    def cause(self) -> Cause | None:
+    def cause(self, *, is_explained: bool) -> Cause | None:
         if self.name == "ndim":
             return self._rank()
         if self.size == 0:
             return self._empty()
-        return self._residue() or self._one() or self._threshold() or self._some()
+        tail = self._residue() or (None if is_explained else self._padding())
+        return tail or self._one() or self._threshold() or self._some()
 
     def _cause(
         self, text: str, word: str, is_bad: Callable[[int], Any], good: Callable[[int], int], advice: str
@@ -144,6 +148,17 @@ class _Axis:
             return None
         text, advice = f"fails only when {self.name} is not a multiple of {tile}", f"range({tile}, 2**31, {tile})"
         return self._cause(text, "residue", lambda n: n % tile, lambda n: -(-n // tile) * tile, advice)
+
+    def _padding(self) -> Cause | None:
+        """Passes only at powers of two, as when one block that is rounded up to such a size holds a whole row."""
+        block = _next_power_of_two(self.size)
+        if block == self.size or not self.passes(block, 2 * block, 4 * block):
+            return None
+        if not (self.fails(block + 1) and self.fails(3 * block)):
+            return None
+        text = f"fails only when {self.name} is not a power of two"
+        advice = f"[2**k for k in range({max(self.axis.tiles, 4 * block).bit_length()})]"
+        return self._cause(text, "residue", lambda n: n & (n - 1), _next_power_of_two, advice)
 
     def _one(self) -> Cause | None:
         if self.size != 1 or not self.passes(*dict.fromkeys((2, 3, max(self.plain, 4)))):

@@ -82,15 +82,12 @@ def _untouched(outcomes: list[Outcome]) -> Cause | None:
 
 def _matching(outcome: Outcome) -> Iterator[tuple[str, str]]:
     key = outcome.key
-    if (
-        key is None
-        or not outcome.wrong
-        or any(each.slot not in outcome.results or each.worst is None for each in outcome.wrong)
-    ):
+    judgements = [each for each in outcome.wrong if not each.is_missing_gradient]  # that is a fault of its own
+    if key is None or not judgements or any(x.slot not in outcome.results or x.worst is None for x in judgements):
         return
-    wrong = {each.slot for each in outcome.wrong}
+    wrong = {each.slot for each in judgements}
     wrong = wrong & key.expectations[0].values.keys() or wrong  # the gradients of a wrong output tell nothing more
-    is_nan = all(np.isnan(widen(outcome.results[each.slot])[each.wrong]).all() for each in outcome.wrong)
+    is_nan = all(np.isnan(widen(outcome.results[each.slot])[each.wrong]).all() for each in judgements)
     listed = [list(_variants(each.operator, each.arguments)) for each in key.expectations]
     truths = key.truths(frozenset())
     for position, (text, tag, _) in enumerate(listed[0]):
