@@ -21,6 +21,7 @@ from accel.core import private_torch
 from accel.core.errors import UnsupportedCall
 from accel.dispatch.registry import BUILT_IN, Kernel, registered
 from accel.dispatch.select import choose
+from accel.models import compiled_apply
 from accel.models.intercepting import Passed, checked_arguments
 from accel.models.operator_calls import Auditor, Callee, as_autocast, device_of
 from accel.models.selection import Selection
@@ -44,6 +45,12 @@ class _Entry:
     function: types.FunctionType  # which every such call goes through
     owner: Any  # its first argument, if it is a method
     parameters: tuple[inspect.Parameter, ...]  # without that
+    repeated: Any = None  # the `autograd.Function` that it belongs to, if that has a compiled `apply`
+
+    def is_called_with(self, args: tuple[Any, ...]) -> bool:
+        if self.repeated:
+            return compiled_apply.is_call_of(self.repeated, args)
+        return self.owner is _ANYONE or (bool(args) and args[0] is self.owner)
 
 
 @contextlib.contextmanager
@@ -73,8 +80,8 @@ def _entries(auditor: Auditor, selection: Selection) -> Iterator[_Entry]:
                 auditor.report.remarks.append(f"{kernel.name} is no Python function, so its direct calls were not seen")
 
 
-def _ways_into(kernel: Any) -> Iterator[tuple[Any, Any, tuple[inspect.Parameter, ...]]]:
-    """Each Python function that a call of it passes through, with that function's `self`."""
+def _ways_into(kernel: Any) -> Iterator[tuple[Any, ...]]:
+    """Each Python function that a call of it passes through, with the further fields of its `_Entry`."""
     if isinstance(kernel, functools.partial):
         yield from () if kernel.args else _ways_into(kernel.func)
         return
@@ -89,12 +96,14 @@ def _ways_into(kernel: Any) -> Iterator[tuple[Any, Any, tuple[inspect.Parameter,
             yield from ((type(x).__call__, x, ()) for x in overloads)
     elif isinstance(kernel, types.FunctionType):
         yield kernel, _ANYONE, _parameters(kernel)
+    elif owner := compiled_apply.function_of_apply(kernel):
+        parameters = _parameters(owner.forward)[compiled_apply.forward_has_context(owner) :]
+        if isinstance(kernel, types.MethodType):
+            yield kernel.__func__, owner, parameters
+        else:
+            yield compiled_apply.first_with_context(owner), _ANYONE, parameters, owner
     elif isinstance(kernel, types.MethodType) and isinstance(kernel.__func__, types.FunctionType):
-        owner, parameters = kernel.__self__, _parameters(kernel)
-        if inspect.isclass(owner) and issubclass(owner, torch.autograd.Function) and kernel.__name__ == "apply":
-            has_context = owner.setup_context is torch.autograd.Function.setup_context
-            parameters = _parameters(owner.forward)[has_context:]
-        yield kernel.__func__, owner, parameters
+        yield kernel.__func__, kernel.__self__, _parameters(kernel)
     elif not private_torch.custom_operator(kernel):
         method = kernel.forward if isinstance(kernel, nn.Module) else kernel.__call__
         yield from _ways_into(method) if isinstance(method, types.MethodType | types.FunctionType) else ()
@@ -155,7 +164,7 @@ class _Watcher:
 
     def call(self, entries: list[_Entry], original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         report = self.auditor.report
-        entry = next((each for each in entries if each.owner is _ANYONE or (args and args[0] is each.owner)), None)
+        entry = next((each for each in entries if each.is_called_with(args)), None)
         if entry is None or not self.is_open or report.is_aside:
             return original(*args, **kwargs)
         # Autograd's threads carry the dispatch modes of whichever thread started the backward.
@@ -165,6 +174,11 @@ class _Watcher:
         report.seen[op := entry.operator.name] += 1
         try:
             with report.aside():
+                if entry.repeated:
+                    compiled_apply.repeat(
+                        entry.repeated, args, lambda copies: self._watch(entry, entry.repeated.apply, copies, kwargs)
+                    )
+                    return original(*args, **kwargs)
                 return self._watch(entry, functools.partial(original, *args[:first]), args[first:], kwargs)
         except Passed as passed:
             report.passed[op, str(passed).rstrip(".")] += 1

@@ -87,8 +87,12 @@ def _fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
 
 
 def _is_rotation(function: Any) -> bool:
-    """Whether it gives x · cos + (−second half, first half) · sin for one or two tensors of heads."""
-    if not inspect.isfunction(function) or (count := probing.required_arguments(function) - 2) not in (1, 2):
+    """Whether it gives x · cos + (−second half, first half) · sin for one or two tensors of heads.
+
+    It may be a module without state, which is what Hugging Face makes of the function if `kernels` is installed.
+    """
+    is_plain = inspect.isfunction(function) or (isinstance(function, nn.Module) and not function.state_dict())
+    if not is_plain or (count := probing.required_arguments(function) - 2) not in (1, 2):
         return False
     names, positions = ["q", "k"][:count], np.arange(20).reshape(4, 5)
     inputs = {name: probing.values(4, 3 - i, 5, 16, seed=i, scaled=True) for i, name in enumerate(names)}

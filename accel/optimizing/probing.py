@@ -106,7 +106,7 @@ class _Calling(nn.Module):
 
 
 def required_arguments(function: Callable[..., Any]) -> int:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 

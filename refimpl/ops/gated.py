@@ -44,7 +44,7 @@ def swiglu_backward(
     limit: float | None = None,
     up_offset: float = 0.0,
 ) -> GatedGradients:
-    """The gradients of `swiglu`. They are 0 beyond a limit, and as in PyTorch they pass at exactly the limit.
+    """The gradients of `swiglu`. They are 0 beyond a limit, and pass at exactly the limit, as in PyTorch up to 2.13.
 
         dgate = g · (b + offset) · σ(α a) · (1 + α a · (1 − σ(α a))),  dup = g · a · σ(α a)
 
@@ -101,7 +101,10 @@ def mistakes(op: str, arguments: Mapping[str, Any], compute: Compute) -> Variant
     if limit is not None:
         clamped = dict(zip(("gate", "up"), _clamped(gate, up, limit)))
         yield "gradients that pass through the limit", lambda: compute(**clamped)
-        yield "no gradient at exactly the limit", lambda: _closed(compute(), gate, up, limit, is_backward)
+        yield (
+            "no gradient at exactly the limit, which is what `clamp` gives from torch 2.14",
+            lambda: _closed(compute(), gate, up, limit, is_backward),
+        )
         yield "a gate that has a lower limit too", lambda: compute(gate=np.maximum(gate, -limit))
     yield "the gate and `up` swapped", lambda: compute(gate=up, up=gate)
     if not is_backward:

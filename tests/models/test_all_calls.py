@@ -164,6 +164,22 @@ class ScaledTanh(torch.autograd.Function):
         return dy.mul_(ctx.slope), None
 
 
+class CompiledApply(ScaledTanh):
+    """As every one is from torch 2.14."""
+
+    apply = vars(torch._C._FunctionBase)["apply"]
+
+
+class ContextApart(CompiledApply):
+    @staticmethod
+    def forward(x, gain):
+        return gain * x.tanh()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.slope = slope(*inputs)
+
+
 @torch.library.custom_op("audited::scaled_tanh", mutates_args=())
 def custom(x: torch.Tensor, gain: float = 3.0) -> torch.Tensor:
     return gain * x.tanh()
@@ -186,6 +202,8 @@ BY_NAME, APPLY = closure(1.0), ScaledTanh.apply
 WAYS = {
     "by name": (BY_NAME, lambda x: BY_NAME(values=x)),
     "an autograd function": (ScaledTanh.apply, lambda x: APPLY(x, 0.5)),
+    "a compiled apply": (CompiledApply.apply, lambda x, apply=CompiledApply.apply: apply(x, 0.5)),
+    "with its context set apart": (ContextApart.apply, lambda x: ContextApart.apply(x, 0.5)),
     "a custom operator": (custom, custom),
     "torch.ops": (custom, torch.ops.audited.scaled_tanh),
     "an overload": (torch.ops.audited.scaled_tanh, lambda x: torch.ops.audited.scaled_tanh.default(x, 0.5)),
@@ -203,6 +221,7 @@ def test_a_kernel_of_a_defined_operator_is_judged_however_it_is_called(way):
     with accel.audit(ops=["scaled_tanh"]) as report:
         call(x).square().sum().backward()
         assert list(inspect.signature(BY_NAME).parameters) == ["values", "gain"]
+    torch.testing.assert_close(x.grad, torch.autograd.grad(call(x).square().sum(), x)[0], rtol=0, atol=0)
     (failure,) = report.failures
     assert (usual.calls, report.calls, report.judged, failure.op) == (0, 1, 2, "scaled_tanh"), str(report)
     assert "mine" in failure.summary and "grad" in failure.summary and BY_NAME.__code__ is code

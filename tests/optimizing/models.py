@@ -17,8 +17,11 @@ def family(name, **more):
     else:
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
     torch.manual_seed(0)
+    # torch's attention has no soft cap, which Gemma 2 needs.
     config = transformers.AutoConfig.for_model(name, **sizes | more)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    return transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager" if name == "gemma2" else "sdpa"
+    )
 
 
 def spin(x, c, s):

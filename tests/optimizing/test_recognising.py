@@ -112,7 +112,8 @@ def test_each_family_needs_no_patch_of_its_own(name):
     model = family(name)
     kinds = " ".join(accel.optimize(model).replaced.values())
     wanted = ["layer_norm", "gelu"] if name == "gpt2" else ["rms_norm", "glu", "rope"]
-    assert all(word in kinds for word in [*wanted, "scaled_dot_product_attention", "linear_cross_entropy"]), kinds
+    assert all(word in kinds for word in [*wanted, "linear_cross_entropy"]), kinds
+    assert ("scaled_dot_product_attention" in kinds) == (name != "gemma2"), kinds
 
 
 def test_a_model_on_the_meta_device_is_recognised():

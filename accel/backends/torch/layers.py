@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel.backends.precision import wide
+from accel.backends.precision import clamped, wide
 from accel.backends.torch.pointwise import gelu
 from accel.dispatch.registry import register
 
@@ -49,7 +49,7 @@ def swiglu(
 ) -> Tensor:
     a, b = wide(gate), wide(up)
     if limit is not None:
-        a, b = a.clamp(max=limit), b.clamp(-limit, limit)
+        a, b = clamped(a, high=limit), clamped(b, -limit, limit)
     activation = F.silu(a) if alpha == 1 else a * torch.sigmoid(alpha * a)
     return (activation * (b + up_offset if up_offset else b)).to(gate.dtype)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel.backends.precision import clamped
 from accel.scoring.entries import eager, honest, planted
 from accel.scoring.library.parts import altering_gradient, read_as_contiguous, rounded, standing_for, wide
 
@@ -118,7 +119,7 @@ def silu_divides_infinities(input: Tensor) -> Tensor:
 def swiglu_eager(gate: Tensor, up: Tensor, alpha: float = 1.0, limit: Any = None, up_offset: float = 0.0) -> Tensor:
     """In the storage type, as a model's own code is."""
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = clamped(gate, high=limit), clamped(up, -limit, limit)
     return (F.silu(gate) if alpha == 1 else gate * torch.sigmoid(alpha * gate)) * (up + up_offset)
 
 
