@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEVICE ?= cpu
 TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: run test test-slow blind soak formulas kernelbench test-tritons lint docs
+.PHONY: run test test-slow blind soak formulas kernelbench test-tritons lint docs site
 
 run: .venv/.ready
 	$(BIN)/accel validate --dtype float32,bfloat16 --budget 100s
@@ -51,7 +51,15 @@ lint: .venv/.ready
 
 docs: .venv/.ready
 	$(BIN)/python docs/generate_operators.py > docs/operators.md
+	$(BIN)/python docs/generate_api.py > docs/api.md
+	$(BIN)/typer accel.cli utils docs --name accel --title Commands > docs/commands.md
 	$(BIN)/python docs/generate_stubs.py
+
+# The manual links to files outside docs/, so MkDocs is given a folder that has those too.
+site: .venv/.ready
+	rm -rf build/manual && mkdir -p build/manual
+	ln -s $(addprefix ../../,README.md docs examples tests) build/manual
+	$(BIN)/mkdocs build --strict --config-file docs/mkdocs.yml
 
 # torch comes first: a build for a GPU brings the Triton that it needs, which must not be replaced.
 .venv/.ready: pyproject.toml

@@ -1,6 +1,16 @@
-"""Drop-in `torch.optim` classes whose step is one call of a fused kernel for each device and dtype.
+"""`accel.optim.Adam`, `AdamW` and `Adagrad` are torch's classes, whose step is one fused call for each device and
+dtype.
 
-They are torch's own classes in all but `step`, so arguments, schedulers and state dicts are the same.
+They take the same arguments, work with every scheduler and with `GradScaler`, and exchange state dicts with torch's in
+both directions, old ones included. Parameters may be DTensors, as under FSDP: each rank steps its own shard. On a CPU a
+step uses at most `torch.get_num_threads()` threads. Sparse gradients and `differentiable=True` are refused.
+
+As in torch, `fused=True` has a scaler leave unscaling and skipping to the step, so that nothing waits for the device
+and hooks see scaled gradients. Any `found_inf` but 0 then skips the step, since a scaler adds it up over devices and
+ranks. torch's fused classes skip only on exactly 1.
+
+`foreach` changes nothing here. Both flags are saved. If a state dict is to be loaded into torch's class built with
+`fused=True`, build ours with it too: torch takes the flag from the dict.
 """
 
 import contextlib

@@ -2,6 +2,7 @@
 
 import inspect
 
+import refimpl
 from refimpl.core.operators import all_operators
 from refimpl.defining.references import numba_version
 
@@ -13,8 +14,8 @@ which takes the forward's arguments after the upstream gradient. `refimpl.jit.<n
 where the operator's section lists one, and the numpy code elsewhere.
 
 In a shape, `*B` stands for any number of leading dimensions, whose product is `B`. An *extension* is an argument that
-PyTorch's function lacks. Limits may name the axes and forms that are listed. [PyTorch](pytorch.md) has the
-conventions that are kept from it, such as a slope at a kink."""
+PyTorch's function lacks. Limits may name the axes and forms that are listed.
+[PyTorch](pytorch.md#the-operators-meaning) has the conventions that are kept from it, such as a slope at a kink."""
 
 
 def table(headings, rows):
@@ -58,7 +59,8 @@ def section(operator):
     spec, parameters = operator.spec, operator.signature.parameters
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()])
     aliases = "".join(f" Also `{alias}`." for alias in spec.aliases)
-    lines = ["", f"## {spec.name}", "", spec.summary + aliases, "", f"`{spec.name}{signature}`"]
+    meaning = inspect.getdoc(getattr(refimpl, spec.name)).partition(">>>")[0].strip()
+    lines = ["", f"## {spec.name}", "", f"`{spec.name}{signature}`{aliases}", "", meaning]
     rows = [
         operand_row(spec, name, spec.operands[name]) if name in spec.operands else option_row(name, spec.options[name])
         for name in parameters

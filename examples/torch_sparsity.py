@@ -1,5 +1,7 @@
 """torch's CUDA kernels for 2:4 sparsity, held to the oracle and its mask helpers.
 
+The index metadata is not read, since its order is the tensor cores'.
+
 python examples/torch_sparsity.py [DEVICE]
 """
 

@@ -27,11 +27,18 @@ def cases(
     options: Mapping[str, Any] | None = None,
     where: Callable[..., bool] | None = None,
 ) -> st.SearchStrategy[Case]:
-    """Valid calls of an operator, with finite values, within the given limits.
+    """A Hypothesis strategy for valid calls of an operator, with finite values.
 
     Hypothesis draws the structure, and shrinks it: sizes, layouts, options, the kind of values and a seed. The tensors
-    are filled densely from that seed. Options that PyTorch's function lacks, and dropout, stay at their defaults
-    unless `options` lists them.
+    are filled densely from that seed.
+
+    Args:
+        op: An operator's name.
+        dtypes: The dtypes to draw. This and the rest are limits, as in docs/validating.md#declare-its-limits.
+        axes: The sizes to draw for each axis.
+        layouts: The layouts to draw.
+        options: The values to draw. Dropout, and options that PyTorch lacks, keep their defaults unless listed here.
+        where: A condition on the call's axes and options.
     """
     operator = find_operator(op)
     limits = parse_limits(operator, dtypes=dtypes, axes=axes, layouts=layouts, options=options, where=where, grad=False)

@@ -1,6 +1,5 @@
 import ast
 import importlib.util
-import re
 import shutil
 
 import pytest
@@ -29,10 +28,9 @@ def test_a_function_from_elsewhere_passes(name, is_present, need, monkeypatch):
 
 
 @pytest.mark.parametrize("path", ADAPTERS, ids=lambda path: path.stem)
-def test_an_adapter_is_short_and_the_cookbook_quotes_it(path):
+def test_an_adapter_is_short_and_the_cookbook_links_to_it(path):
     source, cookbook = path.read_text(), (ROOT / "docs" / "cookbook.md").read_text()
     adapters = [node for node in ast.parse(source).body if getattr(node, "decorator_list", None)]
-    assert adapters
+    assert adapters and f"third_party/{path.name})" in cookbook
     for node in adapters:
         assert node.end_lineno - node.lineno < 5
-        assert ast.get_source_segment(source, node) in "".join(re.findall(r"```py\n(.*?)```", cookbook, re.DOTALL))

@@ -48,7 +48,7 @@ def grade(
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask cluster to run on.")] = None,
     out: Annotated[Path | None, typer.Option(help="Add the lines to this file, and skip what it has already.")] = None,
 ) -> None:
-    """Print one line of JSON for each candidate. Exits 0 if all pass, 1 if not, 2 on bad usage."""
+    """Grade generated kernels, with a line of JSON for each. Exits 0 if all pass, 1 if not, 2 on bad usage."""
     with usage_errors():
         limits = parse_limit_flags(dtype, axis, layout, option, allow, clobber, no_grad=False)
         settings = {name: value for name, value in limits.items() if value} | {"inputs": inputs, "sizes": sizes}

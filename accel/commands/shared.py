@@ -39,7 +39,7 @@ Seed = Annotated[int | None, typer.Option(help="Repeat a run. By default each ru
 Op = Annotated[list[str] | None, typer.Option(help="The operator; needed unless the kernel is registered.")]
 Dtype = Annotated[list[str] | None, typer.Option(help="A dtype that the kernel takes.")]
 Axis = Annotated[list[str] | None, typer.Option(help="Sizes that it takes: E=64,128 or L=64:8193:64.")]
-Layout = Annotated[list[str] | None, typer.Option(help="A layout that it takes.")]
+Layout = Annotated[list[str] | None, typer.Option(help="A memory layout that it takes, such as contiguous.")]
 Option = Annotated[list[str] | None, typer.Option(help="Values that it takes: approximate=tanh.")]
 Clobber = Annotated[list[str] | None, typer.Option(help="An input that it may overwrite.")]
 NoGrad = Annotated[bool, typer.Option("--no-grad", help="It has no backward.")]

@@ -19,7 +19,15 @@ from refimpl.core.operators import Operator
 
 
 def tensors(case: Case, device: Any = "cpu") -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A case's `args` and `kwargs` as fresh tensors on a device, with its strides and aliasing. Gaps hold NaN."""
+    """A case's arguments as fresh tensors, with its strides and aliasing. Gaps hold NaN.
+
+    Args:
+        case: One from `refimpl.strategies.cases`, or a finding's.
+        device: Where to put them.
+
+    Returns:
+        `(args, kwargs)`, to call a kernel with.
+    """
     if not isinstance(case, Case):
         raise InvalidInput(f"case is a {type(case).__name__}; it must be a refimpl.Case.")
     place = usable_device(device)

@@ -1,4 +1,4 @@
-"""Keeping other people's text harmless."""
+"""Text for reports: keeping other people's harmless, and counting in words."""
 
 
 def printable(text: str) -> str:
@@ -8,3 +8,7 @@ def printable(text: str) -> str:
     'a\\\\x1b[2Jb'
     """
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

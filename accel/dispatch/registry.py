@@ -96,9 +96,24 @@ def register(
     clobbers: Iterable[str] = (),
     batch_invariant: bool = False,
 ) -> Callable[[Function], Function]:
-    """A decorator that makes a function a kernel of `op`, within these limits. It returns the function unchanged.
+    """A decorator that makes a function a kernel of an operator. It returns the function unchanged.
 
-    `backend` is the name to call it by, the function's own by default. Without a `priority` it runs only when named.
+    The arguments from `dtypes` on are the kernel's limits. See docs/validating.md#declare-its-limits.
+
+    Args:
+        op: The operator's name.
+        backend: The name to call the kernel by. By default it is the function's own.
+        devices: The types of device that it runs on. By default, any.
+        priority: Dispatch takes the highest that accepts a call. Without one, the kernel runs only when it is named.
+        dtypes: The dtypes that it takes.
+        axes: The sizes that it takes.
+        layouts: The memory layouts that it takes.
+        options: The values that it takes for each option.
+        allow: The names of further roundings that it makes.
+        where: A condition on the call's axes and options, or several.
+        grad: False if autograd does not work through it.
+        clobbers: The inputs that it may overwrite.
+        batch_invariant: A claim that a row's bits do not depend on its batch.
     """
     operator = built_in(op) if backend in BUILT_IN and op in built_in_names() else find_operator(op)
     words = LimitWords(dtypes=dtypes, axes=axes, layouts=layouts, options=options, allow=allow, where=where)

@@ -18,9 +18,21 @@ Layer = Callable[[Tensor], Tensor]
 
 
 def pack_int4(codes: Tensor, group_size: int, scales_and_zeros: Tensor, *, backend: str | None = None) -> Layer:
-    """`int4_matmul` as a function of x alone, on a copy of the weights in the form that the backend reads fastest.
+    """Pack int4 weights once, where `accel.int4_matmul` would at every call.
 
-    The packing depends on the device and the release, so save the codes and not this.
+    The packing depends on the device and the release, so save the codes and not this. No gradient is defined: a packed
+    kernel raises if one is asked of it.
+
+    Args:
+        codes: (N, K) whole numbers from 0 to 15, one to an element. They are checked and copied.
+        group_size: How many codes along K share a scale and a zero.
+        scales_and_zeros: (K / group_size, N, 2). A kernel that computes (q − zero point) · scale has zero = (8 − zero
+            point) · scale.
+        backend: `"triton"` is made for up to 16 rows of x. `"torch"` runs torch's packed kernel if that takes the
+            weights, and else writes them out at every call. Any other gets the codes as they are.
+
+    Returns:
+        `int4_matmul` as a function of x alone.
     """
     for name, x, ndim in (("codes", codes, 2), ("scales_and_zeros", scales_and_zeros, 3)):
         if not isinstance(x, Tensor) or x.ndim != ndim:
@@ -46,7 +58,17 @@ def pack_int4(codes: Tensor, group_size: int, scales_and_zeros: Tensor, *, backe
 
 
 def torch_int4_matmul(x: Tensor, codes: Tensor, group_size: int, scales_and_zeros: Tensor) -> Tensor:
-    """`int4_matmul` by torch's packed kernel. It packs the codes at every call, so it is for checking, not speed."""
+    """`int4_matmul` by torch's packed kernel. It packs the codes at every call, so it is for checking, not speed.
+
+    On a CPU it takes float32, float16 and bfloat16, with N a multiple of 16. On CUDA it takes bfloat16, with N a
+    multiple of 8. It refuses anything else.
+
+    Args:
+        x: (M, K) activations.
+        codes: (N, K) whole numbers from 0 to 15.
+        group_size: How many codes along K share a scale and a zero.
+        scales_and_zeros: (K / group_size, N, 2).
+    """
     _checked(x, codes, group_size, scales_and_zeros)
     return torch_int4.packed_layer(codes, group_size, scales_and_zeros)(x)
 

@@ -18,7 +18,30 @@ class Cause(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Grade:
-    """A verdict on one candidate, and its speed if it passed. docs/grading.md describes each field."""
+    """A verdict on one candidate, and its speed if it passed.
+
+    Attributes:
+        status: `"pass"`, `"fail"`, or `"inconclusive"` if no case gave evidence.
+        ok: Whether it passed.
+        feedback: A few lines to hand back to the author.
+        symptom: Of a failure: `wrong`, `exception`, `refusal`, `bad result`, `memory`, `load`, `crash`, `timeout`, `out
+            of memory`, `tampering`, `fallback`, or one for a missing gradient.
+        summary: The same in words.
+        case: The failing case, in words.
+        wrong: The names of its wrong results.
+        causes: Each has a `text`, and a `tag` for a program, such as `allow:tf32`, `variant` or `values:small`.
+        cases: How many cases passed.
+        resolution: The smallest relative error that would have failed.
+        speedup: The eager reference's time over the candidate's. None unless it passed.
+        speedup_over_compiled: The same for the compiled reference, if that was timed.
+        times: The seconds of `candidate`, `eager` and `compiled`.
+        own_share: The share of the work that its own kernels did: 1 less the arithmetic that it left to torch, over the
+            reference's. A product counts two for each term, and any other operator one for each element.
+        torch_calls: The operators that it left to torch.
+        candidate: Its name.
+        seed: The seed of the cases.
+        seconds: How long grading took.
+    """
 
     candidate: str
     status: Literal["pass", "fail", "inconclusive"]
@@ -73,7 +96,7 @@ class Grade:
         return lines
 
     def to_json(self) -> str:
-        """One line, with every field and property."""
+        """One line, with every attribute and a `format` of 1."""
         derived = {name: getattr(self, name) for name in ("ok", "speedup", "speedup_over_compiled", "feedback")}
         plain = {
             "causes": [each._asdict() for each in self.causes],

@@ -32,11 +32,26 @@ _TO_COMPILE = 600.0  # seconds, for the reference
 
 
 class Grader:
-    """Grades many candidates for one task, each in a process of its own.
+    """Grades many candidates for one task, each in a process of its own. See docs/grading.md.
 
-    `task` is a KernelBench task file, torch code with example `inputs`, or an operator's name. The limits are those
-    of `validate`, and say what a candidate must take. `require_own` fails one that leaves any arithmetic to torch.
-    docs/grading.md describes the rest.
+    Args:
+        task: A KernelBench task file, a torch function or module with `inputs`, or an operator's name.
+        inputs: Example arguments of the torch code, or a function that returns them.
+        sizes: `"any"` varies the example's sizes. `"given"` keeps them, and is the default for a task file.
+        device: One device. By default the accelerator, or else the CPU.
+        dtypes: The dtypes that a candidate must take. By default the example's, or the operator's first.
+        axes: The sizes that it must take, as for `validate`.
+        layouts: The memory layouts that it must take.
+        options: The values that it must take. It is sent only the options that are listed here.
+        allow: The names of further roundings that it may make.
+        clobbers: The inputs that it may overwrite.
+        grad: Whether to judge the backward too. Only the forward is timed.
+        require_own: Whether to fail a candidate that leaves any arithmetic of its forward to torch. Copies, casts and
+            views are allowed.
+        compile: Whether to time the reference under `torch.compile` too. That is the default on a GPU.
+        cases: The most cases that a candidate meets.
+        seed: By default each grader has a new one. Keep it from the candidates' author.
+        timeout: Seconds for loading a candidate, and for each case, compiling included.
     """
 
     def __init__(
@@ -79,7 +94,12 @@ class Grader:
 
     @outside_callers_modes()
     def grade(self, candidate: Callable[..., Any] | str | os.PathLike[str]) -> Grade:
-        """`candidate` is `file.py`, `file.py:name`, or a function or module. Whatever it does, it gets a grade."""
+        """Judge one candidate, and time it if it passes. Whatever it does, it gets a grade.
+
+        Args:
+            candidate: A function, a module, `file.py:name`, or a file that defines `ModelNew`, `kernel` or the task's
+                own name. A module's parameters must have the names of the task's.
+        """
         started = time.monotonic()
         source = os.fspath(candidate) if isinstance(candidate, os.PathLike) else candidate
         if not (isinstance(source, str) or callable(source)):

@@ -1,1 +1,1 @@
-"""Meeting the calls that an unmodified model makes: `audit` judges them, and `patch` takes them over."""
+"""Tools for an unmodified model: `compare` judges its modules, `audit` its calls, and `patch` takes those over."""

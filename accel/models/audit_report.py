@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from accel.core import private_torch
-from accel.core.text import printable
+from accel.core.text import counted, printable
 from accel.models.intercepting import Tally
 
 REPEAT = "it repeats a form of call that was judged"
@@ -51,7 +51,7 @@ class Failure:
         head, *lines = map(printable, self.summary.splitlines())
         replay = printable(shlex.join(["accel", "replay", str(self.path)]))
         last = printable(self.unsaved or "") or f"replay: {replay}"
-        return "\n  ".join([f"FAIL  {head} · {self.count:,} call{'s' * (self.count > 1)}", *lines, last])
+        return "\n  ".join([f"FAIL  {head} · {counted(self.count, 'call')}", *lines, last])
 
 
 @dataclass
@@ -71,7 +71,21 @@ class Cover:
 
 
 class Audit(Tally):
-    """`calls` were seen. `judged` counts the forwards and backwards that gave evidence, and `failures` lists faults."""
+    """What `audit` found. `str()` also lists the calls that it left alone, with why.
+
+    Arithmetic is two operations for each term of a product, and otherwise one for each element. Without `ops`, the
+    backward's is not counted. A Triton kernel that is not registered is not counted at all.
+
+    Attributes:
+        ok: Whether something was judged, and nothing failed. It says nothing of the unjudged share.
+        calls: How many of the chosen calls were seen.
+        judged: How many forwards and backwards gave evidence.
+        failures: One for each operator, kernel, dtype, device and set of wrong results. Each has `op`, `summary`,
+            `count`, and the `path` of the first one's case, for `accel replay`.
+        unjudged: How many calls computed something and got no verdict.
+        unjudged_share: Their share of the arithmetic, from 0 to 1.
+        derived_share: The share of the arithmetic that was judged by derived bounds, and not by sampled rounding.
+    """
 
     def __init__(self, *, sees_aten: bool = False) -> None:
         super().__init__()

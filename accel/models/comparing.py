@@ -39,14 +39,32 @@ from refimpl.verdict.verdict import Verdict
 def compare(
     model: nn.Module, reference_model: nn.Module, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any
 ) -> Comparison:
-    """Give each submodule and its namesake in the reference the same real inputs, forward and backward.
+    """Name the innermost modules in which a model differs from its reference. See docs/models.md.
 
-    The inputs are those of `reference_model(*args, **kwargs)`. The result names the innermost modules that are wrong.
-    It changes no model, argument or random number. Under `torch.no_grad()` only forwards are judged.
+    Each submodule and its namesake get the same real inputs, forward and backward. No model, buffer, `.grad`, argument
+    or random number is changed.
 
-    >>> first, second = nn.Sequential(nn.Tanh(), nn.GELU()), nn.Sequential(nn.Tanh(), nn.GELU())
-    >>> compare(first, second, torch.linspace(-3, 3, 500)).ok
-    True
+    - The backward starts from the loss, if there is one, and otherwise from random gradients of the outputs. A loss
+      gets a gradient of 0.5, which exposes a kernel that assumes 1. Under `torch.no_grad()` only forwards are judged.
+      If no argument requires a gradient, the first gets one, provided that it holds floats.
+    - Outputs, gradients, updated buffers and what a cache has gained are judged. A result of more than 65,536 elements
+      is judged on evenly spaced rows, and on the two that differ most from the reference's.
+    - A result in a narrower dtype than the reference's is a failure. One that the model leaves out, as a fused loss
+      does the logits, is listed as not judged.
+    - Autocast applies as it does around the call. The modules inside a compiled one are judged eagerly. It is then
+      judged compiled, as a whole, which is coarser.
+
+    Args:
+        model: The model on trial.
+        reference_model: The plain model. Its parameters must have the same names, shapes, dtypes and devices.
+        *args: What both are called with.
+        allow: The names of further roundings that the kernel makes, such as `"tf32"`. See docs/verdict.md#allowances.
+        **kwargs: Their other arguments.
+
+    Examples:
+        >>> first, second = nn.Sequential(nn.Tanh(), nn.GELU()), nn.Sequential(nn.Tanh(), nn.GELU())
+        >>> compare(first, second, torch.linspace(-3, 3, 500)).ok
+        True
     """
     ours, theirs, allowed = Side.of("model", model), Side.of("reference", reference_model), parse_allowances(allow)
     if model is reference_model:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from accel.core.text import printable
+from accel.core.text import counted, printable
 from accel.models.namesakes import some
 from refimpl.verdict.verdict import SAMPLED, Status, Verdict, as_share
 
@@ -43,14 +43,30 @@ class ModuleFailure:
 
 @dataclass
 class Comparison:
-    """Each module that the model has or the reference calls is under one heading, by its dotted name."""
+    """What `compare` found. Each module is under one heading, by its dotted name, which is `""` for the whole model.
+
+    Attributes:
+        status: `"pass"`, `"fail"` or `"inconclusive"`.
+        ok: Whether nothing failed, and no module is `undecided`.
+        failures: One for each wrong module, with `module`, `verdict`, `resolution` and the `path` of its case.
+        identical: The modules whose own code gave the reference's very numbers.
+        passed: Those that agree within rounding, each with its resolution.
+        undecided: Those that were not shown to agree and could get no verdict, each with why. The reference may be
+            random or unable to run in float64, the verdict too coarse, or only one of the two in training mode.
+        unjudged: Those that were never called, have no namesake, or are called differently in the two models, each with
+            why. If one runs, it is judged as part of its caller.
+        differing: The parameters and buffers whose values differ. That is no fault of a kernel, so both models are run
+            with the reference's.
+        resolution: The smallest relative error that would have been rejected, in the coarsest module. It is 0 if all
+            are identical.
+    """
 
     failures: list[ModuleFailure] = field(default_factory=list)
-    identical: list[str] = field(default_factory=list)  # their own code gave the reference's very numbers
-    passed: dict[str, float] = field(default_factory=dict)  # within rounding, each with its resolution
-    undecided: dict[str, str] = field(default_factory=dict)  # not shown to agree, and no verdict was possible
-    unjudged: dict[str, str] = field(default_factory=dict)  # never run, or judged only as part of their callers
-    differing: list[str] = field(default_factory=list)  # parameters and buffers whose values are not the same
+    identical: list[str] = field(default_factory=list)
+    passed: dict[str, float] = field(default_factory=dict)
+    undecided: dict[str, str] = field(default_factory=dict)
+    unjudged: dict[str, str] = field(default_factory=dict)
+    differing: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -105,7 +121,7 @@ class Comparison:
         }
         total = sum(map(len, counts.values()))
         words = ", ".join(f"{len(each):,} {word}" for word, each in counts.items() if each)
-        text = f"{self.status.upper()}: {total:,} module{'s' * (total != 1)}: {words}."
+        text = f"{self.status.upper()}: {counted(total, 'module')}: {words}."
         if not self.passed:
             return text
         coarsest = max(self.passed, key=self.passed.__getitem__)

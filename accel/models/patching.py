@@ -30,7 +30,12 @@ from refimpl.core.operators import Operator, built_in
 
 
 class Patch(Tally):
-    """`calls` were seen, and `routed` of them went to dispatch."""
+    """What `patch` did. `str()` says why each other call was left to torch.
+
+    Attributes:
+        calls: How many supported calls were seen.
+        routed: How many of them went to dispatch.
+    """
 
     @property
     def routed(self) -> int:
@@ -104,10 +109,18 @@ def _shortcut(op: str) -> _Shortcut | None:
 
 @contextlib.contextmanager
 def patch(*, ops: str | Iterable[str] | None = None, backend: str | None = None) -> Iterator[Patch]:
-    """Within the block, this thread's calls of torch's functions go to the best kernel, or to `backend`'s.
+    """A block in which this thread's calls of torch's functions go to our kernels. See docs/optimizing.md#patch.
 
-    A call that no such kernel takes is left to torch, and counted with the reason. `ops` is "all", or a list of
-    the operators to route.
+    A call that no kernel takes is left to torch, and counted with the reason.
+
+    Looking at every torch call costs microseconds each. So after 200 calls in a row without gradients, as in decoding,
+    the patch rebinds the names of torch's supported functions until the block ends. If the next 1,000 calls all come by
+    those names, it stops looking at the others. A function that was saved beforehand, and is first called after that,
+    goes to torch.
+
+    Args:
+        ops: `"all"`, or a list of the operators to route. By default, those that `audit` meets by default.
+        backend: The backend to route them to. By default each call gets the best kernel.
     """
     if not all(isinstance(each, Patch) for each in active_tallies()):
         raise InvalidInput(

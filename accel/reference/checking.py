@@ -29,14 +29,22 @@ _AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 24}
 def check(
     result: Any, reference: Callable[..., Any], /, *args: Any, allow: Iterable[str] = (), **kwargs: Any
 ) -> Verdict:
-    """Judge what a kernel returned for `reference(*args, **kwargs)`. The reference is a torch function or module.
+    """Judge what a kernel returned for `reference(*args, **kwargs)`. See docs/references.md.
 
-    Pass the values that the kernel saw. Neither they nor a module's buffers are changed. Tensors that are left off the
-    end of the result are not judged.
+    A call with over 2²² numbers in one tensor (2²⁴ on CUDA) is judged on rows from the first to the last, if they do
+    not depend on each other.
 
-    >>> x = torch.linspace(-3, 3, 500)
-    >>> check(x * x.sigmoid(), torch.nn.functional.silu, x).status, check(x.relu(), torch.nn.functional.silu, x).status
-    ('pass', 'fail')
+    Args:
+        result: A tensor, or tuples, lists and dicts of them. Tensors that are left off the end are not judged.
+        reference: A torch function or module. To judge gradients, give one that computes them with autograd.
+        *args: The values that the kernel saw. Neither they nor a module's buffers are changed.
+        allow: The names of further roundings that the kernel makes, such as `"tf32"`. See docs/verdict.md#allowances.
+        **kwargs: The reference's other arguments.
+
+    Examples:
+        >>> x, silu = torch.linspace(-3, 3, 500), torch.nn.functional.silu
+        >>> check(x * x.sigmoid(), silu, x).status, check(x.relu(), silu, x).status
+        ('pass', 'fail')
     """
     if not callable(reference):
         advice = " For an operator's name, use refimpl.check." * isinstance(reference, str)

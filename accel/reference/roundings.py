@@ -3,6 +3,21 @@
 An honest operator gives a nearly right answer to nearly the right question. So its operands are moved by the error of
 its arithmetic, which cancellation then enlarges by itself, and its results by that and by being stored. Most operators
 need no rule. Every amount here is a standard deviation, relative to the number that it moves.
+
+- Each result is rounded once to the dtype that it has in the reference. Equal numbers are rounded alike.
+- Arithmetic is float32's, with an error that grows with the root of the number of terms. Copies and choices have none,
+  nor have sums of rounded codes. `tanh`, `erf`, `log` and what is made of them have an absolute error too.
+- In a matrix product, a computed factor may be rounded to the storage type, subnormals included, and the product may be
+  stored before its bias is added. One with (code − zero point) · scale may be multiplied out, into two sums that
+  cancel.
+- The backward of softmax, sigmoid and tanh may start from the stored output, as fused attention's does. If a softmax's
+  results are chosen from and divided by their sum, the backward may be that of one softmax of the chosen logits.
+- A norm's mean is rounded, and its backward may see the input as it was stored. If rounding could bring its two or
+  three numbers together, the result may be that of equal numbers.
+- Convolutions and real Fourier transforms have an error in proportion to the neighbouring results, so exact zeros need
+  not stay so. It is 4 times larger for filters of 3 × 3 and 5 × 5, as Winograd's method needs.
+- The backward of pooling, padding and resampling, and `index_add` and its kin, add in the result's own type, as atomic
+  additions do.
 """
 
 import math

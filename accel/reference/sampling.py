@@ -1,4 +1,15 @@
-"""The truth of some torch code, and its errors by sampled rounding. docs/references.md explains the method."""
+"""The truth of some torch code, and its errors by sampled rounding.
+
+1. The code runs once in its own dtypes, and its aten operators are recorded, those of the backward too. Attention and
+   recurrent layers are recorded as their plain formulas, which avoids the faults of torch's fused kernels.
+2. The recording is replayed in float64, with its casts lifted. That is the truth. It is computed on the kernel's
+   device, or on the CPU if that has no float64.
+3. It is replayed 8 times with errors wherever a kernel would round, which gives each element a standard deviation.
+4. It is replayed with errors eight times as large, and again with the opposite ones. The two cancel except where a
+   ReLU, a maximum or a clamp went the other way, which leaves each element's jump.
+5. Before a failure stands, it is judged again with 32 runs and 8 pairs, unless nothing can jump and a tenth of the
+   elements are wrong, some by 20 bounds. Code that sorts gets up to 1,000 more pairs, for the orders of its ties.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping

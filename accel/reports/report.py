@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from accel.core.text import printable
+from accel.core.text import counted, printable
 from accel.reports.heat_map import HeatMap
 from accel.reports.json_report import as_json
 from accel.reports.terminal import CASE_COUNTS, as_text
@@ -25,7 +25,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """One fault, however many cases hit it. `str()` says all of it."""
+    """One fault, however many cases hit it. `str()` says all of it.
+
+    Attributes:
+        op: The operator.
+        kernel: The kernel's name.
+        device: Where it ran.
+        dtypes: The dtypes in which it shows. A finding of the `core` suite takes in failures of the `extreme` suite
+            only in these. In another dtype they are a warning of their own.
+        suite: `"core"`, `"extreme"` or `"huge"`.
+        symptom: The kind of failure, such as `"wrong"` or `"crash"`. docs/formats.md#known-failures lists them.
+        summary: What was seen, in one line.
+        causes: What was observed when one thing was varied at a time, with the most telling first.
+        notes: Further remarks.
+        count: How many cases hit it.
+        case: The smallest of them, as a `refimpl.Case`.
+        path: The file in which that is saved. It is under `.accel/failures`, or if that cannot be written, in a
+            temporary folder.
+        replay: The command that runs it again.
+        script: A script for a bug report, which needs only torch and the kernel.
+        reason: Why it is accepted, if it is a known failure. Otherwise None.
+    """
 
     op: str
     kernel: str
@@ -41,7 +61,7 @@ class Finding:
     path: Path
     replay: str
     script: str
-    reason: str | None = None  # why it is accepted, if it is a known failure
+    reason: str | None = None
     tags: tuple[str, ...] = ()
     is_error: bool = True
     entry: "Entry | None" = None  # the known failure that would accept it
@@ -64,7 +84,7 @@ class Finding:
         files = [f"replay: {self.replay}", f"script: {self.path.with_suffix('.py')}"]
         lines += [*self.notes, *([self.unsaved] if self.unsaved else files)]
         lines += [] if self.reason is None else [f"reason: {self.reason}"]
-        return "\n  ".join(map(printable, [f"{title} · {self.count} case{'s' * (self.count != 1)}", *lines]))
+        return "\n  ".join(map(printable, [f"{title} · {counted(self.count, 'case')}", *lines]))
 
     def __repr__(self) -> str:
         return f"<Finding {self}>"
@@ -190,7 +210,24 @@ def is_judged(row: list[Cell]) -> bool:
 
 @dataclass(repr=False)
 class Report:
-    """`findings` are errors and `warnings` and `known` are not. `str()` gives what the command line prints."""
+    """The result of a run. `str()` gives what the command line prints.
+
+    Attributes:
+        ok: Whether the run ended with no finding, and judged something of every kernel. That needs a case with at least
+            two elements along each axis, unless the limits keep an axis smaller.
+        findings: The errors, each a `Finding`.
+        warnings: The findings that do not fail the run.
+        known: The findings that the list of known failures accepts.
+        stale: A line for each known failure that no longer happens.
+        seed: The seed that repeats the run.
+        counts: The numbers of cases that `passed`, `failed`, were `inconclusive` or `refused`; and of `findings`,
+            `warnings` and `known`.
+        resolution: The smallest relative error that the run would have rejected. One failing case fails a run, so each
+            output counts with the finest resolution that a case reached. This is the coarsest output's, and is infinite
+            if no case was evidence. A fault that shows only at some sizes or values may have to be larger.
+        method: `"sampled"` if any case's errors came from sampled rounding, else `"derived"`.
+        cells: One for each kernel and dtype, with its own `resolution` and `method`, and each output's `resolutions`.
+    """
 
     seed: int
     suites: tuple[str, ...]
@@ -237,7 +274,7 @@ class Report:
         return cases | {name: len(getattr(self, name)) for name in ("findings", "warnings", "known")}
 
     def to_json(self) -> str:
-        """What `--json` writes."""
+        """What `--json` writes. See docs/formats.md#reports."""
         return as_json(self).decode()
 
     @property

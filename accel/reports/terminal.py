@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from accel.core.text import printable
+from accel.core.text import counted, printable
 from accel.reports import conformance
 from accel.reports.resolution import resolved
 from accel.reports.search import OVER_BUDGET, crossed, ended_early, followed
@@ -121,7 +121,7 @@ def remarks(report: Report) -> Iterator[str]:
     common = [OVER_BUDGET] if len(rows) > _MOST_IN_FULL else []
     for what in common:
         if count := sum(cell.untested[what] for cell in cells):
-            yield f"untested: {what} ({count:,} cases)"
+            yield f"untested: {what} ({counted(count, 'case')})"
     for (op, kernel, _), own in rows.items():
         if len(rows) == 1 and (sizes := _sizes(own)):
             yield f"sizes: {sizes}"
@@ -130,7 +130,7 @@ def remarks(report: Report) -> Iterator[str]:
         untested = [f"values other than {', '.join(own[0].held)}"] if own[0].held else []
         untested += [each for each in dict.fromkeys(x for cell in own for x in cell.left_out) if each not in shared]
         untested += [
-            f"{what} ({count:,} cases)"
+            f"{what} ({counted(count, 'case')})"
             for what, count in sum((c.untested for c in own), Counter[str]()).items()
             if what not in common
         ]
@@ -160,9 +160,6 @@ def _sizes(cells: list[Cell]) -> str:
 
 
 def last_line(report: Report) -> str:
-    def counted(count: int, noun: str) -> str:
-        return f"{count:,} {noun}{'s' * (count != 1)}"
-
     counts = report.counts
     cases = ", ".join(f"{counts[name]:,} {name}" for name in CASE_COUNTS if counts[name]) or "none"
     found = f"{counted(len(report.findings), 'finding')}, {counted(len(report.warnings), 'warning')}"

@@ -13,9 +13,15 @@ class Declaration(NamedTuple):
 
 
 def as_tests(kernel: Callable[..., Any] | str | None = None, op: str | None = None, **keywords: Any) -> Any:
-    """A pytest test with one item for each operator and dtype. It takes the arguments of `accel.validate`.
+    """A pytest test with one item for each operator and dtype. See docs/ci.md#pytest.
 
     Give the result a name that pytest collects, as in `test_gelu = accel.as_tests(my_gelu, "gelu")`.
+
+    Args:
+        kernel: A function, a module or a target, as for `validate`.
+        op: The operator that it computes.
+        **keywords: The other arguments of `validate`. An item runs on one local device, so `scheduler` and a list of
+            devices are refused.
     """
 
     def test(_instance: Any = None, /, *, accel_kernel: Any, request: Any) -> None:

@@ -50,11 +50,48 @@ def validate(
     quick: bool = False,
     fail_fast: bool = False,
 ) -> Report:
-    """Find out whether a kernel computes `op`, or what the torch code `reference` does, and if not, why.
+    """Find out whether a kernel is right, and if not, why. See docs/validating.md.
 
-    `kernel` is a function, a module, or a target as on the command line. A registered kernel needs no `op` and brings
-    its own limits, which those given here narrow. A reference needs `inputs`: example arguments, or a function that
-    gives them. docs/validating.md describes each limit and setting.
+    The arguments from `dtypes` to `batch_invariant` are the kernel's limits. What is not limited is tested.
+
+    Args:
+        kernel: A function, a module, or a target as on the command line. By default, the built-in backends. A
+            registered kernel brings its own limits, which those given here narrow.
+        op: The operator that it computes, unless it is registered or has a `reference`.
+        reference: A torch function or module that says what is right, or a task file. See docs/references.md.
+        inputs: The reference's example arguments in a tuple, list or dict, or a function that returns them.
+        sizes: `"any"` varies the example's sizes. `"given"` keeps them, and is the default for a task file.
+        device: Any that `torch.device` takes, or a list. By default the accelerator, or else the CPU.
+        dtypes: The dtypes that it takes.
+        axes: The sizes that it takes, as a list or a range for each axis.
+        layouts: The memory layouts that it takes, besides `contiguous`.
+        options: The values that it takes for each option.
+        allow: The names of further roundings that the kernel makes, such as `"tf32"`. See docs/verdict.md#allowances.
+        where: A condition on the call's axes and options, for what the other limits cannot say.
+        grad: False if autograd does not work through it.
+        clobbers: The inputs that it may overwrite. To do so without raising their version counters is a warning, since
+            autograd cannot notice it.
+        batch_invariant: A claim that a row's bits do not depend on its batch. Some rows of each passing case, or one
+            packed sequence, are then run again alone and compared.
+        suites: Of `"core"`, `"extreme"` and `"huge"`. By default the first two, and all on a local GPU with 30 GiB.
+        strict: Whether findings of the `extreme` suite are errors.
+        seed: By default each run has a new one. The same seed gives the same cases in the same order.
+        examples: Random cases for each dtype, which Hypothesis draws on top of the others. 40 by default.
+        timeout: Seconds for one case, compiling included: 120 by default. After a hang it is ten times the slowest call
+            so far. Once a dtype has lost another 45 s to hangs and crashes, its other cases are dropped and counted.
+        isolate: False runs the kernel in this process: for a debugger, for what does not pickle, and on Windows.
+        forbid_torch: Whether a call of torch's own version of the operator is a finding.
+        jobs: Processes that share the work, one kernel and dtype at a time, each with its own GPU context and memory.
+            By default 1, or for many built-in kernels on a CPU, one a core up to 4.
+        known: The path of a list of known failures, which are shown and do not fail the run. See docs/ci.md.
+        scheduler: The address of a Dask cluster to run on. See docs/scaling.md.
+        budget: A time such as `"10m"`, or a number of cases, for the whole run. Shrinking comes on top. Without it, a
+            dtype takes about 30 s.
+        quick: Whether to run only the constructed cases: no search, no random cases and no unasked `huge`.
+        fail_fast: Whether to stop at the first error, and shrink nothing. It does not go with `known`.
+
+    Raises:
+        InvalidInput: An argument is wrong, or the reference cannot serve. A fault of the kernel never raises.
     """
     stop_if_loading()
     code = reference_of(reference, inputs, sizes, op)

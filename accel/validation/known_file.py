@@ -1,4 +1,4 @@
-"""Lists of known failures, in TOML. docs/known.md describes the keys."""
+"""Lists of known failures, in TOML. docs/formats.md describes the keys."""
 
 import os
 from dataclasses import dataclass, fields, replace

@@ -28,7 +28,9 @@ LONGEST_SUM = 4096
 TF32_CUT = 2.0**-10  # truncation to 10 fraction bits
 APPROX_TANH = 2.0**-11  # relative: PTX's tanh.approx.f32
 # An fp8 product on Hopper and Ada takes 32 terms at a step. It cuts them and the running sum to 13 fraction bits of the
-# largest, adds, and cuts again: Xie and others, "MMA-Sim", arXiv 2511.10909. docs/verdict.md has our measurement.
+# largest, adds, and cuts again: Xie and others, "MMA-Sim", arXiv 2511.10909. On an H200, `_scaled_mm` of
+# torch 2.11 kept 2⁻¹³ beside 1 and lost 2⁻¹⁴. On e4m3 factors from 0 to 1 its mean error was −0.05% at any length, and
+# with `use_fast_accum` −6.6% at 4,096 terms and −4.6% at 65,536.
 FP8_CUT, FP8_STEP = 2.0**-13, 32
 # The number whose last fraction bit is worth 1. A 4-bit code is converted by writing it into those bits.
 CODE_OFFSETS = {"bfloat16": 2.0**7, "float16": 2.0**10}

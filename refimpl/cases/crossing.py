@@ -2,6 +2,10 @@
 
 Each case is aimed at some levels that have not yet met. Its other factors are drawn as callers might set them, with a
 preference for levels that are new beside those chosen so far.
+
+A factor is an axis, an option, an operand's layout, the kind of values, the set of gradients, or ties between operands.
+Levels at which the kernel always fails or raises are drawn less, so that one fault does not hide another. Pairs that no
+valid call of up to about a million numbers has are not counted.
 """
 
 import math

@@ -22,7 +22,13 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
-    """Call a kernel, or the oracle, with `*case.args, **case.kwargs`. `accel.tensors` makes tensors of them."""
+    """One call of an operator. `accel.tensors` makes tensors of it.
+
+    Attributes:
+        op: The operator's name.
+        args: The required arguments, as numpy arrays with the case's strides.
+        kwargs: The options and optional arrays that the case sets.
+    """
 
     op: str
     values: Mapping[str, Any]  # dense arrays and options, by name; also the upstream gradient, if there is one

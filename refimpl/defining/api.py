@@ -82,18 +82,32 @@ def define(
     name: str | None = None,
     constraints: Formulas = (),
 ) -> Reference | Callable[[Function], Reference]:
-    """Add an operator, which is then known by name wherever a built-in one is, and return its reference.
+    """Add an operator, which is then known by name wherever a built-in one is. See docs/defining.md.
 
-    `spec` is a TOML file's path, TOML text or a dict. `forward` is plain numpy: it gives the truth and, run on an array
-    that carries errors, the bound. Without it, this is a decorator. `backward` takes the upstream gradient first, and
-    is checked against finite differences. Either may be a list, whose later members are further honest formulas.
-    docs/defining.md has the rest.
+    Args:
+        spec: The operands' shapes, and whatever else the contract needs. It is a dict, TOML text, or the path of a TOML
+            file that begins with `format = 1`. A relative path starts from the working folder, or else from the calling
+            file's.
+        forward: A plain numpy function or a ufunc, whose signature becomes the operator's. It gets copies, which it may
+            change. In a list of several, the first gives the truth, and each element gets the widest of their bounds.
+            Without it, `define` is a decorator.
+        backward: The gradients, from the upstream gradient and the forward's arguments. It may be a list too. Without
+            it, kernels' gradients are not judged.
+        name: By default the spec's `name`, or else the function's. Defining a name again replaces it, and registered
+            kernels follow. It may hide a built-in operator, so that new built-ins break no program. It may not be one
+            that `accel.audit()` meets by default, `varlen_attention`, `int4_matmul` or `sparsify_2_4`.
+        constraints: Functions of axes and options that a valid call makes true, such as `def even(N): return N % 2 ==
+            0`. Each one's docstring is its error's text.
 
-    >>> import numpy as np
-    >>> def softsign(x):
-    ...     return x / (1 + np.abs(x))
-    >>> define('operands.x = ["*M", "N"]', softsign)([1.0, -3.0])
-    array([ 0.5 , -0.75])
+    Returns:
+        The name, as a string that can also be called. `op(x)` is the truth, and `op.backward(dy, x)` its gradients.
+
+    Examples:
+        >>> import numpy as np
+        >>> def softsign(x):
+        ...     return x / (1 + np.abs(x))
+        >>> define('operands.x = ["*M", "N"]', softsign)([1.0, -3.0])
+        array([ 0.5 , -0.75])
     """
     if callable(spec):
         raise InvalidInput(f"the spec comes first: {_USAGE}.")

@@ -36,7 +36,8 @@ def sparsify_2_4(x: Array, algorithm: str = GREEDY, *, prefer: Array | None = No
     tile may keep only seven. "largest_values_greedy" ranks signed values, and "largest_abs_values_greedy" magnitudes.
     "causal1122" ranks signed values a row at a time, and the rows have room for 1, 1, 2 and 2.
 
-    Among equals, those that `prefer` marks go first, and then the earlier. NaN goes last.
+    Among equals, those that `prefer` marks go first, and then the earlier. NaN goes last. A kernel may take equals
+    in any order. `expect` has no result to learn that order from, so a tile that ties decide has no bound there.
 
     >>> sparsify_2_4(np.arange(16.0).reshape(4, 4)).dense
     array([[ 0.,  1.,  0.,  0.],
@@ -73,13 +74,17 @@ def from_tiles(tiles: Any, shape: tuple[int, ...]) -> Any:
 
 
 def pack_mask_2_4(mask: Any) -> Array:
-    """A boolean (R, C) mask as PyTorch's `threads_masks`: uint8 of shape (R / 8, C / 8, 8).
+    """A boolean mask as PyTorch's `threads_masks`: uint8 of shape (R / 8, C / 8, 8).
 
     The bytes of an 8 × 8 block hold its tiles at the top left, top right, bottom left and bottom right. Element (r, c)
     of a tile is bit 4r + c of its 16, and the low byte comes first.
 
-    >>> pack_mask_2_4(np.eye(8, dtype=bool))
-    array([[[ 33, 132,   0,   0,   0,   0,  33, 132]]], dtype=uint8)
+    Args:
+        mask: Of shape (R, C), both multiples of 8.
+
+    Examples:
+        >>> pack_mask_2_4(np.eye(8, dtype=bool))
+        array([[[ 33, 132,   0,   0,   0,   0,  33, 132]]], dtype=uint8)
     """
     mask = as_numpy(mask, "mask")
     if mask.dtype != bool or mask.ndim != 2 or any(size % BLOCK for size in mask.shape):
@@ -94,8 +99,12 @@ def pack_mask_2_4(mask: Any) -> Array:
 def unpack_mask_2_4(packed: Any) -> Array:
     """The boolean mask that `pack_mask_2_4` was given.
 
-    >>> bool((unpack_mask_2_4(pack_mask_2_4(np.eye(8, dtype=bool))) == np.eye(8)).all())
-    True
+    Args:
+        packed: What that returned.
+
+    Examples:
+        >>> bool((unpack_mask_2_4(pack_mask_2_4(np.eye(8, dtype=bool))) == np.eye(8)).all())
+        True
     """
     packed = as_numpy(packed, "packed")
     if packed.dtype != np.uint8 or packed.ndim != 3 or packed.shape[2] != BLOCK:
@@ -108,10 +117,15 @@ def unpack_mask_2_4(packed: Any) -> Array:
 
 
 def apply_mask_2_4(x: Any, mask: Any) -> Array:
-    """x in float64 where the mask keeps it, and +0 elsewhere, even for NaN. The mask is boolean, or packed.
+    """x in float64 where the mask keeps it, and +0 elsewhere, even for NaN.
 
-    >>> apply_mask_2_4([[1.0, np.nan, 3.0, -4.0]], [[True, False, True, False]])
-    array([[1., 0., 3., 0.]])
+    Args:
+        x: A matrix.
+        mask: A boolean mask of its shape, or one that is packed.
+
+    Examples:
+        >>> apply_mask_2_4([[1.0, np.nan, 3.0, -4.0]], [[True, False, True, False]])
+        array([[1., 0., 3., 0.]])
     """
     x, mask = widen(as_numpy(x, "x")), as_numpy(mask, "mask")
     kept = unpack_mask_2_4(mask) if mask.dtype == np.uint8 and mask.ndim == 3 else mask

@@ -27,7 +27,12 @@ _ONE_ROUNDING, _MANY_ROUNDINGS = 2.0**-7, 2.0**-4  # one and eight units in the 
 
 @dataclass(frozen=True)
 class Expected:
-    """`value` is what the reference returns, and `bound` is arranged like it."""
+    """What `expect` gives.
+
+    Attributes:
+        value: What the reference returns, in float64.
+        bound: The error that each element may have, arranged like `value`. It is infinite where nothing is judged.
+    """
 
     value: Any
     bound: Any
@@ -36,13 +41,25 @@ class Expected:
 def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> Verdict:
     """Judge what a kernel returned for `op(*args, **kwargs)`.
 
-    The result's dtype says how finely it was stored. Parts of it that are None, or left off the end, are not judged.
-    If the kernel works in place, pass what it left as the result, and copies from before the call as the arguments.
+    Args:
+        result: What the kernel returned: an array, or several in the operator's order. Its dtype says how finely it was
+            stored. Parts that are None, or left off the end, are not judged. If the kernel works in place, pass what it
+            left here, and copies from before the call as the arguments.
+        op: An operator's name. For its gradients, add `_backward` and pass the upstream gradient first.
+        *args: The values that the kernel saw, as numpy, torch or JAX arrays, or lists. They are never changed.
+        allow: The names of further roundings that the kernel makes, such as `"tf32"`. See docs/verdict.md#allowances.
+        **kwargs: The operator's other arguments.
 
-    >>> import numpy as np
-    >>> x = np.float32([-2.0, 3.0])
-    >>> check(np.maximum(x, x / 100), "leaky_relu", x).status, check(np.maximum(x, 0), "leaky_relu", x).status
-    ('pass', 'fail')
+    Raises:
+        InvalidInput: The call is not valid, or the result shares memory with an argument, which the kernel may then
+            have overwritten. An argument that the operator hands on unchanged is exempt if torch has seen no write to
+            it.
+
+    Examples:
+        >>> import numpy as np
+        >>> x = np.float32([-2.0, 3.0])
+        >>> check(np.maximum(x, x / 100), "leaky_relu", x).status, check(np.maximum(x, 0), "leaky_relu", x).status
+        ('pass', 'fail')
     """
     operator, allowed = find_operator(op), parse_allowances(allow)
     parts = flatten(operator, result)
@@ -77,7 +94,15 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
 
 
 def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
-    """Raise AssertionError if `check` fails the result, and warn if it is inconclusive."""
+    """Raise AssertionError if `check` fails the result, and warn if it is inconclusive.
+
+    Args:
+        result: What the kernel returned, as for `check`.
+        op: An operator's name.
+        *args: The values that the kernel saw.
+        allow: The names of further roundings that the kernel makes.
+        **kwargs: The operator's other arguments.
+    """
     __tracebackhide__ = True
     verdict = check(result, op, *args, allow=allow, **kwargs)
     if verdict.status == "fail":
@@ -87,15 +112,20 @@ def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (
 
 
 def expect(op: str, /, *args: Any, allow: Iterable[str] = (), result_dtype: object = None, **kwargs: Any) -> Expected:
-    """The truth of `op(*args, **kwargs)`, and how far from it each element of an honest result may lie.
+    """The truth of `op(*args, **kwargs)`, and how far from it each element of a correct result may lie.
 
-    The result is taken to have the inputs' dtype, unless `result_dtype` names another. An infinite bound marks an
-    element that is not judged.
+    Args:
+        op: An operator's name, as for `check`.
+        *args: The values that the kernel will see.
+        allow: The names of further roundings that the kernel makes.
+        result_dtype: The dtype in which the result is stored. By default it is the inputs'.
+        **kwargs: The operator's other arguments.
 
-    >>> import numpy as np
-    >>> expected = expect("leaky_relu", np.float16([3.0]))
-    >>> expected.value, expected.bound
-    (array([3.]), array([0.00097656]))
+    Examples:
+        >>> import numpy as np
+        >>> expected = expect("leaky_relu", np.float16([3.0]))
+        >>> expected.value, expected.bound
+        (array([3.]), array([0.00097656]))
     """
     operator, allowed = find_operator(op), parse_allowances(allow)
     expectation = Expectation(read_call(operator, args, kwargs))

@@ -39,7 +39,21 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What `check` found. `str()` says it in words."""
+    """What `check` found. `str()` says it in words.
+
+    Attributes:
+        status: `"fail"` if any output fails, `"inconclusive"` if none is evidence either way, else `"pass"`. An output
+            whose truth is all zeros, or that the operator leaves as it was, cannot make a pass of the others.
+        ok: Whether it passed.
+        usage: The largest error ÷ bound. Above 1 fails.
+        spread: The largest root mean square of error ÷ predicted standard deviation, or None if that was not tested.
+        resolution: The smallest relative error that would have been rejected, in the coarsest output. For an update in
+            place it is relative to the new value. It is 0 for whole numbers, booleans and copies, which must be exact,
+            and for a truth of only zeros, NaN and infinity. It is infinite if no element has a bound, or if the shape
+            or dtype is wrong.
+        method: `"sampled"` if any output's errors come from sampled rounding, else `"derived"`.
+        outputs: One verdict for each output, with its own `status`, `usage`, `spread`, `resolution` and `method`.
+    """
 
     outputs: tuple[Judgement, ...]
     note: str = ""

@@ -1,4 +1,15 @@
-"""Our own Triton kernels. With TRITON_INTERPRET=1 they also run, slowly, on CPU tensors."""
+"""Our own Triton kernels. With TRITON_INTERPRET=1 they also run, slowly, on CPU tensors.
+
+A *planner* turns the form of a call into a `Launch` once (`launching.py`), which takes some hundreds of microseconds. A
+*staged* kernel (`dispatch/conventions.py`) lets dispatch keep that plan with its route. The activations and losses are
+formulas for one strided kernel (`elementwise.py`). Attention is in `flash/`, where `plans.py` chooses between the
+portable and the Hopper kernels. `heuristics.py` says where torch is faster, and `compat.py` holds every difference
+between Triton's releases.
+
+No kernel waits for the device, so values are not checked: a probability outside [0, 1] gives a loss of NaN. Nor does
+any need the GPU to itself. Under `torch.compile` they are private operators in `torch.ops.accel`. Eager calls bypass
+torch's dispatcher, and after the first also Triton's launch hooks.
+"""
 
 import importlib
 import os

@@ -29,6 +29,8 @@ def fft(input: Array, n: int | None = None, dim: int = -1, norm: str | None = No
         X[k] = c · Σⱼ x[j] · exp(−2πi jk / n),  k = 0 … n − 1
 
     c is 1 for `norm` None or "backward", 1/n for "forward" and 1/√n for "ortho". Real input gives all n frequencies.
+    As in PyTorch, the gradient of a complex z is ∂/∂Re z + i ∂/∂Im z. A default run has lengths up to 65,537, so limit
+    `N` for a kernel that builds an n × n matrix. One that is not registered must call `resolve_conj` on its input.
 
     >>> fft([1.0, 2.0, 3.0, 4.0])
     array([10.+0.j, -2.+2.j, -2.+0.j, -2.-2.j])
