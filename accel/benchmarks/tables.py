@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.console import Console
 
 from accel.benchmarks.results import COPY, FASTEST, Benchmark, Mean, Race, Result, Timing, mean_ratios, mean_share
-from accel.core.text import printable
+from accel.core.text import counted, printable
 from accel.reports.terminal import say
 
 _LONGEST_REASON = 160
@@ -102,7 +102,7 @@ def _refusals(results: list[Result]) -> Iterator[str]:
         peers = (pair for race in result.races.values() for pair in race.peers.items())
         reasons.update({(name, why[:_LONGEST_REASON]): 1 for name, why in peers if isinstance(why, str)})
     for (name, why), count in reasons.items():
-        yield f"{name} refuses {count} workload{'s' * (count > 1)}: {why}"
+        yield f"{name} refuses {counted(count, 'workload')}: {why}"
 
 
 def _machine(benchmark: Benchmark) -> Iterator[str]:

@@ -95,3 +95,8 @@ def with_torch_dtypes(operator: Operator, arguments: Mapping[str, Any]) -> dict[
     """Cases and checked calls hold an option that is a dtype by its name."""
     named = (name for name, option in operator.spec.options.items() if option.type == "dtype")
     return {**arguments, **{n: getattr(torch, arguments[n]) for n in named if isinstance(arguments.get(n), str)}}
+
+
+def is_inexact(x: Tensor) -> bool:
+    """Whether it holds floats or complex numbers."""
+    return x.is_floating_point() or x.is_complex()

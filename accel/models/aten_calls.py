@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from accel.core import private_torch
+from accel.core.placement import is_inexact
 from accel.models import aten_truths
 from accel.models.aten_samples import Part, parts_of
 from accel.models.audit_report import FORM_CALLS, FORM_ELEMENTS, FORM_PRODUCTS, REPEAT, arithmetic_of
 from accel.models.intercepting import Passed
-from accel.models.nests import is_real, laid_out
+from accel.models.nests import laid_out
 from accel.models.operator_calls import Auditor, Callee
 from accel.models.sampled_calls import check_tensors, judge_call, unobserved
 from accel.models.saving import save_call
@@ -90,7 +91,7 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
             raise Passed(reason)
         if arguments.get("non_blocking"):
             raise Passed("it does not wait for its result")
-        if not any(is_real(x) or x.device.type != "cpu" for x in tensors):
+        if not any(is_inexact(x) or x.device.type != "cpu" for x in tensors):
             raise Passed("it has only whole numbers, which the CPU would compare with its own")
         form = repr((operator, map_leaves(map_leaves(arguments, float, type), Tensor, _form_of)))
         self._forms[form] += 1

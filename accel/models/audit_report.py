@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from accel.core import private_torch
+from accel.core.placement import is_inexact
 from accel.core.text import counted, printable
 from accel.models.intercepting import Tally
 
@@ -265,4 +266,4 @@ def _in_products(word: str, args: Sequence[Any], operands: list[Tensor], results
 def _floats(tree: Any) -> list[Tensor]:
     if isinstance(tree, list | tuple | dict):
         return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in _floats(part)]
-    return [tree] if isinstance(tree, Tensor) and (tree.is_floating_point() or tree.is_complex()) else []
+    return [tree] if isinstance(tree, Tensor) and is_inexact(tree) else []

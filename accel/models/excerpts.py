@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel.models.nests import is_real
+from accel.core.placement import is_inexact
 from accel.reference.tape import Tensors
 from refimpl.verdict.verdict import Judgement
 
@@ -61,6 +61,6 @@ def _choose(rows: Tensor, other: Tensor | None) -> list[int]:
     suspect = rows  # without another, the largest: an embedding's gradient is zero nearly everywhere
     if other is not None and other.numel() == rows.numel():
         theirs = other.reshape(rows.shape)
-        suspect = (rows - theirs).masked_fill_(rows == theirs, 0) if is_real(rows) else rows != theirs
-    sizes = (suspect.abs() if is_real(suspect) else suspect.ne(0).float()).amax(1).float().nan_to_num(torch.inf)
+        suspect = (rows - theirs).masked_fill_(rows == theirs, 0) if is_inexact(rows) else rows != theirs
+    sizes = (suspect.abs() if is_inexact(suspect) else suspect.ne(0).float()).amax(1).float().nan_to_num(torch.inf)
     return sorted(chosen | set(sizes.topk(min(_SUSPECTS, len(rows))).indices.tolist()))

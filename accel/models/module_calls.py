@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from accel.core import private_modules, private_torch
+from accel.core.placement import is_inexact
 from accel.models.gradients import reached
 from accel.models.namesakes import Side
-from accel.models.nests import Path, is_dense, is_real, map_tensors, snapshot, tensors_in
+from accel.models.nests import Path, is_dense, map_tensors, snapshot, tensors_in
 from refimpl.core.errors import InvalidInput
 
 OUT = "out"
@@ -156,7 +157,7 @@ def first_upstream(ours: ModuleCall, theirs: ModuleCall) -> dict[Path, Tensor]:
     for path in common:
         if common[path].numel() == 1 and (path == next(iter(common)) or path == f"{OUT}.loss"):
             return {path: torch.full_like(common[path].detach(), _OF_LOSS)}
-    return {path: random_like(y, seed) for seed, (path, y) in enumerate(common.items()) if is_real(y)}
+    return {path: random_like(y, seed) for seed, (path, y) in enumerate(common.items()) if is_inexact(y)}
 
 
 def random_like(y: Tensor, seed: int) -> Tensor:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from accel.core import private_modules
-from accel.core.placement import to_numpy
+from accel.core.placement import is_inexact, to_numpy
 from accel.models.excerpts import Excerpts
 from accel.models.module_calls import ModuleCall
 from accel.models.namesakes import holding, some
-from accel.models.nests import are_identical, distance, is_real
+from accel.models.nests import are_identical, distance
 from accel.models.pairs import Pair
 from accel.models.trials import GRADIENT, STATE, Bench, Trial, common_results
 from accel.reference.sampling import Sampled, storage_type
@@ -194,7 +194,7 @@ class Examiner:
     def _judged(self, outcome: Outcome) -> Finding:
         if not outcome.differing:
             shown = [x for x in outcome.theirs.values() if x.numel()]
-            if shown and all(is_real(x) and x.isnan().all() for x in shown):
+            if shown and all(is_inexact(x) and x.isnan().all() for x in shown):
                 return Finding("undecided", reason="the reference's results are all NaN")
             return Finding("identical")
         late = [slot for slot in outcome.differing if slot.startswith(STATE) and slot.endswith(GRADIENT)]

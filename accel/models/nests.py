@@ -92,10 +92,6 @@ def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_nested or x.is_meta) and type(x) in (Tensor, torch.nn.Parameter)
 
 
-def is_real(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
 def laid_out(values: Tensor, like: Tensor) -> Tensor:
     """A copy of the values with the other's strides, where it can have them."""
     if not is_dense(like) or (like.stride() == values.stride() and values.is_contiguous()):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel.core.placement import to_numpy
+from accel.core.placement import is_inexact, to_numpy
 from accel.reference.roundings import unit_of
 from accel.reference.tape import as_numbers, is_fp8
 from refimpl.core.dtypes import Array
@@ -24,7 +24,7 @@ _FLOAT64_SHARE = 1e-6  # of a bound in float32, of which the truth's own error i
 
 class Errors:
     def __init__(self, truth: Tensor) -> None:
-        self.truth, self.is_real = truth, truth.is_floating_point() or truth.is_complex()
+        self.truth, self.is_real = truth, is_inexact(truth)
         self._runs: list[Tensor] = []
         self._has_wild_run = False
         self._jump = torch.zeros(truth.shape, dtype=torch.float64, device=truth.device)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from accel.core import private_torch
 from accel.core.devices import absent_dtypes
+from accel.core.placement import is_inexact
 from accel.reference.forms import Caller, Code, Form, Slot, state_of
 from accel.reference.sampling import undisturbed
 from accel.reference.tape import Tensors, UnusableReference, as_numbers, guarded, is_fp8, name_of_operator, written_by
@@ -100,7 +101,7 @@ def example_of(
         slots, tensors = _named(function, args, kwargs)
         held = state_of(function)
         state = {_free_name(dotted, tensors, held[dotted]): dotted for dotted in held}
-        floats = [name for name, x in tensors.items() if _is_real(x) and not is_fp8(x.dtype)]
+        floats = [name for name, x in tensors.items() if is_inexact(x) and not is_fp8(x.dtype)]
         floats = floats or [name for name, x in tensors.items() if x.itemsize == 1 and x.dtype != torch.bool]
         if not floats:
             raise InvalidInput("the inputs hold no floats and no 8-bit codes. accel.check takes such a call.")
@@ -229,7 +230,7 @@ def _completed(code: Code, form: Form, tensors: dict[str, Tensor], wanted: list[
     results = Caller(code, form).results({n: x.clone() if n in form.updated else x for n, x in tensors.items()})
     if not all(_is_alike(results[name], y) for name, y in outputs.items()):
         results = {}
-    floats = [name for name in operands if _is_real(tensors[name]) and not is_fp8(tensors[name].dtype)]
+    floats = [name for name in operands if is_inexact(tensors[name]) and not is_fp8(tensors[name].dtype)]
     arguments = [name for name in floats if name not in state]
     candidates = [name for name in wanted if name in state] + ([n for n in wanted if n in arguments] or arguments)
     form = _with_gradients(code, form, tensors, candidates)
@@ -248,13 +249,9 @@ def _refuse_kept_graph(code: Code, form: Form, tensors: Tensors) -> None:
             raise UnusableReference(f"it keeps state from call to call in {listing(kept)}. Register it as a buffer.")
 
 
-def _is_real(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
-
-
 def _is_alike(first: Tensor, second: Tensor) -> bool:
     """Up to the order of a sum, which atomic additions change."""
-    if first.shape != second.shape or not _is_real(first):
+    if first.shape != second.shape or not is_inexact(first):
         return first.shape == second.shape and bool((first != second).sum() <= first.numel() // 100)
     a, b = (as_numbers(x.flatten()[: 1 << 20]).nan_to_num(0.0, 0.0, 0.0) for x in (first, second))
     return not a.numel() or bool((a - b).abs().max() <= torch.finfo(a.dtype).eps ** 0.5 * a.abs().max())

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.core.placement import is_inexact
 from accel.reference.structures import STRUCTURES
 from accel.reference.tape import as_numbers
 
@@ -116,7 +117,7 @@ def _standing_out(repeats: Tensor) -> Tensor:
 def _folded(y: Tensor, length: int) -> Tensor:
     """Alternating signs keep a sum from growing and hiding one wrong term. A power of two scales it back."""
     y = as_numbers(y)
-    flat, is_whole = y.reshape(-1), not (y.is_floating_point() or y.is_complex())
+    flat, is_whole = y.reshape(-1), not is_inexact(y)
     count, rest = divmod(len(flat), length)
     if is_whole:
         return flat[torch.arange(length, device=y.device) * (len(flat) - 1) // (length - 1)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accel.core.placement import is_inexact
 from accel.reference.noise import Noise
 from accel.reference.roundings import Rounding, addend_of, is_unordered, unit_of
 from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, centred_if_few, mean_over_deviation
@@ -232,7 +233,7 @@ def _whole(tensor: Tensor) -> Tensor:
 def _view(memory: dict[int, Tensor], place: Place) -> Tensor:
     base, dtype = memory[place.storage], widest(place.dtype)
     if base.dtype != dtype:
-        if place.is_real != (base.is_floating_point() or base.is_complex()):
+        if place.is_real != is_inexact(base):
             raise UnusableReference("it cannot run in float64: it reads the bits of a float as another type.")
         base = _whole(base).view(dtype)
     x = base.as_strided(place.shape, place.strides, place.offset)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel.core.placement import to_numpy
+from accel.core.placement import is_inexact, to_numpy
 from accel.reference.examples import Example
 from accel.reference.folding import POOLS
 from accel.reference.structures import STRUCTURES, structure_of
@@ -210,7 +210,7 @@ def _source(example: Example, name: str, kept: int) -> Source:
         may_be_offsets = is_list and ((len(x) > 2 and x[0] == 0) or len(x) >= _NO_ACCIDENT or int(x[-1]) in sizes)
         is_ordered = x.ndim == 0 or (may_be_offsets and bool((x.diff() >= 0).all()))
         return Source(values, shape, "fixed" if is_ordered or not x.numel() else "indices")
-    if not (x.is_floating_point() or x.is_complex()):
+    if not is_inexact(x):
         return Source(values, shape, "among" if x.numel() and name not in example.form.state else "fixed")
     numbers = np.abs(widen(values)) if x.is_complex() else widen(values)
     size = float(np.sqrt(np.mean(np.square(numbers[np.isfinite(numbers)])))) if np.isfinite(numbers).any() else 0.0

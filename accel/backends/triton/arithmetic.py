@@ -24,6 +24,17 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def shift_by(top: tl.tensor) -> tl.tensor:
+    """What a softmax subtracts from part of a row. Other parts may be finite, so all −inf must not give NaN."""
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@triton.jit
 def log(x: tl.tensor) -> tl.tensor:
     """The base-2 logarithm under it is within 2⁻²²: absolutely between 0.5 and 2, and relatively elsewhere."""
     if COMPILED and is_cuda():

@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as T
 
-from accel.backends.triton.arithmetic import LOG2_E, capped
+from accel.backends.triton.arithmetic import LOG2_E, capped, exp, shift_by
 from accel.backends.triton.rows import at, load
 
 PART = tl.constexpr(4)  # planes
@@ -23,17 +23,6 @@ PART = tl.constexpr(4)  # planes
 TOP, LOG_SUM, PICKED, OWN, ALL, LOSS, Z_LOSS, KEPT, PLANES = map(tl.constexpr, range(9))
 _LOWEST = tl.constexpr(float("-inf"))
 _ANY = ["Z", "TARGET", "W", "G", "count", "vectors", "step", "out_step", "first", "part", "parts", "classes", "ignored"]
-
-
-@triton.jit
-def _exp(x: T) -> T:
-    return tl.exp2(x * LOG2_E)
-
-
-@triton.jit
-def _finite(top: T) -> T:
-    """Other parts of the row may be finite, so one that is all −inf must not come to NaN."""
-    return tl.where(top == _LOWEST, 0.0, top)
 
 
 @triton.jit
@@ -62,7 +51,7 @@ def summarize(
     top = tl.max(z, 1, keep_dims=True)
     PARTS += (part + chunk) * count * PART + rows
     tl.store(PARTS, top, rows < count)
-    tl.store(PARTS + count, tl.sum(_exp(z - _finite(top)), 1, keep_dims=True), rows < count)
+    tl.store(PARTS + count, tl.sum(exp(z - shift_by(top)), 1, keep_dims=True), rows < count)
     tl.store(ROW + PICKED * count + rows, picked, has_label)
     if SMOOTHS:
         w = inside.to(tl.float32) if W is None else tl.load(W + first + columns, inside, 0.0).to(tl.float32)
@@ -84,8 +73,8 @@ def finish(
         found, exists = PARTS + (start + some) * count * PART + rows, inside & (start + some < parts)
         tops = tl.load(found, exists, _LOWEST)
         higher = tl.maximum(top, tl.max(tops, 0))
-        added = tl.sum(tl.load(found + count, exists, 0.0) * _exp(tops - _finite(higher)), 0)
-        top, total = higher, total * _exp(top - _finite(higher)) + added
+        added = tl.sum(tl.load(found + count, exists, 0.0) * exp(tops - shift_by(higher)), 0)
+        top, total = higher, total * exp(top - shift_by(higher)) + added
         weighted += tl.sum(tl.load(found + 2 * count, exists & (smoothing > 0), 0.0), 0)
         every += tl.sum(tl.load(found + 3 * count, exists & (smoothing > 0), 0.0), 0)
     label, log_sum = tl.load(TARGET + rows, inside, ignored), tl.log(total)

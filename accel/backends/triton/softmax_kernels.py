@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from accel.backends.triton.addressing import aligned, revealed
-from accel.backends.triton.arithmetic import COMPILED, LOG2_E, log, reciprocal
+from accel.backends.triton.arithmetic import COMPILED, exp, log, reciprocal, shift_by
 from accel.backends.triton.overlapping import let_next_start, wait_for_previous
 
 _LOWEST = tl.constexpr(float("-inf"))
@@ -28,23 +28,12 @@ _NO_CHUNK = tl.constexpr(-0x0080_0000 << 32)  # a slot with a maximum of −inf 
 
 
 @triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
-    return tl.exp2(x * LOG2_E)
-
-
-@triton.jit
-def _shift(top: tl.tensor) -> tl.tensor:
-    """Other parts of the line may be finite, so one that is all −inf must not come to NaN."""
-    return tl.where(top == _LOWEST, 0.0, top)
-
-
-@triton.jit
 def _result(x: tl.tensor, g: tl.tensor, top: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
     """From the line's summary. With a g, this is the backward."""
     if g is None:
-        result = x - top - log(total) if LOG else _exp(x - top) * reciprocal(total)
+        result = x - top - log(total) if LOG else exp(x - top) * reciprocal(total)
     else:
-        result = g - _exp(x) * total if LOG else x * (g - total)
+        result = g - exp(x) * total if LOG else x * (g - total)
     return result
 
 
@@ -95,7 +84,7 @@ def softmax(
         total = tl.load(SUMMARIES + (block * 2 + 1) * count + lines, lines < count, 1.0)
     elif GRAD is None:
         top = tl.max(x, 1, keep_dims=True)
-        total = tl.sum(_exp(x - (top if STAGE == "whole" else _shift(top))), 1, keep_dims=True)
+        total = tl.sum(exp(x - (top if STAGE == "whole" else shift_by(top))), 1, keep_dims=True)
     else:
         top, total = 0.0, tl.sum(g if LOG else g * x, 1, keep_dims=True)
 
@@ -122,8 +111,8 @@ def combine(
         inside = (some < chunks) & (lines < count)
         tops, totals = tl.load(PARTS, inside, _LOWEST), tl.load(PARTS + count, inside, 0.0)
         higher = tl.maximum(top, tl.max(tops, 0, keep_dims=True))
-        shift = _shift(higher)
-        top, total = higher, total * _exp(top - shift) + tl.sum(totals * _exp(tops - shift), 0, keep_dims=True)
+        shift = shift_by(higher)
+        top, total = higher, total * exp(top - shift) + tl.sum(totals * exp(tops - shift), 0, keep_dims=True)
         PARTS += CHUNKS * 2 * count
         chunks -= CHUNKS
     tl.store(SUMMARIES + block * 2 * count + lines, top, lines < count)
@@ -189,9 +178,9 @@ def _summarize(
     x = _load_chunk(X + start, length - start, _LOWEST if GRAD is None else 0.0, SHAPE)
     if GRAD is None:
         tops = tl.max(tl.max(x.to(tl.float32), 2), 0)
-        terms = _exp(_widened_again(x, length) - _shift(tops)[None, :, None])
+        terms = exp(_widened_again(x, length) - shift_by(tops)[None, :, None])
         top, operands = tl.max(tops), (x,)
-        total = tl.sum(tl.sum(tl.sum(terms, 2), 0) * _exp(tops - _shift(top)))
+        total = tl.sum(tl.sum(tl.sum(terms, 2), 0) * exp(tops - shift_by(top)))
     else:
         g = _load_chunk(GRAD + start, length - start, 0.0, SHAPE)
         terms = g.to(tl.float32) if LOG else g.to(tl.float32) * x.to(tl.float32)
@@ -205,7 +194,7 @@ def _summarize(
 def _finish(
     START: tl.tensor, left: tl.tensor, operands: tl.tuple, slots: tl.tensor, top: tl.tensor, LOG: tl.constexpr
 ) -> None:
-    total = tl.sum(slots.to(tl.int32).to(tl.float32, bitcast=True) * _exp(_tops(slots) - top))
+    total = tl.sum(slots.to(tl.int32).to(tl.float32, bitcast=True) * exp(_tops(slots) - top))
     g = _widened_again(operands[1], left) if len(operands) > 1 else None
     result = _result(_widened_again(operands[0], left), g, top, total, LOG)
     positions = tl.arange(0, result.numel)

@@ -16,6 +16,7 @@ from accel.backends.triton.addressing import has_vectors, hidden, vector_length
 from accel.backends.triton.heuristics import activation_is_small
 from accel.backends.triton.launching import Launch, capability, multiprocessors, planned
 from accel.backends.triton.overlapping import starting_early
+from accel.backends.triton.rows import dense
 from accel.dispatch.registry import gives_way, register
 
 
@@ -68,7 +69,7 @@ def _plan(x: Tensor, grad: Tensor | None, dim: int, log: bool) -> Callable[..., 
     given = (x, x if grad is None else grad, x.new_empty(x.shape))
     operands = [_as_lines(each, dim) for each in given]
     if any(view.data_ptr() != each.data_ptr() for view, each in zip(operands, given)):
-        return lambda x, grad, out: _plan(x := x.contiguous(), grad := _dense(grad), dim, log)(x, grad, out)
+        return lambda x, grad, out: _plan(x := x.contiguous(), grad := dense(grad), dim, log)(x, grad, out)
     (blocks, count, length), (along, vector) = operands[0].shape, _vectors(operands)
     tilings = {"positions": _ALONG_ROWS, "lines": _ACROSS_ROWS, "neither": _SCATTERED}[along]
     tiling = next((each for each in tilings if length <= each.chunk), tilings[-1])
@@ -126,10 +127,6 @@ def _plan_long_rows(operands: list[Tensor], is_backward: bool, log: bool, vector
         launch(x, grad, out, slots)
 
     return at_once
-
-
-def _dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
 
 
 def _vectors(operands: list[Tensor]) -> tuple[str, int]:

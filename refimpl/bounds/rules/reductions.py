@@ -38,7 +38,7 @@ def sum_errors(result: Inexact, size: Array, terms: int) -> Inexact:
     return result.as_intermediate() if terms else result
 
 
-def _count(a: Inexact, axis: Any) -> int:
+def count_terms(a: Inexact, axis: Any) -> int:
     return int(a.size if axis is None else math.prod(a.shape[each] for each in np.atleast_1d(axis)))
 
 
@@ -50,19 +50,19 @@ def _numbers(a: Inexact) -> Inexact:
 def total(a: Inexact, axis: Any = None, *, keepdims: bool = False) -> Inexact:
     if a.dtype == bool:  # a count is exact
         return _numbers(a).moved(lambda array: array.sum(axis, keepdims=keepdims))
-    return summed(a.snapshot(), lambda array: array.sum(axis, keepdims=keepdims), _count(a, axis))
+    return summed(a.snapshot(), lambda array: array.sum(axis, keepdims=keepdims), count_terms(a, axis))
 
 
 @rule(np.mean)
 def mean(a: Inexact, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return total(a, axis, keepdims=keepdims) / _count(a, axis)
+    return total(a, axis, keepdims=keepdims) / count_terms(a, axis)
 
 
 @rule(np.var)
 def variance(a: Inexact, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     """In two passes. That covers Welford's method, but not the mean of squares less the square of the mean."""
     centred = a - mean(a, axis, keepdims=True)
-    return total(centred * centred, axis, keepdims=keepdims) / max(_count(a, axis) - ddof, 0)
+    return total(centred * centred, axis, keepdims=keepdims) / max(count_terms(a, axis) - ddof, 0)
 
 
 @rule(np.std)
@@ -90,7 +90,7 @@ def running_total(a: Inexact, axis: int | None = None) -> Inexact:
 @rule(np.max, np.amax)
 def largest(a: Inexact, axis: Any = None, *, keepdims: bool = False, initial: float = -math.inf) -> Inexact:
     """An element's error shows only by as much as it can lift that element above the result."""
-    x, start = _numbers(a), {} if initial == -math.inf and _count(a, axis) else {"initial": initial}
+    x, start = _numbers(a), {} if initial == -math.inf and count_terms(a, axis) else {"initial": initial}
     top = x.value.max(axis, keepdims=True, **start)  # type: ignore[call-overload]
     reach = np.where(np.isinf(x.bound), np.inf, x.bound - np.where(x.value == top, 0.0, top - x.value))
     bound = reach.max(axis, keepdims=keepdims, initial=0.0)
@@ -104,7 +104,7 @@ def least(a: Inexact, axis: Any = None, *, keepdims: bool = False, initial: floa
 
 @rule(np.prod)
 def product(a: Inexact, axis: Any = None, *, keepdims: bool = False) -> Inexact:
-    return _multiplied(_numbers(a), lambda array: array.prod(axis, keepdims=keepdims), _count(a, axis))
+    return _multiplied(_numbers(a), lambda array: array.prod(axis, keepdims=keepdims), count_terms(a, axis))
 
 
 @rule(np.cumprod)

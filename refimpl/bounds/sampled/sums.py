@@ -1,12 +1,12 @@
 """The noisy array's sums, products and softmaxes. Their rules' worst cases are far from what rounding does."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
 from scipy import special
 
+from refimpl.bounds.rules.reductions import count_terms
 from refimpl.bounds.rules.softmax import EXPONENT
 from refimpl.bounds.sampled import steps
 from refimpl.bounds.sampled.array import OWN_WAYS, Noisy, by_its_rule, lift
@@ -48,22 +48,18 @@ def _sum(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
 
     def find() -> Noise | None:
         size = np.abs(a.value).sum(axis, keepdims=keepdims)
-        return steps.of_sum(a.model, total.value, size, _count(a, axis), matrix=False)
+        return steps.of_sum(a.model, total.value, size, count_terms(a, axis), matrix=False)
 
     return total.disturbed(find).as_intermediate()
 
 
-def _count(a: Noisy, axis: Any) -> int:
-    return int(a.size if axis is None else math.prod(a.shape[each] for each in np.atleast_1d(axis)))
-
-
 def _mean(a: Noisy, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return _sum(a, axis, keepdims=keepdims) / _count(a, axis)
+    return _sum(a, axis, keepdims=keepdims) / count_terms(a, axis)
 
 
 def _variance(a: Noisy, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     centred = a - _mean(a, axis, keepdims=True)
-    return _sum(centred * centred, axis, keepdims=keepdims) / max(_count(a, axis) - ddof, 0)
+    return _sum(centred * centred, axis, keepdims=keepdims) / max(count_terms(a, axis) - ddof, 0)
 
 
 class Exponentials:
