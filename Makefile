@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEVICE ?= cpu
 TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: run test test-slow blind soak formulas kernelbench test-tritons lint docs site
+.PHONY: run test test-slow blind soak formulas kernelbench gate test-tritons lint docs site
 
 run: .venv/.ready
 	$(BIN)/accel validate --dtype float32,bfloat16 --budget 100s
@@ -30,6 +30,11 @@ formulas: .venv/.ready
 kernelbench: .venv/.ready
 	cd tests && ../$(BIN)/python -m kernelbench ../.accel/kernelbench.jsonl --device $(DEVICE) $(abspath $(TASKS))/level[123]/*.py
 	cd tests && ../$(BIN)/python -m kernelbench ../.accel/kernelbench.jsonl
+
+# The grader beside KernelBench's own rule: make gate TASKS=path/to/level2 CANDIDATES=folder DEVICE=cuda
+gate: .venv/.ready
+	cd tests && ../$(BIN)/python -m kernelbench.gate ../.accel/gate.jsonl --device $(DEVICE) --tasks $(abspath $(TASKS)) $(abspath $(CANDIDATES))/*.py
+	cd tests && ../$(BIN)/python -m kernelbench.gate ../.accel/gate.jsonl
 
 # The Hopper kernels at every head size, and the launcher, under each tested release. It needs no GPU.
 test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)
