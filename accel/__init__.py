@@ -10,7 +10,7 @@ from typing import Any
 _MODULES = {
     "BackendUnavailable": "core.errors",
     "UnsupportedCall": "core.errors",
-    "Finding": "reports.report",
+    "Finding": "reports.finding",
     "Grade": "grading.grade",
     "Grader": "grading.grader",
     "Report": "reports.report",

@@ -17,7 +17,7 @@ from accel.models.comparing import compare as compare
 from accel.models.patching import patch as patch
 from accel.optimizing.api import optimize as optimize
 from accel.reference.checking import check as check
-from accel.reports.report import Finding as Finding
+from accel.reports.finding import Finding as Finding
 from accel.reports.report import Report as Report
 from accel.testing.declaring import as_tests as as_tests
 from accel.validation.api import validate as validate

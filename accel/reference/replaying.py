@@ -10,8 +10,9 @@ from torch import Tensor
 
 from accel.core.placement import is_inexact
 from accel.reference.noise import Noise
-from accel.reference.roundings import Rounding, addend_of, is_unordered, unit_of
+from accel.reference.roundings import Rounding, unit_of
 from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, centred_if_few, mean_over_deviation
+from accel.reference.steps import addend_of, is_unordered
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.layouts import View

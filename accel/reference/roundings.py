@@ -26,6 +26,7 @@ from dataclasses import dataclass, field
 import torch
 
 from accel.reference import rules
+from accel.reference.steps import addend_of, is_exact, is_summing, is_unordered, terms_of
 from accel.reference.tape import Place, Step, Tape, UnusableReference
 from accel.reference.trees import leaves
 from refimpl.bounds.model import APPROX_TANH, FP8_CUT, FP8_STEP, LONGEST_SUM, TF32_CUT
@@ -62,16 +63,6 @@ class Rounding:
 
 def unit_of(dtype: torch.dtype) -> float:
     return float(torch.finfo(dtype).eps) / 2
-
-
-def is_unordered(step: Step) -> bool:
-    """Whether it is a `topk` that need not sort."""
-    return step.name == "topk" and step.args[4:] == (False,)
-
-
-def addend_of(step: Step) -> int | None:
-    position = rules.PRODUCTS.get(step.name, ((), None))[1]
-    return position if position is not None and step.args[position] is not None else None
 
 
 class Model:
@@ -116,7 +107,7 @@ class Model:
         if step.name == "neg" and operands[0].storage in self.tape.logits:
             # This is the gradient for the loss's target. As it is defined, it is log σ(−x) − log σ(x), which cancels.
             return Rounding(storing={results[0]: 0.0}, absolute=_FUNCTION * self._unit(operands))
-        if self._stays_whole(step, operands, results) or _is_exact(step):
+        if self._stays_whole(step, operands, results) or is_exact(step):
             rounding = self._copying(operands, results, is_computed)
             is_any_order = step.name in rules.ANY_ORDER_OF_TIES and not step.kwargs.get("stable")
             return Rounding(dict.fromkeys(operands, 0.0), breaks_ties=True) if is_any_order else rounding
@@ -145,7 +136,7 @@ class Model:
         """
         shifts = [each for x in step.operands for each in self._zero_points.get(x.storage, ())]
         if step.name in rules.PRODUCTS:
-            error = self._unit(step.operands) * _IN_STEP * min(_terms(step), LONGEST_SUM)
+            error = self._unit(step.operands) * _IN_STEP * min(terms_of(step), LONGEST_SUM)
             for codes, zero_point, each in shifts:
                 each.operands[codes], each.shifted, each.is_pointwise = max(each.operands[codes], error), codes, False
                 each.absolute = each.operands[codes] * (1 / (2 * self.stored) if self.stored else zero_point)
@@ -178,7 +169,7 @@ class Model:
         # In float64 the truth rounds as often as the kernel does. A narrower kernel need not follow a cast to float64.
         unit = self._unit([*operands, *results])
         narrow = self.stored * _UNIFORM * ("narrow_intermediates" in self.allow)
-        rounding = Rounding(arithmetic=(error := self._arithmetic(step, unit)), is_pointwise=not _is_summing(step))
+        rounding = Rounding(arithmetic=(error := self._arithmetic(step, unit)), is_pointwise=not is_summing(step))
         rounding.storing = {x: max(_UNIFORM * unit_of(x.dtype), narrow) for x in results}
         if name in rules.PRODUCTS:
             self._multiplying(step, rounding)
@@ -211,7 +202,7 @@ class Model:
         return 2 * FORMATS["float64"].unit if is_double else _SINGLE
 
     def _arithmetic(self, step: Step, unit: float) -> float:
-        terms = min(_terms(step) * (self.repeats if _is_summing(step) else 1), LONGEST_SUM)
+        terms = min(terms_of(step) * (self.repeats if is_summing(step) else 1), LONGEST_SUM)
         if step.name.startswith("fft"):  # at worst three transforms of four times the length, as Bluestein's is
             stages = 3 * math.log2(4 * max(terms, 1))
             return math.hypot(unit * STAGE_DEVIATION * math.sqrt(stages), UNREDUCED * _UNIFORM * terms)
@@ -278,38 +269,3 @@ class Model:
     def is_own_type(self, place: Place) -> bool:
         """Whether it is stored in its own dtype, and not narrowed by an allowance."""
         return "narrow_intermediates" not in self.allow or unit_of(place.dtype) >= self.stored
-
-
-def _is_exact(step: Step) -> bool:
-    """A scalar that it writes, such as a clamp's limit, must fit the type."""
-    if step.name in ("abs", "sgn") and step.operands[0].dtype.is_complex:  # these take a square root
-        return False
-    if torch.Tag.inplace_view in step.operator.tags:
-        return True
-    if step.name == "mul" and type(factor := step.args[-1]) in (int, float) and abs(math.frexp(factor)[0]) == 0.5:
-        return True
-    dtype = next(x.dtype for x in step.results if x.is_real)
-    scalars = leaves((step.args, step.kwargs), float)
-    is_sum = "reduce" in step.kwargs
-    return step.name in rules.EXACT and not is_sum and all(torch.tensor(x, dtype=dtype).item() == x for x in scalars)
-
-
-def _is_summing(step: Step) -> bool:
-    return torch.Tag.pointwise not in step.operator.tags
-
-
-def _terms(step: Step) -> int:
-    """At most how many numbers go into one element of a result."""
-    if not _is_summing(step):
-        return 1
-    operands, results = [x for x in step.operands if x.is_real], [x for x in step.results if x.is_real]
-    if step.name.startswith("convolution"):
-        first: Place = step.args[0]
-        weight: Place = step.args[2 if step.name.endswith("backward") else 1]
-        across = weight.size // max(min(weight.shape[:2]), 1)
-        return max(across, first.size // max(first.shape[1], 1) * step.name.endswith("backward"))
-    if step.name in rules.PRODUCTS:
-        return int(step.args[rules.PRODUCTS[step.name][0][0]].shape[-1])
-    largest = max((x.size for x in operands), default=1)
-    fewest = min((x.size for x in results if x.size), default=1)
-    return max(largest // fewest, *(size for x in operands for size in x.shape), 1)

@@ -10,7 +10,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from accel.reports.report import Cell, Finding, Report
+    from accel.reports.finding import Finding
+    from accel.reports.report import Cell, Report
 
 FORMAT = 1
 

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from accel.core.devices import present_devices
 from accel.core.discovery import modules_of
-from accel.reports.report import Finding
+from accel.reports.finding import Finding
 from accel.reports.terminal import say, show_table, table
 from accel.runtime.pool import in_processes
 from accel.runtime.serialization import wrap

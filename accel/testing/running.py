@@ -11,7 +11,8 @@ import pytest
 
 from accel.core.text import printable
 from accel.dispatch.registry import Kernel
-from accel.reports.report import Finding, Report
+from accel.reports.finding import Finding
+from accel.reports.report import Report
 from accel.runtime.interpreter import MISCOMPUTED, TRUNCATED
 from accel.validation.known import Ledger
 from accel.validation.known_file import Entry

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Unpack
 
 from accel.dispatch.registry import Kernel
-from accel.reports.report import Cell, Finding
+from accel.reports.finding import Finding
+from accel.reports.report import Cell
 from accel.reports.script import standalone_script
 from accel.runtime.targets import origin
 from accel.validation.case_store import CaseStore

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from accel.dispatch.registry import BUILT_IN, Kernel
-from accel.reports.report import Cell, Finding, Report, Searched
+from accel.reports.finding import Finding
+from accel.reports.report import Cell, Report, Searched
 from accel.validation.declaration import Attempt, suggest
 from accel.validation.diagnosis.experiments import Failure
 from accel.validation.diagnosis.grouping import Fault

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from accel.core.text import printable
 from accel.dispatch.registry import Kernel
-from accel.reports.report import Cell, Finding
+from accel.reports.finding import Finding
+from accel.reports.report import Cell
 from accel.validation.diagnosis.grouping import Fault
 from accel.validation.known_file import Entry, KnownList
 from refimpl.core.operators import find_operator

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from accel.runtime.messages import BOTH_POISONS, Poison, Problem, Request, Respo
 from accel.runtime.runner import Runner
 from accel.validation.invariance import held_to_its_rows
 from accel.validation.outcome import DECLINING, UNRECORDED_WRITE, UNSTEADY, Outcome
+from accel.validation.pace import Pace
 from refimpl.cases.build import build, next_step
 from refimpl.cases.constraints import cost
 from refimpl.cases.probing import Probe, Untestable, Wrong
@@ -30,22 +31,7 @@ _UNRECORDED = (
     "the kernel overwrote `{}` without raising its version counter, so a backward that has saved that tensor goes "
     "wrong in silence. Call torch.autograd.graph.increment_version on it"
 )
-_SHORTEST_TIMEOUT = 1.0
-_SLOWDOWN = 10  # once a kernel has hung, a call this much slower than any that finished is taken to hang too
-# Triton's interpreter compiles nothing, and would spend minutes on a case with many programs. So a case there gets this
-# share of the time-out, or twice as long as the slowest so far.
-_INTERPRETERS_SHARE = 1 / 8
 _LARGEST_REPEATED = 1 << 27  # elements spanned; a larger case is called once
-
-
-class Pace(NamedTuple):
-    """What is known of a kernel's speed."""
-
-    slowest: float = 0.0  # of the calls that finished
-    has_hung: bool = False
-
-    def joined(self, other: "Pace") -> "Pace":
-        return Pace(max(self.slowest, other.slowest), self.has_hung or other.has_hung)
 
 
 class Limited(Protocol):
@@ -196,10 +182,7 @@ class Examiner:
         self._started = time.monotonic()
 
     def _receive(self) -> Response:
-        patience = max(_SHORTEST_TIMEOUT, _SLOWDOWN * self.pace.slowest) if all(self.pace) else self.timeout
-        if self._is_interpreted:
-            patience = min(patience, max(_INTERPRETERS_SHARE * self.timeout, 2 * self.pace.slowest, _SHORTEST_TIMEOUT))
-        response = self.runner.receive(min(self.timeout, patience))
+        response = self.runner.receive(self.pace.patience(self.timeout, is_interpreted=self._is_interpreted))
         self._is_interpreted |= response.interpretation.ran
         if response.problem and response.problem.symptom == "timeout":
             self.pace = self.pace.joined(Pace(has_hung=True))

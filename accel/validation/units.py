@@ -16,11 +16,12 @@ from accel.runtime.messages import BOTH_POISONS, Activity, Poison
 from accel.runtime.runner import IsolatedRunner
 from accel.validation.budget import Budget, Meter
 from accel.validation.outcome import Outcome
+from accel.validation.pace import Pace
 from accel.validation.paths import Line
 from accel.validation.search import AWAITED, SEARCHED, Aims, Search
 from accel.validation.steering import PURPOSE as STEERED
 from accel.validation.steering import Steering
-from accel.validation.trial import Examiner, Pace
+from accel.validation.trial import Examiner
 from refimpl.cases.constraints import cost
 from refimpl.cases.coverage import Reached
 from refimpl.cases.plan import Planned

@@ -1,4 +1,4 @@
-"""A small fused layer, and brief runs on it."""
+"""A small fused layer, brief runs on it, and ways to wrap a function."""
 
 import torch
 import torch.nn.functional as F
@@ -23,3 +23,15 @@ def example(dtype=torch.float32):
 def shapes_of(reference, inputs):
     kernel, _ = reference_kernel(reference, Reference(reference, inputs), "cpu", {})
     return {name: str(each.shape) for name, each in kernel.operator.spec.operands.items()}, kernel.operator.spec
+
+
+def wide(function):
+    return lambda *args: function(*(x.float() for x in args)).to(args[0].dtype)
+
+
+def with_gradients(function):
+    def both(upstream, *inputs):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        return (out := function(*inputs)), *torch.autograd.grad(out, inputs, upstream)
+
+    return both

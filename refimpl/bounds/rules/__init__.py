@@ -1,3 +1,3 @@
 """What each numpy function does to the errors. Importing a file enters its rules in the table."""
 
-from refimpl.bounds.rules import conditions, elementwise, indexing, products, ranking, reductions, softmax  # noqa: F401
+from refimpl.bounds.rules import compositions, conditions, elementwise, indexing, products, ranking, reductions, softmax  # noqa: F401

@@ -15,12 +15,10 @@ import numpy as np
 from scipy import special
 
 from refimpl.bounds import model as constants
-from refimpl.bounds.array import Inexact, constant, is_zero
+from refimpl.bounds.array import Inexact, is_zero
 from refimpl.bounds.orders import in_any_order_of_factors, in_any_order_of_terms
 from refimpl.bounds.table import RULES, Rule, rule
 from refimpl.core.dtypes import Array, round_to
-
-_LONGEST_CHAIN = 3  # torch multiplies out the powers up to this one
 
 
 def primitive(function: Any, on_booleans: Any = None) -> Callable[[Rule], Rule]:
@@ -31,7 +29,7 @@ def primitive(function: Any, on_booleans: Any = None) -> Callable[[Rule], Rule]:
             if on_booleans and all(x.value.dtype == bool for x in operands):
                 return on_booleans(*operands)
             is_cast = _casts_scalars(operands[0].model) and not all(x.is_setting for x in operands)
-            return _with_infinities(propagate(*(_as_number(x, is_cast) for x in operands)), operands)
+            return _with_infinities(propagate(*(as_number(x, is_cast) for x in operands)), operands)
 
         RULES[function] = apply
         return propagate
@@ -44,7 +42,7 @@ def _casts_scalars(model: constants.Model) -> bool:
     return model.narrow_intermediates and model.is_formula
 
 
-def _as_number(x: Inexact, is_cast: bool = False) -> Inexact:
+def as_number(x: Inexact, is_cast: bool = False) -> Inexact:
     if x.value.dtype == bool:
         return x.astype(np.float64)
     if not (is_cast and x.is_setting) or x.is_stored:
@@ -95,7 +93,7 @@ def _limited(x: Inexact, span: float) -> Inexact:
     return x
 
 
-def _is_exact_zero(x: Inexact) -> Any:
+def is_exact_zero(x: Inexact) -> Any:
     return (x.value == 0) & (x.bound == 0)
 
 
@@ -141,7 +139,7 @@ def rounded_product(a: Inexact, b: Inexact) -> Inexact:
 def multiply(a: Inexact, b: Inexact) -> Inexact:
     result = _correctly_rounded(rounded_product(a, b), a, b)
     if not result.value.all():
-        is_zero_times_finite = (_is_exact_zero(a) | _is_exact_zero(b)) & np.isfinite(result.bound)
+        is_zero_times_finite = (is_exact_zero(a) | is_exact_zero(b)) & np.isfinite(result.bound)
         result.bound = np.where(is_zero_times_finite, 0.0, result.bound)
     return result
 
@@ -161,7 +159,7 @@ def divide(a: Inexact, b: Inexact) -> Inexact:
         lost = Inexact(model, 1 / least).stored().bound
     result = result.plus_error(lost * a.reach).rounded(constants.DIVISION + 1)
     if not value.all():
-        result.bound = np.where(_is_exact_zero(a) & np.isfinite(result.bound), 0.0, result.bound)
+        result.bound = np.where(is_exact_zero(a) & np.isfinite(result.bound), 0.0, result.bound)
     return in_any_order_of_factors(result, a, b, divides=True)
 
 
@@ -257,55 +255,3 @@ def with_value(x: Inexact, value: Array) -> Inexact:
     is_finite = np.isfinite(value)
     bound = x.bound if is_finite.all() else np.where(is_finite | (value == x.value), x.bound, np.inf)
     return replace(x, value=np.asarray(value), bound=bound)
-
-
-def _composed(function: Any, formula: Callable[..., Any]) -> None:
-    RULES[function] = lambda *xs: with_value(formula(*xs), function(*(_as_number(x).value for x in xs)))
-
-
-_composed(np.positive, lambda x: x)
-_composed(np.reciprocal, lambda x: 1 / x)
-_composed(np.square, lambda x: x * x)
-_composed(np.log1p, lambda x: np.log(1 + x))
-_composed(np.expm1, lambda x: np.exp(x) - 1)
-_composed(np.exp2, lambda x: np.exp(x * math.log(2)))
-_composed(np.log2, lambda x: np.log(x) / math.log(2))
-_composed(np.log10, lambda x: np.log(x) / math.log(10))
-_composed(np.sinh, lambda x: (np.exp(x) - np.exp(-x)) * 0.5)
-_composed(np.cosh, lambda x: (np.exp(x) + np.exp(-x)) * 0.5)
-_composed(np.tan, lambda x: np.sin(x) / np.cos(x))
-_composed(np.hypot, lambda a, b: np.sqrt(a * a + b * b))
-_composed(np.logaddexp, lambda a, b: np.maximum(a, b) + np.log(1 + np.exp(-abs(_difference(a, b)))))
-_composed(np.arcsinh, lambda x: np.sign(x) * np.log(abs(x) + np.sqrt(x * x + 1)))
-_composed(np.arctanh, lambda x: 0.5 * np.log((1 + x) / (1 - x)))
-_composed(np.copysign, lambda a, b: np.where((b < 0) | ((b == 0) & np.signbit(b.value)), -abs(a), abs(a)))
-_composed(np.heaviside, lambda x, at_zero: np.where(x == 0, at_zero, x > 0))
-_composed(special.erfc, lambda x: 1 - special.erf(x))
-_composed(special.ndtr, lambda x: 0.5 * (1 + special.erf(x * math.sqrt(0.5))))
-_composed(special.logit, lambda x: np.log(x / (1 - x)))
-_composed(special.log_expit, lambda x: -np.logaddexp(0.0, -x))
-_composed(special.xlogy, lambda x, y: x * np.log(np.where(x == 0, 1.0, y)))
-
-
-def _difference(a: Inexact, b: Inexact) -> Inexact:
-    """softplus is written logaddexp(0, x), and no kernel of it subtracts that 0."""
-    return b if not a.ndim and _is_exact_zero(a) else a if not b.ndim and _is_exact_zero(b) else a - b
-
-
-@rule(np.power, np.float_power)
-def power(x: Any, p: Any) -> Inexact:
-    """Small powers by products and roots, and the rest as exp(p · log |x|), which is CUDA's __powf."""
-    value = np.power(_as_number(x).value, _as_number(p).value)
-    n = float(p.value) if p.is_setting and not p.ndim and not p.bound else math.nan
-    if n == 0:
-        return Inexact(x.model, np.asarray(value), is_setting=x.is_setting)
-    if abs(n) == 0.5 or abs(n) in range(1, _LONGEST_CHAIN + 1):
-        positive = np.sqrt(x) if abs(n) == 0.5 else functools.reduce(np.multiply, [x] * int(abs(n)))
-        return with_value(positive if n > 0 else constant(x.model, 1.0) / positive, value)
-    result = np.exp(p * np.log(abs(x)))
-    # Near 0 the logarithm has no bound, but the result can only lie between ± the power of the largest |x|.
-    largest = np.asarray(x.reach ** (p.value - p.bound))
-    is_near_zero = (np.abs(x.value) <= x.bound) & (x.bound < 0.5) & (p.value > p.bound)
-    ranged = 2 * largest + Inexact(x.model, largest).rounded().bound
-    bound = np.where(is_near_zero, ranged, np.where(np.isfinite(value), result.bound, np.inf))
-    return Inexact(x.model, np.asarray(value), bound, is_setting=result.is_setting)
