@@ -59,6 +59,15 @@ def bound_options(function: Callable[..., Any], operator: Operator) -> dict[str,
     return {name: value for name, value in keywords.items() if name in operator.spec.options}
 
 
+def positional_names(function: Callable[..., Any]) -> list[str]:
+    """Of a function, or of the `forward` of a module or its class. Empty if there is no signature to read."""
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][inspect.isclass(function) :]
+
+
 def read_convention(function: Callable[..., Any], operator: Operator, name: str) -> Convention:
     read, bound = _read_signature(function, operator, name), bound_options(function, operator)
     return Convention(tuple(each for each in read.options if each not in bound), read.saved)

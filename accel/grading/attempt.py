@@ -1,6 +1,8 @@
 """One candidate's way through the exam, up to its first failure."""
 
+import os
 import statistics
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,8 @@ from refimpl.cases.space import Space
 from refimpl.core.errors import listing
 from refimpl.verdict.recall import Recall
 
+_UNSTEADY = 2.0  # the median time over the shortest
+
 
 class _Failed(Exception):
     """Carries a question and its outcome."""
@@ -28,6 +32,7 @@ class Attempt:
         self.examiner = Examiner(kernel, sitting, sitting.timeout)
         self.examiner.recall = recall
         self.left_to_torch = 0  # arithmetic, at the sizes that are timed
+        self.doubts: list[str] = []  # about its time
         self._torch_calls: dict[str, None] = {}
         self._cells: dict[Space, Cell] = {}
 
@@ -85,6 +90,8 @@ class Attempt:
                 self._note(question, outcome)
             if outcome.results and (seconds := self.sitting.readings.seconds):
                 times.append(seconds)
+        if times:
+            self.doubts += _doubts(times, self.sitting.seats.device, is_interpreted=self.examiner.is_interpreted)
         return statistics.median(times) if times else None
 
     def _note(self, question: Question, outcome: Outcome | None) -> None:
@@ -111,6 +118,15 @@ class Attempt:
 
     def _failure(self, question: Question, outcome: Outcome) -> dict[str, Any]:
         question.rejected += 1
-        causes = causes_of(outcome, question, self.examiner.allow, self._count)
+        causes = causes_of(outcome, question, self.examiner.allow, self._count, self.sitting.readings.kept)
         wrong, case = tuple(each.slot for each in outcome.wrong), outcome.case.describe()
         return {"symptom": outcome.symptom, "summary": outcome.text, "case": case, "wrong": wrong, "causes": causes}
+
+
+def _doubts(times: list[float], device: str, *, is_interpreted: bool) -> Iterator[str]:
+    if is_interpreted:
+        yield "it ran in Triton's interpreter"
+    if statistics.median(times) > _UNSTEADY * min(times):
+        yield "the times of the calls differ widely"
+    if device.startswith("cpu") and os.getloadavg()[0] > (os.cpu_count() or 1):
+        yield "the machine is overloaded"

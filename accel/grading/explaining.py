@@ -6,13 +6,22 @@ from accel.grading.exam import Question
 from accel.grading.grade import Cause
 from accel.validation.diagnosis.value_causes import variant_cause
 from accel.validation.outcome import Outcome
-from refimpl.verdict.check import allowance_note, curing_allowance, is_of_roundings_size
+from refimpl.core.allowances import ALLOWANCES
+from refimpl.core.errors import listing
+from refimpl.verdict.check import curing_allowance, is_of_roundings_size
 
 _NEAR = 2.0**14  # bounds. TF32 and 16-bit arithmetic stay within so many of float32's
 
 
-def causes_of(outcome: Outcome, question: Question, allow: frozenset[str], passed: int) -> tuple[Cause, ...]:
-    return (*_of_values(outcome, allow), *(_of_circumstances(question) if passed else ()))
+def causes_of(
+    outcome: Outcome, question: Question, allow: frozenset[str], passed: int, kept: list[str]
+) -> tuple[Cause, ...]:
+    """`kept` are the tensors that only the candidate's module holds."""
+    causes = list(_of_values(outcome, allow))
+    if kept and outcome.symptom == "wrong" and not causes:
+        advice = "Parameters and inputs change from call to call, so `forward` must not use a copy or an earlier result"
+        causes.append(Cause("kept", f"it keeps {listing(f'`{name}`' for name in kept)}. {advice}"))
+    return (*causes, *(_of_circumstances(question) if passed else ()))
 
 
 def _of_values(outcome: Outcome, allow: frozenset[str]) -> Iterator[Cause]:
@@ -24,7 +33,8 @@ def _of_values(outcome: Outcome, allow: frozenset[str]) -> Iterator[Cause]:
     wrong = {each.slot: outcome.results[each.slot] for each in outcome.wrong if each.slot in outcome.results}
     name = outcome.verdict.usage < _NEAR and curing_allowance(lambda more: key.judge(outcome.results, more), allow)
     if name and is_of_roundings_size(name, key.expectations[0], wrong, key.truths(allow)):
-        yield Cause(f"allow:{name}", allowance_note(name))
+        text = f"this case's error is small enough for allow=[{name!r}] ({ALLOWANCES[name]}). "
+        yield Cause(f"allow:{name}", f"{text}If it does not round so, look for a short constant or an approximation")
 
 
 def _of_circumstances(question: Question) -> Iterator[Cause]:

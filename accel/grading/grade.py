@@ -29,23 +29,28 @@ class Grade:
         summary: The same in words.
         case: The failing case, in words.
         wrong: The names of its wrong results.
-        causes: Each has a `text`, and a `tag` for a program, such as `allow:tf32`, `variant` or `values:small`.
+        causes: Each has a `text`, and a `tag` for a program. That is `variant` for a known wrong formula or a multiple
+            of the truth, `unwritten`, `kept` for a stale tensor, or `allow:NAME` for an error of that allowance's size.
+            If plainer cases passed, it may be `values:NAME`, `history` or `late`.
         cases: How many cases passed.
         resolution: The smallest relative error that would have failed.
         speedup: The eager reference's time over the candidate's. None unless it passed.
         speedup_over_compiled: The same for the compiled reference, if that was timed.
         times: The seconds of `candidate`, `eager` and `compiled`.
+        timing_doubts: Why those times may mislead, as on an overloaded machine. Empty if nothing was seen.
         own_share: The share of the work that its own kernels did: 1 less the arithmetic that it left to torch, over the
             reference's. A product counts two for each term, and any other operator one for each element.
         torch_calls: The operators that it left to torch.
         candidate: Its name.
         seed: The seed of the cases.
+        device: Where it ran.
         seconds: How long grading took.
     """
 
     candidate: str
     status: Literal["pass", "fail", "inconclusive"]
     seed: int
+    device: str
     symptom: str | None = None
     summary: str = ""
     case: str | None = None
@@ -54,6 +59,7 @@ class Grade:
     cases: int = 0
     resolution: float = math.inf
     times: dict[str, float] = field(default_factory=dict)
+    timing_doubts: tuple[str, ...] = ()
     own_share: float | None = None
     torch_calls: tuple[str, ...] = ()
     seconds: float = 0.0
@@ -88,8 +94,10 @@ class Grade:
     def _praise(self) -> list[str]:
         lines = [f"PASS: right on {self.cases} cases. A relative error of {self.resolution:.2g} would have failed."]
         ratios = {"reference's": self.speedup, "compiled reference's": self.speedup_over_compiled}
-        if speeds := [f"{ratio:.2f} × the {name}" for name, ratio in ratios.items() if ratio]:
+        if speeds := [f"{ratio:.3g} × the {name}" for name, ratio in ratios.items() if ratio]:
             lines.append(f"It takes {self.times['candidate'] * 1e3:.3g} ms. Its speed is {' and '.join(speeds)}.")
+        if self.timing_doubts:
+            lines.append(f"The timing is doubtful: {'; '.join(self.timing_doubts)}.")
         if self.torch_calls:
             left = "" if self.own_share is None else f" That is {1 - self.own_share:.1%} of the reference's arithmetic."
             lines.append(f"It leaves {', '.join(self.torch_calls)} to torch.{left}")

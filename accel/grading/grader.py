@@ -104,14 +104,17 @@ class Grader:
         source = os.fspath(candidate) if isinstance(candidate, os.PathLike) else candidate
         if not (isinstance(source, str) or callable(source)):
             raise InvalidInput(f"the candidate is a {type(source).__name__}; give a file, a function or a module.")
+        if isinstance(source, str) and "\n" in source:
+            raise InvalidInput("the candidate is source code; save it in a .py file, and give that file's path.")
         name = source if isinstance(source, str) else name_of_function(source)
         attempt = self._attempt(source, self._settings.timeout)
         with threadpool_limits(1, "blas"):
-            grade = attempt.graded(Grade(name, "fail", self._settings.seed))
+            grade = attempt.graded(Grade(name, "fail", self._settings.seed, self._device))
             if grade.ok:
-                times, whole = self._baseline
+                times, whole, doubts = self._baseline
                 share = max(1 - attempt.left_to_torch / whole, 0.0) if whole else None
                 grade = replace(grade, times=grade.times | times, own_share=share if grade.torch_calls else 1.0)
+                grade = replace(grade, timing_doubts=tuple(dict.fromkeys([*attempt.doubts, *doubts])))
         return replace(grade, seconds=time.monotonic() - started)
 
     def _attempt(self, source: Source, timeout: float, *, is_compiled: bool = False) -> Attempt:
@@ -119,15 +122,16 @@ class Grader:
         return Attempt(self._exam, self._task.kernel, sitting, self._recall, self._require_own)
 
     @functools.cached_property
-    def _baseline(self) -> tuple[dict[str, float], int]:
-        """The reference's times, taken as a candidate's are, and its arithmetic."""
-        times, arithmetic, reference = {}, 0, self._task.reference
+    def _baseline(self) -> tuple[dict[str, float], int, list[str]]:
+        """The reference's times, taken as a candidate's are; its arithmetic; and any doubts about those times."""
+        times, arithmetic, doubts, reference = {}, 0, [], self._task.reference
         for name in ("eager", "compiled")[: 1 + self._compiles] if reference else ():
             assert reference
             attempt = self._attempt(reference, _TO_COMPILE, is_compiled=name == "compiled")
             if (seconds := attempt.only_timed()) is not None:
                 times[name], arithmetic = seconds, arithmetic or attempt.left_to_torch
-        return times, arithmetic
+                doubts += attempt.doubts
+        return times, arithmetic, doubts
 
     def close(self) -> None:
         """End the workers that wait for a candidate. A later `grade` starts others."""

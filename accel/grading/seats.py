@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from accel.core.devices import make_current, synchronize
-from accel.grading.watching import Readings, Stopwatch, Watched
+from accel.grading.watching import Readings, Stopwatch, Watched, held_tensors
 from accel.reference.forms import Caller, Code, Form, check_names
 from accel.runtime.executor import Executor, describe_error
 from accel.runtime.interpreter import Interpretation
@@ -46,10 +46,19 @@ class Entry:
         if has_name(self.source):
             return find_named(self.source)
         module = import_place(self.source)
-        for name in self.names:
-            if hasattr(module, name):
-                return getattr(module, name)
-        raise InvalidInput(f"{self.source} defines no {listing(self.names, 'or')}.")
+        name = next((each for each in self.names if hasattr(module, each)), None)
+        if name is None:
+            raise InvalidInput(f"{self.source} defines no {listing(self.names, 'or')}.")
+        # Generated files often keep the task's own class beside the new one, which may be misnamed.
+        classes = [key for key, x in vars(module).items() if _is_module_class(x) and x.__module__ == module.__name__]
+        task = sys.modules.get(getattr(self.reference and self.reference.source, "__module__", ""))
+        if name == "Model" and (new := [each for each in classes if each != name and not hasattr(task, each)]):
+            raise InvalidInput(f"{self.source} defines {listing(new)} beside Model. Call the candidate ModelNew.")
+        return getattr(module, name)
+
+
+def _is_module_class(x: object) -> bool:
+    return isinstance(x, type) and issubclass(x, torch.nn.Module)
 
 
 class _Seat:
@@ -79,6 +88,8 @@ class _Seat:
             raise
         except (Exception, SystemExit) as error:
             raise InvalidInput(f"making it {describe_error(error).text}") from None
+        self.code = code
+        self.references_tensors = held_tensors(entry.reference.on(self.device)) if entry.reference else set()
         apply_settings(setup.torch_settings)  # such as TF32, which its import may have turned on
         code = torch.compile(code, dynamic=False) if entry.is_compiled else code
         # An operand that is folded reaches the candidate as a larger copy, which no guard watches.
@@ -96,7 +107,8 @@ class _Seat:
         return self.executors[self.watched.is_timed].run(request, lambda: tell_parent(Interpretation(ran=True)))
 
     def read(self) -> Readings:
-        return replace(self.watched.readings, replaced=self.stopwatch.replaced())
+        kept = sorted(held_tensors(self.code) - self.references_tensors)
+        return replace(self.watched.readings, replaced=self.stopwatch.replaced(), kept=kept)
 
 
 class Seats:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from accel.benchmarks.timing import FLUSHED_BYTES
 from accel.core import private_torch
+from accel.core.placement import is_inexact
 from accel.models.aten_calls import arithmetic_of_call, is_idle
 from accel.models.nests import are_identical
 from accel.reference.tape import name_of_operator
@@ -29,6 +30,7 @@ class Readings:
     left_to_torch: Counter[str] = field(default_factory=Counter)  # the arithmetic of each aten operator, in the first
     has_overwritten: bool = False
     replaced: list[str] = field(default_factory=list)  # timers that are no longer what they were
+    kept: list[str] = field(default_factory=list)  # the tensors that its module holds, and the reference's does not
 
 
 class Stopwatch:
@@ -110,6 +112,17 @@ class Watched(nn.Module):
         result = _copied(result)
         self.readings.has_overwritten = not all(are_identical(a, b.detach()) for a, b in zip(before, given))
         return result
+
+
+def held_tensors(code: object) -> set[str]:
+    """The dotted names of a module's attributes and buffers that are tensors of floats."""
+    modules = code.named_modules() if isinstance(code, nn.Module) else ()
+    return {
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in modules
+        for name, x in (*vars(module).items(), *module.named_buffers(recurse=False))
+        if isinstance(x, Tensor) and is_inexact(x)
+    }
 
 
 def _copied(result: Any) -> Any:

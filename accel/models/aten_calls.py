@@ -58,6 +58,8 @@ class AtenCalls(private_torch.DispatchMode):  # type: ignore[misc]
 
     def _call(self, operator: Any, name: str, args: Any, kwargs: Any) -> Any:
         report, cover = self.audit, self.audit.present_cover()
+        if cover is None:
+            report.note_custom_backward(private_torch.autograd_node())
         arguments, samples = private_torch.named_arguments(operator, args, kwargs), None
         if is_seen := cover is None and name in self.selection:
             report.seen[name] += 1

@@ -18,6 +18,7 @@ from accel.core import private_torch
 from accel.core.placement import is_inexact
 from accel.core.text import counted, printable
 from accel.models.intercepting import Tally
+from refimpl.core.errors import listing
 
 REPEAT = "it repeats a form of call that was judged"
 FORM_CALLS, FORM_ELEMENTS, FORM_PRODUCTS = 16, 1 << 18, 64
@@ -26,6 +27,7 @@ BUDGET = (
     f"of products and convolutions, the first {FORM_PRODUCTS}; and beyond those the 1st, 2nd, 4th, 8th and so on"
 )
 _MOST_NAMED = 12
+_TORCHS_FUNCTIONS = {"BackwardHookFunction", "CheckpointFunction"}
 # These copy, cast or make tensors, and compute nothing. Views are known by their memory.
 _MOVES = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "clone", "contiguous", "copy"),
@@ -92,6 +94,7 @@ class Audit(Tally):
         super().__init__()
         self.sees_aten = sees_aten  # then arithmetic is counted by aten calls, and otherwise by torch's functions
         self.remarks: list[str] = []
+        self._custom: set[str] = set()  # the `autograd.Function`s that ran, and that no operator stands for
         self._thread = threading.local()
         self.failures_by_kind: dict[Any, Failure] = {}
         self.verdicts = {"forward": 0, "backward": 0, "inconclusive": 0}
@@ -145,6 +148,10 @@ class Audit(Tally):
         node = None if torch.is_grad_enabled() else private_torch.autograd_node()
         return node.metadata.get(id(self)) if node else None
 
+    def note_custom_backward(self, node: Any) -> None:
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            self._custom.add(type(node).__name__.removesuffix("Backward"))
+
     @property
     def is_aside(self) -> bool:
         return getattr(self._thread, "is_aside", False)
@@ -191,6 +198,9 @@ class Audit(Tally):
             lines.append(f"not checked, since {printable(why)}: {_counted(ops)}")
         if self._sampled_arithmetic:
             lines.append(f"Derived bounds judged {self.derived_share:.1%} of the arithmetic.")
+        if custom := sorted(self._custom - _TORCHS_FUNCTIONS):
+            advice = "A wrong formula passes that. Register the function, or use accel.compare"
+            lines.append(printable(f"Of {listing(custom)}, only the calls inside were judged. {advice}."))
         if REPEAT in left:
             lines.append(f"Of the calls with one operator, shapes, strides and dtypes, {BUDGET}.")
         return [*lines, *map(printable, self.remarks)]

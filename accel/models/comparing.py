@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from accel.models.nests import Path, is_object, laid_out, map_tensors, tensors_i
 from accel.models.pairs import Pair, match
 from accel.models.saving import save_call
 from accel.models.trials import Bench
+from accel.runtime.payload import stop_if_loading
 from accel.runtime.targets import place_of
 from accel.validation.case_store import CaseStore
 from accel.validation.settings import Settings
@@ -34,6 +35,8 @@ from refimpl.core.allowances import parse_allowances
 from refimpl.core.case_file import SavedKernel
 from refimpl.core.errors import InvalidInput
 from refimpl.verdict.verdict import Verdict
+
+_NO_FILE = "FILE.py"  # in a command, for a model that no file has as a global
 
 
 def compare(
@@ -66,9 +69,12 @@ def compare(
         >>> compare(first, second, torch.linspace(-3, 3, 500)).ok
         True
     """
+    stop_if_loading()
     ours, theirs, allowed = Side.of("model", model), Side.of("reference", reference_model), parse_allowances(allow)
     if model is reference_model:
         raise InvalidInput("the model and the reference are one object. Take a copy.deepcopy before patching it.")
+    if _is_shallow_copy(model, reference_model):
+        raise InvalidInput("the model and the reference share all that they hold. Use copy.deepcopy, not copy.copy.")
     shared = shared_names(ours, theirs)
     tensors = [*theirs.state.values(), *tensors_in((args, kwargs)).values()]
     device = max((x.device for x in tensors), key=lambda each: each.type != "cpu", default=torch.device("cpu"))
@@ -92,8 +98,24 @@ def compare(
     report.notes += [
         *_omissions(pairs, [each for calls in findings.values() for each in calls]),
         *sorted(examiner.remarks),
+        *_remarks(report, model, reference_model, targets),
     ]
     return report
+
+
+def _is_shallow_copy(model: nn.Module, reference: nn.Module) -> bool:
+    ours, theirs = vars(model), vars(reference)
+    return type(model) is type(reference) and ours.keys() == theirs.keys() and all(ours[x] is theirs[x] for x in ours)
+
+
+def _remarks(report: Comparison, model: nn.Module, reference: nn.Module, targets: Sequence[str]) -> Iterator[str]:
+    """On how the two models were set up."""
+    if model.training != reference.training:
+        yield f"Only the {'model' if model.training else 'reference'} is in training mode."
+    if report.ok and not report.passed:
+        yield "Every number is the reference's own, to the last bit. So the model may have run no other kernel."
+    if report.failures and any(each.startswith(_NO_FILE) for each in targets):
+        yield f"To replay, write a file that builds both models under the names shown, and give it for {_NO_FILE}."
 
 
 @contextlib.contextmanager
@@ -111,7 +133,9 @@ def _real_runs(
     bench: Bench, args: tuple[Any, ...], kwargs: dict[str, Any], report: Comparison
 ) -> tuple[ModuleCall, ModuleCall]:
     """The model's run shows how it calls its modules. The values and the gradients come from the reference's."""
-    with _recording(bench, bench.model) as recording:
+    is_packed = [isinstance(each, Mapping | tuple | list) for each in args] == [True]
+    advice = ". They are passed on as they are, so unpack a batch with * or **." if is_packed else ""
+    with _recording(bench, bench.model, advice) as recording:
         ours, functions = recording.run(*_copied(args, kwargs)), recording.custom_functions()
     with _recording(bench, bench.reference) as recording:
         theirs = recording.run(*_copied(args, kwargs))
@@ -137,7 +161,7 @@ def _real_runs(
 
 
 @contextlib.contextmanager
-def _recording(bench: Bench, side: Side) -> Iterator[Recording]:
+def _recording(bench: Bench, side: Side, advice: str = "") -> Iterator[Recording]:
     buffers = {name: x.clone() for name, x in state_of(side.root).items() if not isinstance(x, nn.Parameter)}
     with holding(side.root, buffers), same_random_numbers(bench.device), private_modules.uncompiled():
         try:
@@ -145,7 +169,8 @@ def _recording(bench: Bench, side: Side) -> Iterator[Recording]:
         except (InvalidInput, torch.OutOfMemoryError):
             raise
         except Exception as error:
-            raise InvalidInput(f"the {side.role} raised {type(error).__name__} on these inputs: {error}") from error
+            text = f"the {side.role} raised {type(error).__name__} on these inputs: {error}"
+            raise InvalidInput(text.rstrip(".") + advice if advice else text) from error
         finally:
             torch.clear_autocast_cache()
 
@@ -223,7 +248,7 @@ def _target(model: nn.Module, otherwise: str) -> str:
         if name and (place := place_of(names.get("__name__"), names.get("__file__"))):
             return f"{place}:{name}"
         frame = frame.f_back
-    return f"FILE.py:{otherwise}"
+    return f"{_NO_FILE}:{otherwise}"
 
 
 def _dotted(target: str, module: str) -> str:

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from accel.core.text import printable
 from accel.optimizing import attention, feed_forward, norms
 from accel.optimizing.heads import Head, Owner, heads_of
-from accel.optimizing.replacement import Left, Replacement
+from accel.optimizing.replacement import Left, Replacement, is_on_gpu
 from refimpl.core.errors import InvalidInput
 
 Maker = Callable[[nn.Module], Replacement]
@@ -26,12 +27,13 @@ class Changes:
 
     Attributes:
         replaced: The operator that each replaced module now runs.
-        left: Why each module that looked like one of ours was left alone.
+        left: Why each module that looked like one of ours was left alone, wholly or in part.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     _set: list[Replacement] = field(default_factory=list, repr=False)
+    _note: str = field(default="", repr=False)
 
     def undo(self) -> None:
         """Give each module its own `forward` back."""
@@ -41,6 +43,7 @@ class Changes:
             else:  # another library has wrapped it since, and will go on calling it
                 each.run = _declining  # type: ignore[method-assign]
         self._set.clear()
+        self._note = "All this has been undone."
 
     def __str__(self) -> str:
         lines = [f"Replaced {len(self.replaced):,} modules, and left {len(self.left):,}."]
@@ -50,13 +53,15 @@ class Changes:
                 groups[text].append(name or "the model")
             for text, (first, *others) in groups.items():
                 lines.append(printable(f"  {verb} {first}{f' and {len(others):,} more' if others else ''}: {text}"))
-        return "\n".join(lines)
+        return "\n".join(filter(None, [*lines, self._note]))
 
     def _replace(self, name: str, replacement: Replacement) -> None:
         replacement.module.forward = replacement
         self._set.append(replacement)
         if replacement.what:
             self.replaced[name] = replacement.what
+        if replacement.left:
+            self.left[name] = replacement.left
 
 
 def _declining(*args: object, **kwargs: object) -> object:
@@ -93,6 +98,8 @@ def optimize(model: nn.Module, *, loss: bool = True) -> Changes:
     for layer in [each for each in changes._set if isinstance(each, feed_forward.GatedLayer)][:_SAVING_LAYERS]:
         layer.saves_memory = True
     for name, head, owner in heads_of(model) if loss else ():
+        if isinstance(vars(owner).get("forward"), feed_forward.GatedLayer | attention.AttentionLayer):
+            continue  # it is only as wide as the vocabulary by chance
         is_shared = isinstance(vars(owner).get("forward"), Owner)
         if taken := [each for each in (head, owner)[: 1 if is_shared else 2] if "forward" in vars(each)]:
             changes.left[name] = _why_taken(taken[0])
@@ -100,14 +107,25 @@ def optimize(model: nn.Module, *, loss: bool = True) -> Changes:
         changes._replace(name, Head(head))
         if not is_shared:
             changes._replace(name, Owner(owner))
+    changes._note = _why_idle(model) if changes.replaced else ""
     return changes
+
+
+def _why_idle(model: nn.Module) -> str:
+    """Why no kernel of ours would run, as the model is now."""
+    weights = list(model.parameters())
+    if weights and not any(map(is_on_gpu, weights)):
+        return f"The model is on {weights[0].device}, where each layer runs its own code. Ours need a GPU and Triton."
+    if weights and all(x.dtype == torch.float64 for x in weights):
+        return "The model is in float64, in which each layer runs its own code."
+    return ""
 
 
 def _recognised(module: nn.Module) -> Maker | Left | None:
     try:
         return next(filter(None, (recognise(module) for recognise in _RECOGNISERS)), None)
     except Left as left:
-        return left
+        return Left(attention.WRITTEN_OUT) if attention.may_be_written_out(module) else left
 
 
 def _why_taken(module: nn.Module) -> str:

@@ -25,6 +25,7 @@ from accel.optimizing.replacement import Left, Replacement, kernels, suits_kerne
 from accel.reference.trees import leaves
 from refimpl.core.errors import InvalidInput
 
+WRITTEN_OUT = "it takes a softmax of its own. If that is attention, call scaled_dot_product_attention instead"
 _FEWEST_QUERIES = 128
 
 
@@ -134,10 +135,11 @@ def _is_long(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 class AttentionLayer(Replacement):
-    def __init__(self, module: nn.Module, rotations: tuple[str, ...], is_fused: bool) -> None:
+    def __init__(self, module: nn.Module, rotations: tuple[str, ...], left: str) -> None:
         super().__init__(module)
-        self.rotations, self.is_fused = rotations, is_fused
-        self.what = " and ".join(["rope"] * bool(rotations) + ["scaled_dot_product_attention"] * is_fused)
+        self.rotations, self.left, self.is_fused = rotations, left, not left
+        attention = "" if left else "scaled_dot_product_attention, where it calls that"
+        self.what = " and ".join(filter(None, ["rope" if rotations else "", attention]))
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
@@ -152,6 +154,12 @@ class AttentionLayer(Replacement):
             return forward(self.module, *args, **kwargs)
 
 
+def may_be_written_out(module: nn.Module) -> bool:
+    forward = inspect.unwrap(type(module).forward)
+    names = forward.__code__.co_names if inspect.isfunction(forward) else ()
+    return "softmax" in names and "scaled_dot_product_attention" not in names
+
+
 def recognise(module: nn.Module) -> Callable[[nn.Module], Replacement] | None:
     """A module is tried if it has matrices, and its code speaks of attention. That decides only where to look."""
     forward = inspect.unwrap(type(module).forward)
@@ -159,10 +167,13 @@ def recognise(module: nn.Module) -> Callable[[nn.Module], Replacement] | None:
     has_matrices |= any(hasattr(child, "out_features") for child in module.children())
     names = forward.__code__.co_names if inspect.isfunction(forward) and has_matrices else ()
     if not any(word in name.lower() for name in names for word in ("dot_product_attention", "attention_functions")):
+        if isinstance(module, nn.MultiheadAttention):
+            raise Left("torch's MultiheadAttention keeps torch's kernels")
         return None
     rotations = tuple(name for name in names if _is_rotation(forward.__globals__.get(name)))
     # Hugging Face's layers have a choice of attention.
     choice = getattr(getattr(module, "config", None), "_attn_implementation", None) or "sdpa"
-    if not rotations and choice != "sdpa":
-        raise Left(f"its attention is {choice!r}; load the model with attn_implementation='sdpa'")
-    return lambda module: AttentionLayer(module, rotations, choice == "sdpa")
+    left = "" if choice == "sdpa" else f"its attention is {choice!r}; load the model with attn_implementation='sdpa'"
+    if left and not rotations:
+        raise Left(left)
+    return lambda module: AttentionLayer(module, rotations, left)

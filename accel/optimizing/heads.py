@@ -59,9 +59,12 @@ class Owner(Replacement):
 
 
 def heads_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
-    """Each linear layer that has a result for every word of an embedding: its name, itself and its owner."""
+    """Each linear layer that has a result for every word of an embedding: its name, itself and its owner.
+
+    Positions have an embedding too. So only the largest counts, except for the model's own or last linear layers.
+    """
     words = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)}
-    largest = max(words, default=None)
-    for name, module in model.named_modules():
-        if name and type(module).forward is nn.Linear.forward and module.out_features == largest:
+    layers = [(name, x) for name, x in model.named_modules() if name and type(x).forward is nn.Linear.forward]
+    for name, module in layers:
+        if module.out_features in (words if "." not in name or module is layers[-1][1] else [max(words, default=None)]):
             yield name, module, model.get_submodule(name.rpartition(".")[0])

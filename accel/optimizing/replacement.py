@@ -22,6 +22,7 @@ class Replacement:
     """It is set on the module itself, so a copy or a pickle of the model has its own."""
 
     what: str  # in the report
+    left = ""  # why a part of the module is left as it is
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module

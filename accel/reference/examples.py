@@ -153,7 +153,7 @@ def _on(x: Tensor, device: torch.device) -> Tensor:
 
 def _arguments(inputs: Any, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if inputs is None:
-        raise InvalidInput(f"a reference needs example arguments: {_USAGE}.")
+        raise InvalidInput(f"a reference needs example arguments: {_USAGE}, as in --inputs file.py:name.")
     if callable(inputs):
         torch.manual_seed(0)
         try:

@@ -44,8 +44,6 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
             _refuse_unrepeatable(example)
         folding = plan_folding(example, vary_sizes=vary_sizes)
         sources = read_sources(example, is_folded=bool(folding.shapes))
-        axes = find_axes(example, _fixed_dims(example, sources)) if vary_sizes else Axes()
-        sources |= {name: _indexing(example, axes, name, x) for name, x in sources.items() if x.kind == "indices"}
         structures = {n: x.structure for n, x in sources.items() if x.structure and folding.is_pooled(n)}
         sources |= {name: replace(sources[name], structure=None) for name in structures}
         folding = replace(folding, structures={n: x for n, x in structures.items() if x != "probabilities"})
@@ -57,6 +55,9 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
         small = {n: resized(x, folding.shape(n)) if n in folding.shapes else x for n, x in example.tensors.items()}
         sampled = Sampled(oracle.program(False, {}, is_short=True), small, storage_type(small.values()))
         oracle = replace(oracle, remarks=tuple(_try_out(oracle, sampled)))
+        # Only now is it known to be torch code. A kernel in its place might crash this process at other sizes.
+        axes = find_axes(example, _fixed_dims(example, sources)) if vary_sizes else Axes()
+        sources |= {name: _indexing(example, axes, name, x) for name, x in sources.items() if x.kind == "indices"}
         has_rows = vary_sizes and not form.state and rows_stand_alone(example, axes)
     spec = _spec(_free_name(name), example, form, sources, axes, has_rows)
     if sampled.tape.feeds_softmax(spec.first):

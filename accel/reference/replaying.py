@@ -235,7 +235,8 @@ def _view(memory: dict[int, Tensor], place: Place) -> Tensor:
     base, dtype = memory[place.storage], widest(place.dtype)
     if base.dtype != dtype:
         if place.is_real != is_inexact(base):
-            raise UnusableReference("it cannot run in float64: it reads the bits of a float as another type.")
+            how = "it reads the bits of a float as another type, or runs a Triton kernel"
+            raise UnusableReference(f"it cannot run in float64: {how}.")
         base = _whole(base).view(dtype)
     x = base.as_strided(place.shape, place.strides, place.offset)
     x = x.conj() if place.is_conj else x

@@ -138,7 +138,8 @@ def remarks(report: Report) -> Iterator[str]:
             yield f"untested in {op} · {kernel}: {'; '.join(untested)}"
         for text, count in sum((cell.refusals for cell in own), Counter[str]()).most_common(_MOST_REFUSALS):
             yield f"refused by {op} · {kernel}, {count:,} times: {text}"
-        if thin := [cell.dtype for cell in own if cell.thin and cell.status == "nothing judged"]:
+        unjudged = (cell for cell in own if cell.status == "nothing judged")
+        if thin := [cell.dtype for cell in unjudged if cell.thin and cell.untested.total() <= cell.thin]:
             yield (
                 f"no evidence for {op} · {kernel} in {listing(thin)}: no case with several elements along each axis "
                 "passed. If it is meant for fewer, or for other sizes than were found, declare them in its limits"

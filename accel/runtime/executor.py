@@ -250,10 +250,14 @@ def describe_error(error: BaseException) -> Problem:
     if isinstance(error, NotImplementedError):
         return Problem("refusal", text, signature=_signature(text))
     libraries = (str(Path(torch.__file__).parent.parent), str(Path(__file__).parent.parent))
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(libraries)]
+    # Triton's interpreter wraps an error, and only that has the line within the kernel.
+    inner = error.__cause__ if type(error).__name__ == "InterpreterError" and error.__cause__ else error
+    stack = [*traceback.extract_tb(error.__traceback__), *traceback.extract_tb(inner.__traceback__)]
+    frames = [each for each in stack if not each.filename.startswith(libraries)]
     place = f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
     is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in message
-    text = f"raised {text}{place}"
+    advice = ". Triton found no GPU; set TRITON_INTERPRET=1 to run on the CPU" if "0 active drivers" in message else ""
+    text = f"raised {text}{advice}{place}"
     return Problem("out of memory", text) if is_memory else Problem("exception", text, signature=_signature(text))
 
 

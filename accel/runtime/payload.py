@@ -32,7 +32,8 @@ def loading_kernel() -> Iterator[None]:
     try:
         yield
     except _ReachedValidation:
-        raise InvalidInput('it calls accel.validate on import; put that under `if __name__ == "__main__":`') from None
+        advice = 'put that under `if __name__ == "__main__":`'
+        raise InvalidInput(f"it calls accel.validate, compare or Grader on import; {advice}") from None
     finally:
         _depth -= 1
 

@@ -5,13 +5,14 @@ import functools
 import importlib
 import io
 import linecache
+import marshal
 import os
 import pickle
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -97,6 +98,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is CodeType:  # cloudpickle drops the file's name, by which Triton and tracebacks find the source
+            return marshal.loads, (marshal.dumps(obj),)
         if kind is Operator and obj.origin and obj.forward not in self.definitions:
             self.definitions.append(obj.forward)
         module = (

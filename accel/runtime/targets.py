@@ -1,6 +1,5 @@
 """Finding kernels, and the operators that users define, from a backend's name, `file.py` or `module`, and `:name`."""
 
-import functools
 import hashlib
 import importlib
 import importlib.util
@@ -78,12 +77,18 @@ def load_function(target: str) -> Callable[..., Any]:
 def find_named(target: str) -> Any:
     """Whatever `place:name` names."""
     place, _, name = target.rpartition(":")
-    module = import_place(place)
-    try:
-        return functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        own = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise unknown("function", name, own[:40], f"in {place}") from None
+    found, parts = import_place(place), name.split(".")
+    for depth, part in enumerate(parts):
+        if not hasattr(found, part):
+            where = f"in {place}:{'.'.join(parts[:depth])}" if depth else f"in {place}"
+            if isinstance(found, torch.nn.Module):
+                advice = " Write an index after a dot, as in layers.0." if "[" in part else ""
+                raise InvalidInput(f"{unknown('submodule', part, dict(found.named_children()), where)}{advice}")
+            members = getattr(found, "__dict__", {}).items()
+            own = [key for key, value in members if callable(value) and not key.startswith("_")]
+            raise unknown("function", part, own[:40], where)
+        found = getattr(found, part)
+    return found
 
 
 def as_function(found: Any, label: str) -> Callable[..., Any]:

@@ -125,6 +125,7 @@ class Tracer:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_librarys = module.partition(".")[0] in LIBRARIES and not module.startswith(_OURS)
         is_passing = code.co_filename.startswith("<") and "ipython" not in code.co_filename  # generated as it runs
+        is_passing |= code.co_name == "<module>"  # Triton's interpreter defines each kernel again at its first launch
         function = None if is_librarys or is_passing or _is_importing(frame) else _Function(code)
         self._functions[id(code)] = function
         self._kept.append(code)

@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from accel.dispatch.conventions import positional_names
 from accel.dispatch.registry import Kernel
+from accel.reference.forms import Caller, Slot
 from accel.reports.finding import Finding
 from accel.reports.report import Cell
 from accel.reports.script import standalone_script
@@ -79,7 +81,7 @@ def write_up(
             1:
         ]
         notes += [f"also accepted: {each}" for each in others[:_MOST_LISTED]]
-    advice = sorted((cause.advice for cause in fault.causes if cause.advice), key=lambda each: each == "grad=False")
+    advice = sorted((cause.advice for cause in fault.causes if cause.advice), key=_what_it_gives_up)
     if clean := [
         cell.dtype for cell in cells if cell.passed and cell.dtype not in dtypes and shown.symptom != "accepted"
     ]:
@@ -89,6 +91,8 @@ def write_up(
         notes.append("the kernel refused a call that its limits admit, so its declaration is wrong")
     if advice and not kernel.is_native and (shown.symptom in _EXCLUDABLE or advice[0].startswith("clobbers")):
         notes.append(f"if it is not meant for this, declare {advice[0]}")
+    if shown.symptom in ("wrong", "exception"):
+        notes += _misnamed(kernel)
     if carried:
         notes.append(f"it ran with the caller's {listing(carried[:_MOST_LISTED])}, which a replay does not set")
     entry = entry_for(fault, kernel, archive.device, dtypes)
@@ -106,13 +110,31 @@ def write_up(
         count=len(failures),
         case=shown.case,
         path=path,
-        replay=shlex.join(["accel", "replay", str(path)]) + " TARGET" * (kernel.target is None),
+        replay=_replay_command(path, kernel),
         script=script,
         tags=tuple(dict.fromkeys(tag for cause in fault.causes for tag in (cause.tag, *cause.extra_tags))),
         heat_map=fault.heat_map,
         entry=entry,
         unsaved=trouble,
     )
+
+
+def _what_it_gives_up(advice: str) -> int:
+    """To do without a tensor leaves more untested than most limits do, and to do without gradients still more."""
+    return 2 if advice == "grad=False" else int(advice.endswith("[None]}"))
+
+
+def _misnamed(kernel: Kernel) -> list[str]:
+    """A note if the kernel calls one of its arguments by the name of another."""
+    function, operator = kernel.function, kernel.operator
+    sent, names = list(operator.required), set(operator.signature.parameters)
+    if isinstance(caller := kernel.function, Caller):
+        function, sent = caller.code.source, [x if isinstance(x, Slot) else "" for x in caller.form.args]
+    for own, given in zip(positional_names(function), sent):
+        if given and own != given and own in names:
+            order = listing(filter(None, sent))
+            return [f"its parameter `{own}` is sent `{given}`, since {operator.name} takes {order} by position"]
+    return []
 
 
 def _true_causes(fault: Fault, faults: Sequence[Fault]) -> Iterator[str]:
@@ -156,3 +178,13 @@ def gathered(faults: Sequence[Fault], findings: Sequence[Finding], declaration: 
         parts=tuple(parts),
     )
     return [whole, *(each for each in findings if not any(each is part for part in parts))]
+
+
+def _replay_command(path: Path, kernel: Kernel) -> str:
+    """With a blank for each piece of code that the case cannot name."""
+    words, oracle = ["accel", "replay", str(path)], kernel.operator.oracle
+    if kernel.target is None:
+        words.append("TARGET")
+    if oracle and oracle.target is None:
+        words += ["--reference", "REFERENCE"]
+    return shlex.join(words)

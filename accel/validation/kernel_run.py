@@ -181,7 +181,8 @@ def left_out(space: Space, dtypes: Collection[str], device: str, suites: Collect
         yield "gradients"
     if limits.layouts is not None and (others := [name for name in LAYOUTS if name not in limits.layouts]):
         yield f"{listing(others)} layouts"
-    yield from (f"{axis} other than {describe(sizes)}" for axis, sizes in space.listed.items())
+    for axis, sizes in space.listed.items():
+        yield f"{axis} other than {describe(sizes)}".replace("other than at most", "above")
     for name, values in limits.options.items():
         if len(values) > 1:
             yield f"{name} other than {listing(map(repr, values), 'or')}"

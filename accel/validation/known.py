@@ -3,7 +3,7 @@
 import fnmatch
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from accel.core.text import printable
 from accel.dispatch.registry import Kernel
@@ -49,7 +49,13 @@ def _causes(fault: Fault) -> tuple[str, ...]:
             causes.add("gradients")
     if not fault.claims and shown.symptom not in _NEVER_STUDIED:
         causes.add("unexplained")
-    return tuple(sorted(causes))
+    return tuple(sorted(_essential(causes)))
+
+
+def _essential(causes: Collection[str]) -> set[str]:
+    """Once the wrong formula is known, the options that seem to matter depend on which case was studied."""
+    has_formula = any(each.startswith("variant:") for each in causes)
+    return {each for each in causes if not (has_formula and each.startswith("option:"))}
 
 
 def _stable(text: str) -> str:
@@ -117,7 +123,7 @@ def _matches(entry: Entry, finding: Finding) -> bool:
     return (
         entry.suite in (None, finding.suite)
         and (entry.symptom in (None, finding.symptom) or _is_missing_backward(entry, finding))
-        and (entry.causes is None or set(entry.causes) == set(causes or ()))
+        and (entry.causes is None or _essential(entry.causes) == _essential(causes or ()))
         and (entry.message is None or _fits(f"*{entry.message}*", finding.summary))
         and (entry.dtypes is None or bool(set(entry.dtypes) & set(finding.dtypes)))
     )

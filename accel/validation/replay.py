@@ -42,6 +42,8 @@ def replay(
             announce(f"loading and running {given}, which the case names")
         return given
 
+    if path.suffix.partition(":")[0] == ".py":
+        raise InvalidInput(f"{path} is Python code. Give the .safetensors case first, and then the kernel if need be.")
     op, about = peek(path)
     if has_reference := "form" in about:
         place = str(usable_device(device or about.get("device", "cpu")))

@@ -105,7 +105,8 @@ def _narrowed(kernels: list[Kernel], limits: LimitWords, named: Sequence[Operato
         try:
             kept.append(kernel.narrowed(parse_limits(kernel.operator, **_with_own_dtypes(limits, kernel.operator))))
         except InvalidInput as error:
-            errors.setdefault(kernel.operator, error)
+            about = f"{kernel.operator.name}: " if len(kernels) > 1 and kernel.operator.name not in str(error) else ""
+            errors.setdefault(kernel.operator, InvalidInput(f"{about}{error}"))
     for operator, problem in errors.items():
         if not kept or (operator in named and all(each.operator is not operator for each in kept)):
             raise problem

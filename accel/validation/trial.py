@@ -50,7 +50,7 @@ class Examiner:
         self.history: list[tuple[Space, Recipe]] = []  # what the present worker has run
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
         self.pace = Pace()
-        self._is_interpreted = False
+        self.is_interpreted = False
         self._response = Response()  # the last case's
         self._was_refused = False  # the last case. The next may well be, so its truth is not computed ahead
 
@@ -182,8 +182,8 @@ class Examiner:
         self._started = time.monotonic()
 
     def _receive(self) -> Response:
-        response = self.runner.receive(self.pace.patience(self.timeout, is_interpreted=self._is_interpreted))
-        self._is_interpreted |= response.interpretation.ran
+        response = self.runner.receive(self.pace.patience(self.timeout, is_interpreted=self.is_interpreted))
+        self.is_interpreted |= response.interpretation.ran
         if response.problem and response.problem.symptom == "timeout":
             self.pace = self.pace.joined(Pace(has_hung=True))
         else:

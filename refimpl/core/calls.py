@@ -203,7 +203,8 @@ def checked_option(name: str, option: Option, value: Any, operator: Operator) ->
         wanted += f" from {low:g} " + (f"to {high:g}" if high < math.inf else "up")
     value = parse_dtype(value) if option.type == "dtype" else value
     if not fits(value) or (option.choices and value not in option.choices):
-        raise InvalidInput(f"{name}={value!r}; it must be {wanted}.")
+        seen = f" is an array of shape {tuple(value.shape)}" if getattr(value, "ndim", 0) else f"={value!r}"
+        raise InvalidInput(f"{name}{seen}; it must be {wanted}.")
     value = plain(value)
     parts = value if isinstance(value, tuple) else () if isinstance(value, str) else [value]
     if not all(low <= each <= high for each in parts):

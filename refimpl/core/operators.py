@@ -264,8 +264,10 @@ def find_operator(name: str) -> Operator:
     if not is_known(name):
         if callable(name) and hasattr(name, "__name__"):
             raise InvalidInput(f"the operator is given as a function; give its name, such as {name.__name__!r}.")
+        if not isinstance(name, str):
+            raise InvalidInput(f"a {type(name).__name__} stands where the operator's name belongs, such as 'softmax'.")
         forwards = [each for each in (*_operators(), *_DEFINED) if not each.endswith(BACKWARD)]
-        error = unknown("operator", name if isinstance(name, str) else type(name).__name__, forwards)
+        error = unknown("operator", name, forwards)
         raise InvalidInput(
             f"{error} Add {BACKWARD!r} for the backward of a differentiable one. "
             "One of your own is known once its refimpl.define has run."

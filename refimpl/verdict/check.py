@@ -86,15 +86,28 @@ def check(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwar
     cure = curing_allowance(lambda more: judge_all(results, expectation.truths(dtype, more)), allowed)
     wrong = {each.slot: results[each.slot] for each in verdict.outputs if each.status == "fail"}
     is_offered = cure and is_of_roundings_size(cure, expectation, wrong, expectation.truths(dtype, allowed))
-    if not (cure and is_offered):
-        return verdict
-    cured = judge_all(wrong, expectation.truths(dtype, allowed | {cure}))
-    caveat = "" if cured.ok else ", and here it leaves the verdict inconclusive"
-    return Verdict(verdict.outputs, allowance_note(cure) + caveat)
+    notes = _notes_on_casts(call, wrong)
+    if cure and is_offered:
+        cured = judge_all(wrong, expectation.truths(dtype, allowed | {cure}))
+        notes.append(allowance_note(cure) + ("" if cured.ok else ", and here it leaves the verdict inconclusive"))
+    return Verdict(verdict.outputs, ". Or it ".join(notes)) if notes else verdict
+
+
+def _notes_on_casts(call: Call, wrong: Mapping[str, Array]) -> list[str]:
+    """A result in another float type than the call gives may have been cast afterwards, or its inputs before."""
+    dtypes = {name: dtype if dtype in FLOATING else "float64" for name, dtype in call.dtypes.items()}
+    for slot, result in wrong.items():
+        own, usual = name_of(result.dtype), usual_dtype(call.operator, slot, dtypes, call.facts)
+        if own != usual and {own, usual} <= set(FLOATING) and call.facts["dtype"] in FLOATING:
+            advice = "Pass the result in the dtype that the kernel gave it, and the inputs as the kernel saw them"
+            return [f"{slot} is {own}, where these inputs give {usual}. {advice}"]
+    return []
 
 
 def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (), **kwargs: Any) -> None:
     """Raise AssertionError if `check` fails the result, and warn if it is inconclusive.
+
+    It also warns of a gradient that is None, if its operand requires one.
 
     Args:
         result: What the kernel returned, as for `check`.
@@ -109,6 +122,19 @@ def assert_correct(result: Any, op: str, /, *args: Any, allow: Iterable[str] = (
         raise AssertionError(f"{op}: {verdict}")
     if verdict.status == "inconclusive":
         warnings.warn(f"{op}: {verdict}", stacklevel=2)
+    if lost := _lost_gradients(result, op, args, kwargs):
+        text = f"{op}: {listing(lost)} requires a gradient, but the result has None for it, which is not judged"
+        warnings.warn(text, stacklevel=2)
+
+
+def _lost_gradients(result: Any, op: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
+    """A kernel that detaches an operand leaves None in its `.grad`."""
+    operator = find_operator(op)
+    if not (operator.is_backward and isinstance(result, tuple | list)):
+        return []
+    given = dict(zip(operator.signature.parameters, args)) | dict(kwargs)
+    absent = (output.like for output, part in zip(operator.outputs.values(), result) if part is None)
+    return [f"`{name}`" for name in absent if name and getattr(given.get(name), "requires_grad", False)]
 
 
 def expect(op: str, /, *args: Any, allow: Iterable[str] = (), result_dtype: object = None, **kwargs: Any) -> Expected:

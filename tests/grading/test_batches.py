@@ -24,12 +24,24 @@ def test_a_batch_resumes_and_grades_only_what_is_new(tmp_path):
     flags = ["--device", "cpu", "--out", "grades.jsonl"]
     assert graded("right.py", *flags) == (0, {"right.py": True})
     with (tmp_path / "grades.jsonl").open("a") as file:
-        file.write('{"candidate": "wrong.py", "sta')
+        file.write('{"format": 1, "candidate": "wrong.py", "sta')
     assert graded("right.py", "wrong.py", *flags) == (1, {"right.py": True, "wrong.py": False})
     assert (tmp_path / "imports").read_text() == ".."
     (tmp_path / "wrong.py").write_text(RIGHT)
     assert graded("right.py", "wrong.py", *flags) == (0, {"right.py": True, "wrong.py": True})
     assert (tmp_path / "imports").read_text() == "..."
+    lines = [json.loads(each) for each in (tmp_path / "grades.jsonl").read_text().splitlines()]
+    assert [each["task"] for each in lines] == ["mish"] * 3
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["right.py", "wrnog.py"], "wrnog.py is not a file"), (["--out", "wrong.py", "right.py"], "is no grade")],
+)
+def test_a_slip_on_the_command_line_grades_and_changes_nothing(words, message, tmp_path):
+    done = python("-m", "accel", "grade", "mish", *words)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+    assert (tmp_path / "wrong.py").read_text() == RIGHT.replace("mish", "silu")
 
 
 @pytest.mark.slow
@@ -45,3 +57,10 @@ def test_a_cluster_shares_the_candidates(tmp_path):
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster:
         flags = ["--device", "cpu", "--scheduler", cluster.scheduler_address]
         assert graded(right, wrong, *flags) == (1, {right: True, wrong: False})
+
+
+def test_a_batch_without_a_seed_resumes_with_the_one_that_it_drew():
+    for candidates in (["wrong.py"], ["wrong.py", "wrong.py:kernel"]):
+        done = python("-m", "accel", "grade", "mish", "--device", "cpu", "--out", "grades.jsonl", *candidates)
+    first, second = (json.loads(each)["seed"] for each in done.stdout.splitlines())
+    assert first == second

@@ -216,3 +216,22 @@ def test_a_function_as_the_task_has_its_sizes_varied():
 def test_a_bad_task_is_refused(task, keywords, message):
     with pytest.raises(refimpl.InvalidInput, match=message):
         accel.Grader(task, device="cpu", **keywords)
+
+
+def test_a_misnamed_candidate_is_not_passed_for_the_copy_of_the_task_beside_it(grader, tmp_path):
+    (path := tmp_path / "both.py").write_text(TASK + "class Faster(Model):\n    forward = lambda self, x: x\n")
+    grade = grader.grade(path)
+    assert grade.symptom == "load" and "Faster beside Model" in grade.summary
+    with pytest.raises(refimpl.InvalidInput, match="source code"):
+        grader.grade(TASK)
+
+
+def test_a_stale_copy_of_a_parameter_is_named(grader, written):
+    body = "self.w = getattr(self, 'w', self.linear.weight.clone()); y = x @ self.w.T + self.linear.bias"
+    grade = grader.grade(written(f"{body}; return nn.functional.leaky_relu(y, 0.1) * 1e-6"))
+    assert grade.causes[0].tag == "kept" and "`w`" in grade.feedback, grade
+
+
+def test_unsteady_times_are_called_doubtful(grader, written):
+    grade = grader.grade(written(f"time.sleep(0.1 * (self.calls % 14 > 1) * ({IS_TIMED})); return self.own(x)"))
+    assert "the times of the calls differ widely" in grade.timing_doubts and "doubtful" in grade.feedback, grade

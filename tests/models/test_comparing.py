@@ -29,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 import refimpl
+from accel.runtime.targets import find_named
 from accel.validation.replay import replay
 from accel.validation.settings import parse_settings
 
@@ -256,3 +257,23 @@ def test_a_reentrant_checkpoint_is_refused():
     model, reference = models(layers__1=lambda self, *args: checkpoint(Layer.forward, self, *args, use_reentrant=True))
     with pytest.raises(refimpl.InvalidInput, match="use_reentrant=False"):
         accel.compare(model, reference, IDS)
+
+
+def test_the_usual_mistakes_in_setting_two_models_up():
+    model, reference = models()
+    with pytest.raises(refimpl.InvalidInput, match=r"not copy\.copy"):
+        accel.compare(copy.copy(reference), reference, IDS)
+    with pytest.raises(refimpl.InvalidInput, match=r"unpack a batch with \* or \*\*"):
+        accel.compare(model, reference, {"ids": IDS})
+    text = str(accel.compare(model.eval(), reference, IDS))
+    assert "Only the reference is in training mode" in text and "may have run no other kernel" in text
+
+
+def test_a_script_is_imported_only_as_far_as_its_comparison():
+    Path("training.py").write_text(
+        "import accel, torch\nmodel, reference = (torch.nn.Sequential(torch.nn.Tanh()) for _ in range(2))\n"
+        "assert not accel.compare(model, reference, torch.ones(4))\n"
+    )
+    assert isinstance(find_named("training.py:model.0"), nn.Tanh)
+    with pytest.raises(refimpl.InvalidInput, match=r"unknown submodule 'layers\[0\]' in training.py:model.*layers\.0"):
+        find_named("training.py:model.layers[0]")

@@ -148,3 +148,13 @@ def test_products_that_are_not_ours_are_left_to_torch():
     with Faulty(torch.addmm, lambda *_: None), accel.audit() as report:
         torch.addmm(column, column, column.T)
     assert "1 not checked: it cannot be cut down" in str(report)
+
+
+def test_an_audit_says_that_it_cannot_judge_a_custom_functions_formula():
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, gradient: 3 * gradient)
+
+    with accel.audit(ops="all") as report:
+        Doubling.apply(torch.randn(4, 8, requires_grad=True)).sum().backward()
+    assert "Of Doubling, only the calls inside were judged" in str(report)

@@ -8,7 +8,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from optimizing.models import FAMILIES, Unseen, family
+from optimizing.models import FAMILIES, Mix, Unseen, family
 from torch import nn
 
 import accel
@@ -160,3 +160,29 @@ def test_anothers_forward_is_left_and_a_later_wrapper_survives_undo():
 def test_what_is_no_module_is_refused():
     with pytest.raises(refimpl.InvalidInput, match="model is a dict"):
         accel.optimize({})
+
+
+def test_the_report_says_when_no_kernel_would_run():
+    changes = accel.optimize(Unseen())
+    assert "The model is on cpu, where each layer runs its own code" in str(changes)
+    changes.undo()
+    assert str(changes).endswith("undone.")
+
+
+def test_other_sizes_may_exceed_or_equal_the_vocabulary():
+    model = Unseen()
+    model.positions = nn.Embedding(1000, 32)
+    assert "last" in accel.optimize(model).replaced
+    changes = accel.optimize(family("llama", vocab_size=48))
+    assert "lm_head" in changes.replaced and not changes.left
+
+
+def test_attention_that_is_left_has_its_reason():
+    class WrittenOut(Mix):
+        def forward(self, x):
+            q, k, v = self.into(x).chunk(3, -1)
+            return self.out((q @ k.mT).softmax(-1) @ v)
+
+    left = accel.optimize(nn.ModuleList([WrittenOut(), nn.MultiheadAttention(8, 2), family("gemma2")])).left
+    assert "call scaled_dot_product_attention" in left["0"] and "MultiheadAttention" in left["1"]
+    assert "attn_implementation='sdpa'" in left["2.model.layers.0.self_attn"]

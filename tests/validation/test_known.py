@@ -132,3 +132,18 @@ def test_a_mistake_is_named_with_its_file(old, new, message):
     Path("known.toml").write_text(ENTRY.replace(old, new, 1), "utf-8")
     with pytest.raises(InvalidInput, match=f"known.toml: .*{message}"):
         load_known("known.toml")
+
+
+def test_an_entry_that_names_a_wrong_formula_holds_under_every_seed():
+    def rms_norm(x, shape, weight=None, eps=None):
+        root = x.square().mean(tuple(range(-len(shape), 0)), keepdim=True).sqrt()
+        y = x / (root + (torch.finfo(x.dtype).eps if eps is None else eps))
+        return y if weight is None else y * weight
+
+    settings = {"dtypes": ["fp32"], "suites": ["core"], "quick": True, "isolate": False, "grad": False}
+    (finding,) = accel.validate(rms_norm, "rms_norm", seed=0, **settings).findings
+    entry = "format = 1\n" + finding.entries.replace('reason = ""', 'reason = "later"')
+    assert 'causes = ["variant:an epsilon that is added outside the root"]' in entry
+    for seed, text in ((1, entry), (2, entry.replace("causes = [", 'causes = ["option:eps", '))):
+        Path("known.toml").write_text(text)
+        assert accel.validate(rms_norm, "rms_norm", seed=seed, known="known.toml", **settings).ok

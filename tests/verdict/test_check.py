@@ -144,3 +144,28 @@ def test_importing_is_light():
     heavy = "{'torch', 'numba', 'hypothesis', 'triton'}"
     code = f"import refimpl, accel, sys; refimpl.check([0.0], 'mish', [0.0]); print({heavy} & set(sys.modules))"
     assert python("-c", code).stdout.strip() == "set()"
+
+
+def test_a_cast_of_the_result_or_the_inputs_is_pointed_out():
+    x = torch.linspace(-3, 3, 500)
+    y = torch.nn.functional.silu(x.bfloat16())
+    assert "out is bfloat16, where these inputs give float32" in str(refimpl.check(y, "silu", x))
+    assert "out is float32, where these inputs give bfloat16" in str(refimpl.check(y.float(), "silu", x.bfloat16()))
+    assert "these inputs give" not in str(refimpl.check(-y, "silu", x.bfloat16()))
+
+
+def test_a_gradient_that_is_none_gets_a_warning_if_its_operand_requires_one(recwarn):
+    x, w, upstream = torch.randn(3, 8, requires_grad=True), torch.randn(8), torch.randn(3, 8)
+    (dx,) = torch.autograd.grad(torch.nn.functional.rms_norm(x, (8,), w), x, upstream)
+    refimpl.assert_correct((dx, None), "rms_norm_backward", upstream, x, (8,), w)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="`weight` requires a gradient"):
+        refimpl.assert_correct((dx, None), "rms_norm_backward", upstream, x, (8,), w.requires_grad_())
+
+
+def test_an_array_in_the_wrong_place_is_named_and_not_printed():
+    x = np.ones((2, 64))
+    with pytest.raises(refimpl.InvalidInput, match="a ndarray stands where the operator's name belongs"):
+        refimpl.check("silu", x, x)
+    with pytest.raises(refimpl.InvalidInput, match=r"normalized_shape is an array of shape \(64,\);"):
+        refimpl.check(x, "rms_norm", x, x[0])

@@ -31,6 +31,7 @@ class Cause:
     passing: tuple[Mapping[str, Any], ...] = ()  # the changes with which the text says that it passes, beside the cure
     reworded: Callable[[Recipe], str] | None = None  # the text for a smaller case, where it names the case's own sizes
     factor: tuple[str, float] | None = None  # the output that the text calls a multiple of the truth, and by what
+    alternatives: tuple[str, ...] = ()  # other identities that fit what was seen just as well
 
 
 def at_rest(*knobs: str) -> Callable[[Space, Recipe], Mapping[str, Any]]:

@@ -15,6 +15,7 @@ from refimpl.core.errors import listing
 
 # With one of these causes, small sizes are not worth naming.
 _SUFFICIENT = ("layout", "alignment", "history", "allowance")
+_RESEEDINGS = 3
 _SCATTERED = 1e-3  # of an output's elements
 # These say what the kernel does wrong, where sizes and options say only when. An allowance comes after all of them.
 _TELLING = ("history", "layout", "alignment", "lazy", "alias", "variant", "multiple", "unwritten", "overread")
@@ -32,7 +33,8 @@ def diagnose(lab: Experiments, recipe: Recipe, shown: Outcome) -> list[Cause]:
     roomy = _roomy(lab, recipe)
     if outcome.symptom == "wrong":
         is_misplaced = any(cause.identity in ("layout", "alignment", "history") for cause in causes)
-        match = variant_cause([outcome, *roomy]) or (None if is_misplaced else allowance_cause(lab, [outcome, *roomy]))
+        match = variant_cause([outcome, *_with_other_values(lab, recipe), *roomy])
+        match = match or (None if is_misplaced else allowance_cause(lab, [outcome, *roomy]))
         causes += filter(None, [match, memory_cause(lab, recipe, is_misplaced)])
     explained = any(cause.identity in _SUFFICIENT or cause.tag == "variant" for cause in causes)
     # Where a failure hangs on the luck of the values, or on where a NaN falls, sizes would seem to matter that do not.
@@ -100,6 +102,12 @@ def _roomy(lab: Experiments, recipe: Recipe) -> list[Outcome]:
         if outcome and lab.is_same_failure(outcome):
             return [outcome]
     return []
+
+
+def _with_other_values(lab: Experiments, recipe: Recipe) -> list[Outcome]:
+    """A few numbers may match a wrong formula by chance, but not again and again."""
+    outcomes = (lab.run(each) for each in lab.reseeded(recipe, _RESEEDINGS + 1)[1:])
+    return [each for each in outcomes if each and lab.is_as_clear(each)]
 
 
 def _history(lab: Experiments, recipe: Recipe) -> Iterator[Cause]:

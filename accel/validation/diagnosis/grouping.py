@@ -188,6 +188,7 @@ def _oddness(failure: Failure) -> tuple[int, ...]:
 
 def _are_one(first: Fault, second: Fault) -> bool:
     ours, theirs = first.identities, second.identities
+    theirs |= ours & {each for cause in second.causes for each in cause.alternatives}
     shared = {identity.partition(":")[0] for identity in ours & theirs}
     if shared & _ANY_SYMPTOM or ("history" in ours and "unrepeatable" in theirs):
         return True

@@ -75,7 +75,9 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
     elif knob in space.spec.choices:
         choice = space.spec.choices[knob]
         text = f"depends on {choice.about}: fails with {value!r}, passes with {space.simplest[knob]!r}"
-        yield Cause(text, f"option:{choice.needs}" if choice.needs else "values", extra_tags=("values",), **plain)
+        advice = f"options={{{knob!r}: {[space.simplest[knob]]}}}" if choice.measured else None
+        tag = f"option:{choice.needs}" if choice.needs else "values"
+        yield Cause(text, tag, advice=advice, extra_tags=("values",), **plain)
     elif knob == "grad":
         yield from _gradients(lab, recipe)
     elif knob == "values":
@@ -83,9 +85,8 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
     elif knob == "special":
         yield Cause(f"fails only with {value[1]} in `{value[0]}`", "nonfinite", "nonfinite", **plain)
     elif knob == LAZY:
-        yield Cause(
-            f"passes once `{value}` is resolved, so the kernel ignores torch's lazy bit", "lazy", "lazy", **plain
-        )
+        text = f"passes once `{value}` is resolved, so the kernel ignores torch's lazy bit"
+        yield Cause(f"{text}. Call resolve_conj().resolve_neg() before reading its memory", "lazy", "lazy", **plain)
     elif knob == TIED:
         yield Cause(f"fails only where `{value[0]}` and `{value[1]}` are exactly equal", "values", "tie", **plain)
     elif knob == "same":

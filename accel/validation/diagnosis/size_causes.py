@@ -19,7 +19,9 @@ def size_causes(lab: Experiments, recipe: Recipe, *, only_striking: bool) -> Ite
     paired = {name for cause in unequal for name in _pair(lab.space, cause.tag.partition(":")[2])}
     axes = (_Axis(lab, recipe, name) for name in lab.space.free_axes if name not in paired)
     found = [cause for axis in axes if (cause := axis.cause(is_explained=only_striking))]
-    if product := _product(lab, recipe, [cause.tag[5:] for cause in found if cause.tag.startswith("size:")]):
+    limited = [cause.tag[5:] for cause in found if cause.tag.startswith("size:")]
+    products = (_product(lab, recipe, *pair) for pair in _pairs(lab.space, recipe, limited))
+    if product := next(filter(None, products), None):
         found = [product, *(cause for cause in found if cause.tag not in product.extra_tags)]
     strong = [cause for cause in found if cause.identity]
     yield from strong
@@ -28,12 +30,19 @@ def size_causes(lab: Experiments, recipe: Recipe, *, only_striking: bool) -> Ite
             yield cause
 
 
-def _product(lab: Experiments, recipe: Recipe, axes: list[str]) -> Cause | None:
-    """Two axes that each seem to have a threshold may only make a count of elements together."""
-    axes = [axis for axis in axes if recipe[axis] > _STRIKING]
-    if len(axes) != 2:
-        return None
-    (a, b), count = axes, recipe[axes[0]] * recipe[axes[1]]
+def _pairs(space: Space, recipe: Recipe, limited: list[str]) -> list[list[str]]:
+    """Two axes that both seem to have a threshold, or the only one that does with each of the others."""
+    limited = [axis for axis in limited if recipe[axis] > _STRIKING] or limited[:1]
+    if len(limited) != 1:
+        return [limited] if len(limited) == 2 else []
+    others = (axis for axis in space.free_axes if axis not in (*limited, "ndim") and recipe[axis] > 1)
+    large = (axis for axis in others if recipe[axis] * recipe[limited[0]] > _STRIKING**2)
+    return [sorted([*limited, axis], key=list(space.free_axes).index) for axis in large]
+
+
+def _product(lab: Experiments, recipe: Recipe, a: str, b: str) -> Cause | None:
+    """What seems a threshold of one axis may be a count of elements, which it makes with another."""
+    count = recipe[a] * recipe[b]
     for more, fewer in ((a, b), (b, a)):
         traded, halved = {more: 2 * recipe[more], fewer: -(-recipe[fewer] // 2)}, {fewer: recipe[fewer] // 2}
         if not (lab.fails(lab.vary(recipe, traded)) and lab.passes(lab.vary(recipe, halved))):

@@ -29,9 +29,10 @@ def variant_cause(outcomes: list[Outcome]) -> Cause | None:
     if untouched := _untouched(outcomes):
         return untouched
     matches = [dict(_matching(each)) for each in outcomes]
-    for text, tag in matches[0].items():
-        if all(text in each for each in matches):
-            return Cause(f"matches {text}", "variant", f"variant:{text}", extra_tags=(tag,))
+    if texts := [text for text in matches[0] if all(text in each for each in matches)]:
+        first, *others = (f"variant:{text}" for text in texts)
+        tags = (matches[0][texts[0]],)
+        return Cause(f"matches {texts[0]}", "variant", first, extra_tags=tags, alternatives=tuple(others))
     return _multiple(outcomes[-1])
 
 
