@@ -63,6 +63,7 @@ class Cell:
     refused_values: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
     resolved: dict[str, list[float]] = field(default_factory=dict, repr=False)  # by output, in each case of evidence
     method: "Method" = "derived"  # "sampled" if any case's errors came from sampled rounding
+    set_aside: int = 0  # cases that ran, but whose outcome says nothing of the kernel
 
     @property
     def resolutions(self) -> dict[str, float]:
@@ -90,6 +91,7 @@ class Cell:
     def count(self, space: "Space", planned: "Planned", outcome: "Outcome", *, is_thin: bool) -> None:
         if outcome.status == "untested":
             self.untested[outcome.text] += 1
+            self.set_aside += 1
         elif outcome.symptom == "refusal":
             self.refused += 1
             self.refused_backwards += outcome.tag == "backward"

@@ -139,7 +139,7 @@ def remarks(report: Report) -> Iterator[str]:
         for text, count in sum((cell.refusals for cell in own), Counter[str]()).most_common(_MOST_REFUSALS):
             yield f"refused by {op} · {kernel}, {count:,} times: {text}"
         unjudged = (cell for cell in own if cell.status == "nothing judged")
-        if thin := [cell.dtype for cell in unjudged if cell.thin and cell.untested.total() <= cell.thin]:
+        if thin := [cell.dtype for cell in unjudged if cell.thin and cell.set_aside <= cell.thin]:
             yield (
                 f"no evidence for {op} · {kernel} in {listing(thin)}: no case with several elements along each axis "
                 "passed. If it is meant for fewer, or for other sizes than were found, declare them in its limits"

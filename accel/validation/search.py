@@ -32,7 +32,7 @@ AWAITED = (STEERED, PATH_CHANGES)  # the case after one of these depends on its 
 _EFFORT_PER_LEVEL, _MOST_EFFORT = 70.0, 7000.0  # for the crossed cases of a default run
 _CORNERS, _WORKLOADS, _PATHS = 0.25, 0.7, 0.2  # beside that
 _ONCE_WRONG = 0.25  # of it all, for a kernel that has already given a wrong result
-_CONSTRUCTED_IN_A_ROW = 3
+_CONSTRUCTED_IN_A_ROW, _LEADING = 3, 3
 _AFTER_ANOTHER_CALL, _EMPTY, _EXTREME = 0.06, 0.03, 0.06  # shares of the crossed cases
 _MOST_IDLE = 200  # tries in a row that make no case
 
@@ -91,8 +91,9 @@ class Search:
         """An invalid call may spoil the kernel's memory, and a huge one takes long, so those follow the others."""
         last = [each for each in constructed if each.recipe["invalid"] or each.recipe["huge"]]
         first = (each for each in constructed if not (each.recipe["invalid"] or each.recipe["huge"]))
+        mixed = first if self.space.is_fixed else _evidence_first(self.space, _mixed(first, self._planner("order").rng))
         dear = []
-        for count, planned in enumerate(first if self.space.is_fixed else _mixed(first, self._planner("order").rng)):
+        for count, planned in enumerate(mixed):
             if self.meter.is_too_dear(cost(self.space, planned.recipe)):
                 dear.append(planned)
             else:
@@ -188,6 +189,16 @@ def _mixed(cases: Iterable[Planned], rng: random.Random) -> list[Planned]:
     turns = [rng.sample(each, len(each)) for each in purposes.values()]
     spaced = sorted(((i + 1) / len(each) ** 0.5, n, i) for n, each in enumerate(turns) for i in range(len(each)))
     return [*plain, *(turns[n][i] for _, n, i in spaced)]
+
+
+def _evidence_first(space: Space, cases: list[Planned]) -> list[Planned]:
+    """Limits can leave the plain cases too thin to be evidence. Then a few others lead, so a short run has some."""
+    thin = [space.thin_axes(each.recipe) for each in cases]
+    fewest = min(thin, default=0)
+    broad = [i for i, each in enumerate(cases) if thin[i] == fewest and each.suite == "core"][:_LEADING]
+    if any(cases[i].purpose == "plain" for i in broad):
+        return cases
+    return [cases[i] for i in broad] + [each for i, each in enumerate(cases) if i not in broad]
 
 
 def _effort(space: Space, recipe: Recipe, *, has_truth: bool) -> float:

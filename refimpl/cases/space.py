@@ -171,7 +171,8 @@ class Space:
         sizes = [term.size(facts) for term in terms] + [
             facts[a] for a in self.free_axes if a not in {*skipped, starred.star}
         ]
-        if starred.star and facts["ndim"] > len(starred.terms):
+        # Where the limits hold it at 1, a rank that has it is as good as one that lacks it.
+        if starred.star and facts["ndim"] > len(starred.terms) and self.nearest(starred.star, 2) > 1:
             sizes.append(facts[starred.star])
         return sum(size < 2 for size in sizes)
 

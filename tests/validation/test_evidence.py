@@ -91,6 +91,13 @@ def test_a_declared_axis_of_one_is_evidence():
     assert accel.validate(lambda x: x * 0 + 1, "softmax", axes={"N": [1]}, **SMALL).ok
 
 
+def test_a_short_run_has_evidence_although_the_limits_make_its_plain_cases_thin():
+    """With one batch and one head of keys, only grouped heads give the queries several."""
+    limits = {"axes": {"B": [1], "Hkv": [1], "G": [1, 2], "E": [16], "Ev": [16]}, "options": {"enable_gqa": [True]}}
+    report = accel.validate("torch", "sdpa", device="cpu", budget=6, **limits, **SMALL | {"quick": False})
+    assert report.ok, str(report)
+
+
 def in_tiles(q, k, v):
     is_dense = all(x.is_contiguous() and x.ndim == 4 and x.shape == q.shape for x in (q, k, v))
     return is_dense and q.shape[-1] == 32 and q.shape[-2] % 64 == 0 and q.numel() > 0
