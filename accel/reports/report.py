@@ -64,6 +64,7 @@ class Cell:
     resolved: dict[str, list[float]] = field(default_factory=dict, repr=False)  # by output, in each case of evidence
     method: "Method" = "derived"  # "sampled" if any case's errors came from sampled rounding
     set_aside: int = 0  # cases that ran, but whose outcome says nothing of the kernel
+    doubtful: Counter[str] = field(default_factory=Counter, repr=False)  # the doubtful outcomes, by their status
 
     @property
     def resolutions(self) -> dict[str, float]:
@@ -89,6 +90,7 @@ class Cell:
         return self.status
 
     def count(self, space: "Space", planned: "Planned", outcome: "Outcome", *, is_thin: bool) -> None:
+        is_by_chance = outcome.is_doubtful and self._doubt(outcome.status)
         if outcome.status == "untested":
             self.untested[outcome.text] += 1
             self.set_aside += 1
@@ -103,12 +105,21 @@ class Cell:
             for knob in (knob for knob in space.knobs if space.is_active(knob, planned.recipe)):
                 self.tried[knob].add(planned.recipe[knob])
             self._judged(outcome)
-            if outcome.status == "pass" and outcome.verdict.is_evidence(in_place=bool(space.spec.in_place)):
+            is_passed = outcome.status == "pass" and not is_by_chance
+            if is_passed and outcome.verdict.is_evidence(in_place=bool(space.spec.in_place)):
                 self.evidence += not is_thin
                 self.thin += is_thin
                 self.with_gradients += not is_thin and space.facts(planned.recipe)["grad"]
                 if not is_thin:
                     self._note_resolutions(outcome.verdict)
+
+    def _doubt(self, status: str) -> bool:
+        """Whether wrong results like this one are being excused. If so, the right ones among them are no evidence."""
+        if status == "untested" and self.doubtful["pass"] and not self.doubtful["untested"]:
+            self.evidence = self.with_gradients = self.thin = 0
+            self.resolved.clear()
+        self.doubtful[status] += 1
+        return self.doubtful["untested"] > 0
 
     def _note_resolutions(self, verdict: "Verdict") -> None:
         """A list of tensors is one output, which an error in all of them would show in the finest."""

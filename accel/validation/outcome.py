@@ -32,6 +32,7 @@ class Outcome:
     unreturned: tuple[str, ...] = ()
     is_too_slow: bool = False  # for Triton's interpreter, in which it timed out
     is_compared: bool = False  # with some of its rows alone
+    is_doubtful: bool = False  # Triton's interpreter computed in bfloat16, so a wrong result would have been excused
     activity: Activity = field(default_factory=Activity)
 
     @property

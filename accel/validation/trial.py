@@ -259,10 +259,11 @@ class _ProbeFailed(Exception):
 
 def _without_interpreters_faults(outcome: Outcome, interpretation: Interpretation) -> Outcome:
     """A wrong result that Triton's interpreter may have caused says nothing of the kernel."""
+    outcome.is_doubtful = interpretation.computed_in_bfloat16
     if outcome.symptom != "wrong" or not interpretation.ran:
         return outcome
-    if interpretation.computed_in_bfloat16:
-        return Outcome("untested", outcome.case, text=MISCOMPUTED)
+    if outcome.is_doubtful:
+        return Outcome("untested", outcome.case, text=MISCOMPUTED, is_doubtful=True)
     is_narrow = any(name_of(x.dtype) == "bfloat16" for x in outcome.results.values())
     return (
         Outcome("untested", outcome.case, text=TRUNCATED)
