@@ -21,6 +21,7 @@ from accel.grading.tasks import Source, read_task
 from accel.runtime.messages import Setup
 from accel.runtime.payload import stop_if_loading
 from accel.runtime.torch_settings import read_settings
+from accel.validation.planning import claim_name
 from accel.validation.selection import named_devices
 from accel.validation.settings import parse_settings
 from refimpl.core.errors import InvalidInput
@@ -107,6 +108,7 @@ class Grader:
         if isinstance(source, str) and "\n" in source:
             raise InvalidInput("the candidate is source code; save it in a .py file, and give that file's path.")
         name = source if isinstance(source, str) else name_of_function(source)
+        claim_name(self._task.kernel)
         attempt = self._attempt(source, self._settings.timeout)
         with threadpool_limits(1, "blas"):
             grade = attempt.graded(Grade(name, "fail", self._settings.seed, self._device))

@@ -127,3 +127,5 @@ CALLS = {
 }  # fmt: skip
 LABELS, TABLES = whole(2, 0, 2).long(), (torch.cos, torch.sin)
 STARTS = whole(0, 3, 7), whole(0, 5, 9)
+# Those that are one function of torch's, and not written out here.
+IN_TORCH = [name for name, (_, theirs, *_) in CALLS.items() if theirs.__module__ != __name__]

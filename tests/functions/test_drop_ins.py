@@ -11,13 +11,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from functions.calls import (
-    CALLS,
-    CODES,
-    DEVICE,
-    PAIRS,
-    int4,
-)
+from functions.calls import CALLS, CODES, DEVICE, IN_TORCH, PAIRS, int4
 from support import python
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -238,7 +232,7 @@ def test_packed_int4_weights_take_negated_tensors(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", [name for name, (_, theirs, *_) in CALLS.items() if theirs.__module__ != __name__])
+@pytest.mark.parametrize("name", IN_TORCH)
 def test_a_patch_sees_the_models_call_and_none_of_its_kernels(name, dtype, backend):
     _, theirs = functions(name, backend, dtype)
     for use, calls in ((gradients, 1), (second_derivatives, 1), (checkpointed, 2)):

@@ -203,6 +203,18 @@ def test_a_function_as_the_task_has_its_sizes_varied():
         assert not grader.grade(lambda x: F.pad(x, (0, -x.shape[1] % 32)).softmax(-1)[:, : x.shape[1]])
 
 
+def test_graders_whose_tasks_have_one_name_can_take_turns():
+    def scaling(factor):
+        def reference(x):
+            return x * factor
+
+        return accel.Grader(reference, inputs=torch.randn(factor, 8), sizes="given", device="cpu", seed=0, cases=4)
+
+    with scaling(2) as twice, scaling(3) as thrice:
+        assert twice.grade(lambda x: x + x).ok and not thrice.grade(lambda x: x + x).ok
+        assert not twice.grade(lambda x: x * 3).ok
+
+
 @pytest.mark.parametrize(
     ("task", "keywords", "message"),
     [

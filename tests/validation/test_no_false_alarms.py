@@ -251,6 +251,6 @@ def test_the_interpreters_shortcomings_are_not_blamed_on_the_kernel(tmp_path):
 def test_a_kernel_whose_wrong_results_are_all_excused_is_no_pass(tmp_path):
     """Its slope is wrong. It is right on positive values, and elsewhere the interpreter might be to blame."""
     (tmp_path / "kernels.py").write_text(f"{INTERPRETED}\ndef steep(x): return run(x, 0.5, widen=False)")
-    flags = "--op leaky_relu --dtype bfloat16 --no-grad --suite core --quick --seed 0 --axis N=1,9 --axis M=2".split()
-    done = accel_command("validate", "kernels.py:steep", *flags, TRITON_INTERPRET="1")
+    flags = "--op leaky_relu --dtype bfloat16 --no-grad --suite core --quick --seed 0 --axis N=1,9 --axis M=2"
+    done = accel_command("validate", "kernels.py:steep", *flags.split(), TRITON_INTERPRET="1")
     assert done.returncode and re.search(r"NOTHING JUDGED.* \d+ passed", done.stdout), done.stdout
