@@ -62,6 +62,17 @@ class Noise:
         shift = (weights * sizes).nan_to_num_(0.0, 0.0).sum(dim, keepdim=True)
         y.addcmul_(weights, shift * self._normal(shift), value=self.gain * size)
 
+    def shift_rows_by_underflow(self, y: Tensor, weights: Tensor, sizes: Tensor, upstream: Tensor, dim: int) -> None:
+        """Add what a row's sum lacks if the weights and their product were float16 subnormals, in place.
+
+        `upstream` is the norm of the gradient that each row of that product is multiplied by.
+        """
+        most, sizes = _HALF.smallest_normal * (1 if self.model.flushes else _HALF.eps / 2), sizes.nan_to_num(0.0, 0.0)
+        of_weights = (weights.clamp(max=most) * (weights < _HALF.smallest_normal) * sizes).sum(dim, keepdim=True)
+        of_product = (weights * sizes).sum(dim, keepdim=True).minimum(most * upstream)
+        shift = (of_weights + of_product).nan_to_num_(0.0, 0.0)
+        y.addcmul_(weights, shift * self._normal(shift), value=self.gain / math.sqrt(3))
+
     def shift(self, y: Tensor, sizes: Tensor, size: float) -> None:
         """Add the shared part of a rounding error, in place. A group has equal `sizes`, and so moves as one."""
         sizes = sizes.nan_to_num(0.0, 0.0, 0.0)

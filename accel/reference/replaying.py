@@ -42,6 +42,7 @@ class _Run:
     memory: dict[int, Tensor]
     unrounded: dict[int, Tensor] = field(default_factory=dict)  # results as they were before they were stored
     terms: dict[int, Tensor] = field(default_factory=dict)  # of a product, the root of the sum of its terms' squares
+    row_norms: dict[int, Tensor] = field(default_factory=dict)  # of the first factor of such a product
 
 
 class Player:
@@ -175,8 +176,12 @@ class Player:
                 noise.shift(y, NORM_SHIFTS[step.name](args, y), rounding.stale_mean)
             if rounding.keeps_terms:
                 run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
+                run.row_norms[place.storage] = torch.linalg.vector_norm(args[0], dim=-1, keepdim=True)
             if rounding.row_shift and (terms := _as_rows(run.terms.pop(rounding.row_shift[0], None), y)) is not None:
                 noise.shift_rows(y, args[1], terms, args[2], rounding.row_shift[1])
+                norms = run.row_norms.pop(rounding.row_shift[0])
+                if rounding.underflow and args[2] in (-1, y.ndim - 1) and norms.numel() == y.shape[:-1].numel():
+                    noise.shift_rows_by_underflow(y, args[1], terms, norms.view(*y.shape[:-1], 1), args[2])
             # A result's last rounding is the verdict's to allow for. A loud run keeps it, since it can make a tie.
             if place in rounding.final and noise.gain == 1:
                 noise.scale(y, rounding.arithmetic)

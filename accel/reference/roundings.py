@@ -10,8 +10,9 @@ need no rule. Every amount here is a standard deviation, relative to the number 
 - In a matrix product, a computed factor may be rounded to the storage type, subnormals included, and the product may be
   stored before its bias is added. One with (code − zero point) · scale may be multiplied out, into two sums that
   cancel.
-- The backward of softmax, sigmoid and tanh may start from the stored output, as fused attention's does. If a softmax's
-  results are chosen from and divided by their sum, the backward may be that of one softmax of the chosen logits.
+- The backward of softmax, sigmoid and tanh may start from the stored output, as fused attention's does. In float16
+  that output may lack what underflowed. If a softmax's results are chosen from and divided by their sum, the backward
+  may be that of one softmax of the chosen logits.
 - A norm's mean is rounded, and its backward may see the input as it was stored. If rounding could bring its two or
   three numbers together, the result may be that of equal numbers.
 - Convolutions and real Fourier transforms have an error in proportion to the neighbouring results, so exact zeros need

@@ -9,7 +9,7 @@ from reference.layers import with_gradients
 
 import accel
 from accel.reference.errors import Errors
-from accel.scoring.library.attention import sdpa_tiled_with_sinks
+from accel.scoring.library.attention import sdpa_online_softmax, sdpa_tiled_with_sinks
 
 
 def test_a_zero_point_may_be_multiplied_out_but_must_be_right():
@@ -145,6 +145,28 @@ def test_fused_attention_with_a_sink_may_take_its_row_sums_from_the_stored_outpu
     g, q, k, v = (torch.randn(40, length, 5).bfloat16() for length in (200, 200, 3, 3))
     args = g, q, k, v, torch.randn(40)
     assert (verdict := accel.check(with_gradients(fused)(*args), with_gradients(plain), *args)).ok, verdict
+
+
+@pytest.mark.parametrize(
+    ("gap", "value", "upstream"), [(17.4, 50.0, 1.0), (9.0, 2e-4, 2000.0)], ids=["probabilities", "output"]
+)
+def test_a_row_sum_from_a_float16_output_may_lack_what_underflowed(gap, value, upstream):
+    """The heaviest key's value is zero. So the output, and with it the row's sum, is made of the faint ones alone."""
+
+    def plain(q, k, v):
+        return (q @ k.mT).float().softmax(-1).to(v.dtype) @ v
+
+    def fused(q, k, v, scale=1.0):
+        return sdpa_online_softmax(q, k, v, scale=scale)
+
+    q, k, v = torch.zeros(1, 2, 8), torch.zeros(1, 2, 8), torch.zeros(1, 2, 8)
+    q[..., 0], k[:, 0, 0], v[:, 1] = 1.0, gap, value
+    args = [x.half() for x in (torch.full_like(q, upstream), q, k, v)]
+    assert (verdict := accel.check(with_gradients(fused)(*args), with_gradients(plain), *args)).status != "fail", (
+        verdict
+    )
+    wrong = with_gradients(functools.partial(fused, scale=0.5))(*args)
+    assert accel.check(wrong, with_gradients(plain), *args).status == "fail"
 
 
 def test_one_softmax_may_stand_for_one_that_is_renormalised():
