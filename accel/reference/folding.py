@@ -1,14 +1,14 @@
 """A large call as a small one. The kernel runs at full size, while cases and results stay small enough to pass around.
 
-- The batch is a few rows, repeated in a shuffled order. Of each result's repeats, the one that stands out is kept.
+- The batch is a few rows, repeated in an order that differs from case to case. A result's repeats are merged.
 - A large operand is a pool of values, repeated to fill it. The pool's length is prime, so no two rows are alike.
 - A large result is folded: element i is added, with a sign, to element i modulo that length. Every element counts.
 """
 
 import math
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,13 @@ class Folding:
     batched: tuple[str, ...] = ()
     summed: tuple[str, ...] = ()  # results that add up over the batch
     structures: dict[str, str] = field(default_factory=dict)
+    seed: str = ""  # of the batch's order
+
+    def shuffled_for(self, operands: Mapping[str, Tensor]) -> "Folding":
+        """In one fixed order, a row that is read from the wrong place could be its own repeat in every case."""
+        if not self.batched:
+            return self
+        return replace(self, seed=str(as_numbers(operands[self.batched[0]].detach().flatten()[:8]).tolist()))
 
     def short_shape(self, name: str) -> Dims:
         """With the batch cut to its distinct rows."""
@@ -96,22 +103,31 @@ class Folding:
 
     def _small(self, name: str, y: Tensor, is_short: bool) -> Tensor:
         if name in self.batched and not is_short:
-            y = _standing_out(y.index_select(0, self._order(y).argsort()).unflatten(0, (self.repeats, self.rows)))
+            y = _merged(y.index_select(0, self._order(y).argsort()).unflatten(0, (self.repeats, self.rows)))
         return _folded(y, self.pool) if self.is_pooled(name) else y
 
     def _order(self, like: Tensor) -> Tensor:
         count = self.rows * self.repeats
-        return torch.tensor(random.Random(0).sample(range(count), count), device=like.device)
+        return torch.tensor(random.Random(self.seed).sample(range(count), count), device=like.device)
 
 
-def _standing_out(repeats: Tensor) -> Tensor:
-    """Each element's least or greatest value, whichever is further from their mean. NaN always wins."""
+def _merged(repeats: Tensor) -> Tensor:
+    """One value for each element's repeats. It is right if they all are, and wrong if its least or its greatest is.
+
+    The one of those two that is further from the mean is the likelier to be wrong. But it is the right one if most
+    repeats are wrong, so the other counts too: for a quarter or, among whole numbers, wherever they differ in turn.
+    """
     if repeats.is_complex():
-        return torch.complex(_standing_out(repeats.real), _standing_out(repeats.imag))
+        return torch.complex(_merged(repeats.real), _merged(repeats.imag))
     repeats = as_numbers(repeats)
     low, high = repeats.amin(0), repeats.amax(0)
     mean = repeats.sum(0, dtype=torch.promote_types(repeats.dtype, torch.float32)) / len(repeats)
-    return torch.where(low.to(mean.dtype) + high > 2 * mean, high, low)
+    is_high = low.to(mean.dtype) + high > 2 * mean
+    rare, usual = torch.where(is_high, high, low), torch.where(is_high, low, high)
+    if not is_inexact(repeats):
+        return torch.where((low != high).flatten().cumsum(0).view(low.shape) % 2 == 1, rare, usual)
+    between = (0.75 * rare.to(mean.dtype) + 0.25 * usual.to(mean.dtype)).to(repeats.dtype)
+    return between.clamp(low, high)
 
 
 def _folded(y: Tensor, length: int) -> Tensor:

@@ -160,14 +160,17 @@ class Caller:
         found = dataclasses.replace(self, options=options).results(dict(zip(self.form.operands, operands)))
         return tuple(found.get(name) for name in self.form.results)
 
-    def at_full_size(self, operands: Tensors) -> dict[str, Tensor]:
-        full = {name: self.form.folding.operand(name, x, is_short=self.is_short) for name, x in operands.items()}
+    def at_full_size(self, operands: Tensors, folding: Folding | None = None) -> dict[str, Tensor]:
+        folding = folding or self.form.folding
+        full = {name: folding.operand(name, x, is_short=self.is_short) for name, x in operands.items()}
         return (
             full if self.is_short else full | {name: _strided(full[name], x) for name, x in self.form.strides.items()}
         )
 
     def results(self, operands: Tensors) -> dict[str, Tensor]:
-        form, folding, full = self.form, self.form.folding, self.at_full_size(operands)
+        form = self.form
+        folding = form.folding if self.is_short else form.folding.shuffled_for(operands)
+        full = self.at_full_size(operands, folding)
         found = self.outputs(full) | {name + AFTER: full[name].detach() for name in form.updated}
         return {name: folding.result(name, y, is_short=self.is_short) for name, y in found.items()}
 

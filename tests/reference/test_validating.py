@@ -163,6 +163,29 @@ def test_a_large_example_is_folded_and_still_judged_in_every_element(spoil, ok, 
     assert not ok or report.resolution < 0.1
 
 
+def rows_of(x):
+    return x.softmax(-1), x.argmax(-1)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y: y.roll(1, 0),
+        lambda y: torch.cat([y[:16], torch.zeros_like(y[16:])]),
+        *(lambda y, row=row: torch.cat([y[:-1], y[row : row + 1]]) for row in range(3)),
+    ],
+)
+def test_a_batch_of_two_distinct_rows_hides_neither_most_rows_being_wrong_nor_one(spoil, which, monkeypatch):
+    def kernel(x):
+        return tuple(spoil(y) if i == which else y for i, y in enumerate(rows_of(x)))
+
+    monkeypatch.setattr(batches, "WHOLE", 2_000)
+    monkeypatch.setattr(batches, "_ROWS_AT_ONCE", 100)
+    report = accel.validate(kernel, reference=rows_of, inputs=torch.randn(64, 3, 20), grad=False, **GIVEN)
+    assert report.status == "fail" and "batches of more than 2 distinct rows" in str(report), report
+
+
 def through_numpy(x):
     return torch.from_numpy(x.detach().numpy() * 2)
 
