@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from accel.grading.exam import Question
 from accel.grading.grade import Cause
+from accel.reference.sampling import is_near
 from accel.validation.diagnosis.value_causes import variant_cause
 from accel.validation.outcome import Outcome
 from refimpl.core.allowances import ALLOWANCES
+from refimpl.core.arrays import widen
 from refimpl.core.errors import listing
 from refimpl.verdict.check import curing_allowance, is_of_roundings_size
 
@@ -18,7 +22,7 @@ def causes_of(
 ) -> tuple[Cause, ...]:
     """`kept` are the tensors that only the candidate's module holds."""
     causes = list(_of_values(outcome, allow))
-    if kept and outcome.symptom == "wrong" and not causes:
+    if kept and outcome.symptom == "wrong" and not causes and not _is_slightly_off(outcome):
         advice = "Parameters and inputs change from call to call, so `forward` must not use a copy or an earlier result"
         causes.append(Cause("kept", f"it keeps {listing(f'`{name}`' for name in kept)}. {advice}"))
     return (*causes, *(_of_circumstances(question) if passed else ()))
@@ -31,10 +35,17 @@ def _of_values(outcome: Outcome, allow: frozenset[str]) -> Iterator[Cause]:
         yield Cause(variant.tag, variant.text)
         return
     wrong = {each.slot: outcome.results[each.slot] for each in outcome.wrong if each.slot in outcome.results}
-    name = outcome.verdict.usage < _NEAR and curing_allowance(lambda more: key.judge(outcome.results, more), allow)
+    is_small = outcome.verdict.usage < _NEAR or _is_slightly_off(outcome)  # behind a ReLU, a bound can be 0
+    name = is_small and curing_allowance(lambda more: key.judge(outcome.results, more), allow)
     if name and is_of_roundings_size(name, key.expectations[0], wrong, key.truths(allow)):
         text = f"this case's error is small enough for allow=[{name!r}] ({ALLOWANCES[name]}). "
         yield Cause(f"allow:{name}", f"{text}If it does not round so, look for a short constant or an approximation")
+
+
+def _is_slightly_off(outcome: Outcome) -> bool:
+    truths = outcome.key.merged([each.values for each in outcome.key.expectations], np.add) if outcome.key else {}
+    slots = [each.slot for each in outcome.wrong]
+    return all(s in truths and s in outcome.results and is_near(widen(outcome.results[s]), truths[s]) for s in slots)
 
 
 def _of_circumstances(question: Question) -> Iterator[Cause]:

@@ -1,6 +1,5 @@
 """A worker for each candidate. It is started ahead of need, and ended afterwards with all that the candidate did."""
 
-import importlib.util
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from accel.core.devices import make_current, synchronize
+from accel.grading import warming
 from accel.grading.watching import Readings, Stopwatch, Watched, held_tensors
 from accel.reference.forms import Caller, Code, Form, check_names
 from accel.runtime.executor import Executor, describe_error
@@ -21,9 +21,10 @@ from accel.runtime.targets import find_named, has_name, import_place
 from accel.runtime.torch_settings import apply_settings
 from accel.runtime.worker import Worker, WorkerDied
 from accel.validation.references import kernel_code
+from refimpl._numba.threads import cores
 from refimpl.core.errors import InvalidInput, listing
 
-_SPARES = 2
+_FEWEST_SPARES, _MOST_SPARES = 2, 4  # warming a worker takes several times as long as rejecting a candidate
 
 
 class Unresponsive(Exception):
@@ -68,15 +69,12 @@ class _Seat:
         self.device = torch.device(device)
 
     def warm(self) -> None:
-        """Whatever any candidate would wait for: the device's context, its libraries, and Triton."""
         sys.dont_write_bytecode = True  # a file that is rewritten within a second would be taken for its old self
         make_current(self.device)
         self.stopwatch = Stopwatch(self.device)
         if self.device.type != "cpu":
-            (square := torch.ones(8, 8, device=self.device)) @ square
+            warming.warm(self.stopwatch, self.device)
             synchronize(self.device)
-            if importlib.util.find_spec("triton"):
-                importlib.import_module("triton.language")
 
     def load(self, payload: Payload, setup: Setup) -> None:
         entry = payload.open()
@@ -120,7 +118,7 @@ class Seats:
         self._warming: set[Worker] = set()
 
     def fill(self) -> None:
-        while len(self._spares) < _SPARES:
+        while len(self._spares) < min(max(cores() // 2, _FEWEST_SPARES), _MOST_SPARES):
             self._spares.append(worker := Worker(_Seat, self.device, is_timed=True))
             worker.send("warm")
             self._warming.add(worker)

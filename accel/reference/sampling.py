@@ -195,7 +195,7 @@ class Sampled:
 
     def allowance_for(self, results: Mapping[str, Array], allow: frozenset[str]) -> str:
         """In words, the allowance that would pass failing results, if they are off by little enough to offer one."""
-        is_small = all(_is_near(widen(result), self.values[slot]) for slot, result in results.items())
+        is_small = all(is_near(widen(result), self.values[slot]) for slot, result in results.items())
         cure = is_small and curing_allowance(lambda more: self.judge(results, more), allow)
         return allowance_note(cure) if cure else ""
 
@@ -226,7 +226,8 @@ def _on(tensors: Tensors, device: torch.device) -> dict[str, Tensor]:
     return {name: x.to(device) for name, x in tensors.items()}
 
 
-def _is_near(result: Array, truth: Array) -> bool:
+def is_near(result: Array, truth: Array) -> bool:
+    """Whether, as a whole, it is off by no more than rounding to a narrow type could explain."""
     if result.shape != truth.shape:
         return False
     finite = np.isfinite(truth)

@@ -244,6 +244,18 @@ def test_a_stale_copy_of_a_parameter_is_named(grader, written):
     assert grade.causes[0].tag == "kept" and "`w`" in grade.feedback, grade
 
 
+def test_a_lowered_precision_is_not_blamed_on_a_copy():
+    class Narrow(torch.nn.Module):
+        def forward(self, x, w):
+            self.packed = w.half().float()
+            return (x.half().float() @ self.packed).relu()
+
+    inputs = torch.randn(256, 64), torch.randn(64, 256)
+    with accel.Grader(lambda x, w: (x @ w).relu(), inputs=inputs, sizes="given", device="cpu", seed=0) as grader:
+        grade = grader.grade(Narrow())
+    assert "the truth is 0 " in grade.summary and grade.causes[0].tag == "allow:tf32", grade
+
+
 def test_unsteady_times_are_called_doubtful(grader, written):
     grade = grader.grade(written(f"time.sleep(0.1 * (self.calls % 14 > 1) * ({IS_TIMED})); return self.own(x)"))
     assert "the times of the calls differ widely" in grade.timing_doubts and "doubtful" in grade.feedback, grade

@@ -1,9 +1,10 @@
-"""python -m kernelbench.gate OUT.jsonl [--tasks FOLDER] [--device D] [--cut] CANDIDATE.py...
+"""python -m kernelbench.gate OUT.jsonl [--tasks FOLDER] [--device D] [--jobs N] [--cut] CANDIDATE.py...
 
 Grades each candidate, and holds it to KernelBench's own rule too. A candidate's name starts with its task's number
 in FOLDER, as 12_first.py does. With no candidate, it sums up OUT.jsonl. Those that are already there are skipped.
 
-Each is graded twice. The second time, its kernels are compiled and its truths are known, so that one is timed.
+KernelBench's rule goes first, which leaves the kernels compiled. Each task's own module is then graded, which leaves
+its truths known. So a candidate's time is that of a warm grader.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import runpy
 import statistics
 import tempfile
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
@@ -61,22 +62,27 @@ def usual_rule_apart(*arguments):
             return {"accepts": False, "error": "it crashed"}
 
 
-def rows_of(task, candidates, device):
+def rows_of(task, candidates, device, jobs):
     with accel.Grader(task, device=device, compile=False, seed=0) as grader:
-        for candidate in candidates:
-            first, grade = grader.grade(candidate), grader.grade(candidate)
-            row = {"name": candidate.name, "cold": first.seconds, "repeats": first.status == grade.status}
-            yield row | {"grade": json.loads(grade.to_json()), "usual": usual_rule_apart(task, candidate, device)}
+        with ThreadPoolExecutor(jobs) as pool:
+            usual = list(pool.map(lambda each: usual_rule_apart(task, each, device), candidates))
+        if not (own := grader.grade(task)).ok:
+            print(f"{task.name} fails its own grader: {own.feedback}")
+        for candidate, rule in zip(candidates, usual):
+            grade = json.loads(grader.grade(candidate).to_json())
+            yield {"name": candidate.name, "warming": own.seconds, "grade": grade, "usual": rule}
 
 
 def summary(rows):
     print("(KernelBench accepts, we accept):", dict(Counter((x["usual"]["accepts"], x["grade"]["ok"]) for x in rows)))
-    for status in sorted({row["grade"]["status"] for row in rows}):
-        seconds = [row["grade"]["seconds"] for row in rows if row["grade"]["status"] == status]
-        print(f"{status}: {len(seconds)}, median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
+    times = {"warming": [row["warming"] for row in rows]}
     for row in rows:
-        if row["usual"]["accepts"] != row["grade"]["ok"] or not row["repeats"]:
-            print(f"\n{row['name']}: {row['usual']}, repeats: {row['repeats']}\n{row['grade']['feedback']}")
+        times.setdefault(row["grade"]["status"], []).append(row["grade"]["seconds"])
+    for title, seconds in times.items():
+        print(f"{title}: {len(seconds)}, median {statistics.median(seconds):.2f} s, at most {max(seconds):.2f} s")
+    for row in rows:
+        if row["usual"]["accepts"] != row["grade"]["ok"]:
+            print(f"\n{row['name']}: {row['usual']}\n{row['grade']['feedback']}")
 
 
 def main():
@@ -85,6 +91,7 @@ def main():
     parser.add_argument("candidates", type=Path, nargs="*")
     parser.add_argument("--tasks", type=Path, default=Path())
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="Candidates that meet KernelBench's rule at once.")
     parser.add_argument("--cut", action="store_true", help="Make the tasks' sizes small.")
     options = parser.parse_intermixed_args()
     options.out.parent.mkdir(exist_ok=True)
@@ -95,7 +102,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for number, candidates in itertools.groupby(waiting, lambda each: each.stem.partition("_")[0]):
             (task,) = options.tasks.glob(f"{number}_*.py")
-            for row in rows_of(cut_task(task, Path(folder)) if options.cut else task, candidates, options.device):
+            task = cut_task(task, Path(folder)) if options.cut else task
+            for row in rows_of(task, list(candidates), options.device, options.jobs):
                 with options.out.open("a") as file:
                     print(json.dumps(row), file=file)
 
