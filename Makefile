@@ -41,7 +41,7 @@ test-tritons: $(TRITONS:%=.venv/tritons/%/.ready)
 	set -e; for release in $(TRITONS); do \
 		export PYTHONPATH=$(CURDIR)/.venv/tritons/$$release:$(CURDIR):$(CURDIR)/tests; \
 		$(BIN)/pytest tests/backends/test_triton_releases.py; \
-		$(BIN)/python tests/backends/test_triton_releases.py 16 32 64 128 256 16+ 32+ 64+ 128+; \
+		$(BIN)/python tests/backends/test_triton_releases.py 16 32 64 96 128 256 16+ 32+ 64+ 128+; \
 	done
 
 .venv/tritons/%/.ready: | .venv/.ready

@@ -151,11 +151,12 @@ def masks_at_every_head_size():
 
 def adding_up_dq():
     """The five-product form, at lengths that end inside a tile. It must give way when results have to repeat."""
-    for size, length, mask in [(64, 900, None), (64, 800, torch.rand(870) < 0.7), (96, 2100, None), (256, 200, None)]:
+    wide = [(size, 2100, None) for size in (80, 96, 104, 128)]
+    for size, length, mask in [(64, 900, None), (64, 800, torch.rand(870) < 0.7), *wide, (256, 200, None)]:
         q, k, v = randn(1, 2, length, size), randn(1, 1, length + 70, size), randn(1, 1, length + 70, size)
         q.data -= 4
         k.data += 4  # scores so low that a key past the end would have an infinite weight
-        assert_right("sdpa", q, k, v, mask, enable_gqa=True, is_causal=size == 96)
+        assert_right("sdpa", q, k, v, mask, enable_gqa=True, is_causal=size in (96, 128))
         out, upstream = accel.sdpa(q, k, v, mask, enable_gqa=True, backend="triton"), torch.randn_like(q)
         with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
             assert torch.equal(*(torch.autograd.grad(out, (q, k), upstream, True)[0] for _ in range(2)))

@@ -76,7 +76,7 @@ def assert_sound(kernel, tiling, has_mask):
 def test_the_hopper_kernels_compile():
     """Between them these have every renamed builtin, and each way of adding up dQ."""
     done = python(
-        __file__, "64+", 128, 256, PYTHONPATH=os.pathsep.join(sys.path), TRITON_INTERPRET="0"
+        __file__, "64+", 96, 128, 256, PYTHONPATH=os.pathsep.join(sys.path), TRITON_INTERPRET="0"
     )  # the same Triton
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -33,11 +33,12 @@ ARRIVE_SYNCHRONIZES = triton.__version__ in TESTED and RELEASE >= (3, 8)
 
 
 class GluonNames(NamedTuple):
-    """The builtins that have been renamed, under their newest names."""
+    """The builtins that have been renamed or added, under their newest names."""
 
     barrier: Any
     async_load: Any
     async_store: Any
+    async_add: Any
     reinterpret: Any  # a method of shared memory: pass that first
 
 
@@ -51,8 +52,21 @@ def gluon_names() -> GluonNames:
         gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier,
         tma.async_load if RELEASE >= (3, 8) else tma.async_copy_global_to_shared,
         tma.async_store if RELEASE >= (3, 8) else tma.async_copy_shared_to_global,
+        getattr(tma, "async_atomic_add", None) or _async_add(),
         shared.reinterpret if RELEASE >= (3, 9) else shared._reinterpret,
     )
+
+
+def _async_add() -> Any:
+    """The earlier releases' compilers have the TMA's addition, but Gluon has no word for it."""
+    from triton._C.libtriton import ir
+    from triton.experimental.gluon.language._core import builtin
+
+    def async_add(target: Any, place: Any, source: Any, _semantic: Any = None) -> None:
+        place = _semantic._convert_to_ir_values(place, require_i64=False)
+        _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, place, source.handle)
+
+    return builtin(async_add)
 
 
 # The launcher

@@ -113,6 +113,8 @@ def _quantize(
     x = load(X, rows * step + start, places, inside, VECTOR)
     if STAGE == "encode":
         top, block, exists = tl.load(TOPS + rows, exists), rows, exists & (piece == 0)
+    elif COMPILED and STAGE == "shared":  # each thread's own numbers first
+        top = _bits(tl.reduce(tl.abs(x).reshape(LINES * SIZE, can_reorder=True), 0, at_least)) & 0x7FFF_FFFF
     elif COMPILED:  # the same as below, in half the instructions
         top = _bits(tl.reduce(tl.abs(x), 1, at_least, keep_dims=True)) & 0x7FFF_FFFF
     else:  # as whole numbers, NaN is the largest
@@ -121,7 +123,7 @@ def _quantize(
         tl.atomic_max(TOPS + rows, top, exists, sem="relaxed")
     else:
         if STAGE == "shared":
-            top, exists = tl.max(top), True
+            top, exists = top if COMPILED else tl.max(top), True
         scale, power = _scale(top, FORMAT)
         tl.store(SCALES + block, power if SCALES.dtype.element_ty == tl.uint8 else scale, exists)
         if FORMAT.rule != "":
@@ -154,7 +156,7 @@ def _plan(x: Tensor, shape: tuple[int, ...], sizes: tuple[int, ...], format: str
     constants = _Format.of(grid, rule), lines, size, vector
 
     def stage(name: str) -> Launch:
-        warps = min(max(lines * size * TILE[1] // tile, 1), 8 if vector > 1 else 32)
+        warps = min(max(lines * size * TILE[1] // tile, 1), 32 if vector == 1 else 16 if height > 1 else 8)
         return Launch(_quantize, programs, numbers, name, *constants, num_warps=warps)
 
     if not is_long:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.triton.flash import hopper_backward, hopper_forward, passes, portable_backward
-from accel.backends.triton.flash.hopper_descriptors import TiledLaunch, tiles_of
+from accel.backends.triton.flash.hopper_descriptors import TiledLaunch, tiles_of, tiles_of_pieces
 from accel.backends.triton.flash.hopper_work import ROWS, Tiling, divisor
 from accel.backends.triton.flash.operands import Form, Formed, Pattern, head_size, layout, unbroadcast
 from accel.backends.triton.launching import Launch, multiprocessors
@@ -35,7 +35,7 @@ TILINGS = {
     },
     "all_gradients": {
         64: Tiling(1, 2, 64, 4, 2, turns=True, adder=72),
-        128: Tiling(1, 2, 64, 2, 1),
+        128: Tiling(1, 2, 64, 2, 1, adds_by_tma=True),
         256: Tiling(1, 2, 64, 2, 1, shares_keys=True),
     },
 }
@@ -61,6 +61,7 @@ CROWDED_TILINGS = {
     },
     "all_gradients": {64: Tiling(1, 2, 64, 3, 1, adder=72)},
 }
+_ALL_GRADIENTS_TO_96 = Tiling(1, 2, 64, 2, 1, is_padded=True)
 # Queries and keys, by head size. With fewer, clearing and rounding the sums of dQ cost more than two products do.
 FEWEST_TO_ADD = {64: 768, 128: 2048, 256: 0}
 _MOST_DIFFERENCE = 2**-8  # in `check`, as a share of the largest value: eight float16 roundings
@@ -79,6 +80,8 @@ class Call(NamedTuple):
     def tiling(self, name: str) -> Tiling | None:
         size = head_size(self.q, self.v)
         is_roomy = self.mask is None and (not self.pattern.dropout or (name, size) == ("all_gradients", 128))
+        if is_roomy and (name, size) == ("all_gradients", 128) and max(self.q.shape[3], self.v.shape[3]) <= 96:
+            return _ALL_GRADIENTS_TO_96
         return (TILINGS if is_roomy else CROWDED_TILINGS)[name].get(size)
 
 
@@ -115,8 +118,8 @@ def plan_key_gradients(call: Call, g: Tensor, dk: Form, dv: Form) -> Callable[..
 
 def plan_all_gradients(call: Call, g: Tensor, dq: Form, dk: Form, dv: Form) -> Callable[..., None]:
     """The result takes q, k, v, g, sums, deltas, dq, dk, dv, the mask and dropout's words."""
-    (batch, heads, queries, _), size = call.q.shape, head_size(call.q, call.v)
-    rows = batch * heads * (queries + -queries % ROWS.value)
+    (_, heads, queries, _), size = call.q.shape, head_size(call.q, call.v)
+    rows = _rows_of_pieces(call.q)
     launch = _launch("all_gradients", call, (call.k, call.v, dk, dv), (call.q, g, *_lines(call)))
     fixed = layout(dq), heads, queries, call.pattern.scale, size
     finish = Launch(portable_backward.round_pieces, rows // ROWS.value, *fixed)
@@ -127,6 +130,10 @@ def plan_all_gradients(call: Call, g: Tensor, dq: Form, dk: Form, dv: Form) -> C
         finish(pieces, dq)
 
     return run
+
+
+def _rows_of_pieces(q: Tensor) -> int:
+    return q.shape[:2].numel() * (q.shape[2] + -q.shape[2] % ROWS.value)
 
 
 def _has_one_row(mask: Tensor) -> bool:
@@ -168,6 +175,8 @@ def _launch(name: str, call: Call, owned: Sequence[Formed], streamed: Sequence[F
     leaving = 64 if tiling.shares_keys else min(size, 128)  # columns at a time, of the results, which are still forms
     tiles = [tiles_of(x, ROWS.value, leaving if isinstance(x, Form) else size) for x in owned]
     tiles += [tiles_of(x, tiling.step, size) for x in streamed]
+    if tiling.adds_by_tma:
+        tiles.insert(0, tiles_of_pieces(_rows_of_pieces(q) * size))
     block = (tiling.step, ROWS.value) if by_keys else (ROWS.value, tiling.step)
     tall = _tall(mask)
     of_mask = None if tall is None else tiles_of(tall.expand(*q.shape[:2], -1, -1), *block)
@@ -179,7 +188,7 @@ def check() -> None:
     """Raise unless the kernels agree with the portable ones, forward and backward. `compat` calls this."""
     short, long = (300, 700), (max(FEWEST_TO_ADD.values()) + 50,) * 2
     calls = [*((size, short, False) for size in TILINGS["forward"]), (64, short, True)]
-    calls += [(size, long, False) for size in TILINGS["all_gradients"]]
+    calls += [(size, long, False) for size in (*TILINGS["all_gradients"], 96)]
     for seed in range(2):  # through Triton, then directly
         for size, (queries, keys), is_crowded in calls:
             torch.manual_seed(seed)

@@ -78,11 +78,25 @@ def from_held(held: T) -> T:
 
 
 @gluon.jit
-def add_piece(PIECES: T, piece: T, number: T) -> None:
-    at = PIECES + number.to(gl.int64) * (ROWS * ROWS) + gl.arange(0, ROWS * ROWS, HELD)
+def add_by_tma(PIECES: T, staging: T, piece: T, number: T) -> None:
+    """Through the memory by which a warpgroup's results leave, which at a head size of 128 holds just one piece."""
+    pipe.reinterpret(staging, gl.float32, [ROWS * ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])).store(as_held(piece))
+    fence_async_shared()
+    pipe.barrier()
+    source = pipe.reinterpret(staging, gl.float32, PIECES.block_shape, PIECES.layout)
+    pipe.async_add(PIECES, [number * PIECES.block_shape[0], 0], source)
+
+
+@gluon.jit
+def add_piece(PIECES: T, piece: T, number: T, IS_PADDED: constexpr = False) -> None:
+    """Of a padded piece, only the left half."""
+    held = as_held(piece)
+    if IS_PADDED:
+        held = gl.convert_layout(held.reshape([2, ROWS * 32]).permute([1, 0]).split()[0], HELD, assert_trivial=True)
+    at = PIECES + number.to(gl.int64) * (ROWS * ROWS) + gl.arange(0, held.shape[0], HELD)
     gl.inline_asm_elementwise(
         "red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11};",
-        "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [at.to(gl.int64), as_held(piece)], gl.int32, False, 4,
+        "=r,=r,=r,=r,l,l,l,l,f,f,f,f", [at.to(gl.int64), held], gl.int32, False, 4,
     )  # fmt: skip
 
 

@@ -25,7 +25,8 @@ def _start_both(rings: T, a: T, b: T, use: T, TILING: constexpr, GROUP: constexp
     for i in gl.static_range(1, len(rings)):
         pipe.await_tile(rings[i], use)
     signals.await_turn(TILING, GROUP)
-    s, dp = pipe.start_scores(a, rings[1], use), pipe.start_scores(b, rings[2], use)
+    s = pipe.start_scores(a, rings[1], use, TILING.is_padded)
+    dp = pipe.start_scores(b, rings[2], use, TILING.is_padded)
     signals.pass_turn(TILING, GROUP)
     return s, dp
 
@@ -90,8 +91,9 @@ def _row_numbers(buffers: T, ring: T, use: T) -> T:
 
 @gluon.jit
 def _step_of_queries(
-    rings: T, results: T, acc: T, n: T, use: T, head: T, position: T, is_last: T, TILING: constexpr, GROUP: constexpr
-) -> T:
+    rings: T, staging: T, results: T, acc: T, n: T, use: T, head: T, position: T, is_last: T,
+    TILING: constexpr, GROUP: constexpr,
+) -> T:  # fmt: skip
     """Everything here is transposed, keys down and queries across, so that no tile in registers has to be."""
     _, _, lines, scale, dropout, adds = results
     ADDS_ITSELF: constexpr = len(adds) > 0 and TILING.adder == 0
@@ -103,7 +105,7 @@ def _step_of_queries(
     sums = (_row_numbers(lines[1], rings[1], use),)  # early: the products keep shared memory busy
     if len(lines) > 2:
         sums += (_row_numbers(lines[2], rings[1], use),)
-    p = _probabilities(rings, warpgroup_mma_wait(1, [s]), sums, scale, use, GROUP, True)
+    p = _probabilities(rings, warpgroup_mma_wait(1 + TILING.is_padded, [s]), sums, scale, use, GROUP, True)
     p = order.hide(p, *position, 0.0, len(adds) > 0)
     if not ADDS_ITSELF:  # which has no registers for P in both types beside dP
         rounded = pipe.as_operand(order.dropped(p, words, dropout), rings[2])
@@ -124,13 +126,18 @@ def _step_of_queries(
         operand, rounded = pipe.as_operand(ds, rings[1]), pipe.as_operand(order.dropped(p, words, dropout), rings[2])
         dv = warpgroup_mma(rounded, pipe.tile(rings[2], use), dv, is_async=True)
         adding.share(adds[0], ds, use, TILING, GROUP)
+        if TILING.adds_by_tma:
+            tma.store_wait(0)  # after the meeting, every warp then knows that the last piece has left
         signals.meet()
         piece = adding.start_piece(adds[0], use, rings[0], n, GROUP)
         dv, rounded = warpgroup_mma_wait(1, [dv, rounded])
         dk = warpgroup_mma(operand, pipe.tile(rings[1], use), dk, is_async=True)
         pipe.release(rings[2], use)
         number = adding.first_piece(position[0], head, position[2], 2 * ROWS) + GROUP
-        adding.add_piece(adds[1], warpgroup_mma_wait(1, [piece]), number)
+        if TILING.adds_by_tma:
+            adding.add_by_tma(adds[1], staging.index(GROUP), warpgroup_mma_wait(1, [piece]), number)
+        else:
+            adding.add_piece(adds[1], warpgroup_mma_wait(1, [piece]), number, TILING.is_padded and GROUP == 1)
         dk, operand = warpgroup_mma_wait(0, [dk, operand])
     pipe.release(rings[1], use)
     if len(rings) > 3:
@@ -196,7 +203,8 @@ def _sum_over_queries(rings: T, staging: T, results: T, work: Work, TILING: cons
             if TILING.shares_keys:
                 acc = _wide_step(rings, staging, results, acc, block, use, head, position, TILING, GROUP)
             else:
-                acc = _step_of_queries(rings, results, acc, block, use, head, position, use == last, TILING, GROUP)
+                ends = use == last
+                acc = _step_of_queries(rings, staging, results, acc, block, use, head, position, ends, TILING, GROUP)
             head += (j == begin).to(gl.int32)
             j = gl.where(j == begin, end, j) - 1
             use += 1
@@ -228,7 +236,7 @@ def key_gradients(
     row_stride: T, heads: T, group: T, length: T, other: T, low: T, high: T, blocks: T, paired: T,
     by_blocks: T, by_heads: T, lines: T, mask_step: T, scale: T, threshold: T, gain: T, TILING: constexpr,
 ) -> None:  # fmt: skip
-    """It adds dQ, not yet scaled, to the PIECES if they are given."""
+    """It adds dQ, not yet scaled, to the PIECES if they are given: as an address, or as a descriptor."""
     work = Work(row_stride, heads, group, length, other, low, high, blocks, paired, by_blocks, by_heads)
     masks, dropout = () if MASK is None else (MASK, mask_step), () if WORDS is None else (WORDS, threshold, gain)
     numbers = pipe.buffers(DELTA, TILING.stages), pipe.buffers(LSE, TILING.stages)

@@ -34,6 +34,11 @@ def tiles_of(x: Formed, positions: int, size: int) -> Tiles:
     return Tiles(list(x.shape), [*strides, 1], block, gl.NVMMASharedLayout(swizzle, 8 * x.dtype.itemsize, len(block)))
 
 
+def tiles_of_pieces(numbers: int) -> Tiles:
+    """For the sums of dQ. A tile is one piece, in lines of the greatest length that the TMA takes."""
+    return Tiles([numbers // 256, 256], [256, 1], [16, 256], gl.NVMMASharedLayout(0, 32, 2))
+
+
 class TiledLaunch(Launch):
     """The leading arguments are tensors or None. The kernel takes the last as descriptors, one for each of `tiles`."""
 

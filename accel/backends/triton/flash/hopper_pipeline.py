@@ -18,7 +18,7 @@ from accel.backends.triton import compat
 from accel.backends.triton.flash import hopper_signals as signals
 from accel.backends.triton.flash.hopper_work import FEW_REGISTERS, ROWS, Work, block_count, locate
 
-barrier, async_load, async_store, reinterpret = compat.gluon_names()
+barrier, async_load, async_store, async_add, reinterpret = compat.gluon_names()
 _ARRIVE_SYNCHRONIZES = gl.constexpr(compat.ARRIVE_SYNCHRONIZES)
 
 
@@ -124,10 +124,17 @@ def owned(ring: T, n: T, INDEX: constexpr, TILING: constexpr) -> T:
 
 
 @gluon.jit
-def start_scores(own: T, ring: T, use: T) -> T:
-    """Start own · streamedᵀ."""
-    streamed = tile(ring, use).permute([1, 0])
-    return warpgroup_mma(own, streamed, zeros(streamed.shape[1]), use_acc=False, is_async=True)
+def start_scores(own: T, ring: T, use: T, IS_PADDED: constexpr = False) -> T:
+    """Start own · streamedᵀ. A shape must be a power of two, so the first 96 columns take two products."""
+    streamed = tile(ring, use)
+    s = zeros(streamed.shape[0])
+    if IS_PADDED:
+        left, right = streamed.slice(0, 64, 1).permute([1, 0]), streamed.slice(64, 32, 1).permute([1, 0])
+        s = warpgroup_mma(own.slice(0, 64, 1), left, s, use_acc=False, is_async=True)
+        s = warpgroup_mma(own.slice(64, 32, 1), right, s, is_async=True)
+    else:
+        s = warpgroup_mma(own, streamed.permute([1, 0]), s, use_acc=False, is_async=True)
+    return s
 
 
 @gluon.jit

@@ -33,6 +33,8 @@ class Tiling:
     in_registers: bool = False
     adder: int = 0  # the registers of one more warpgroup, if that adds up dQ for the others
     shares_keys: bool = False  # whether both warpgroups own the same positions, one for dV and one for dK
+    adds_by_tma: bool = False  # whether the pieces of dQ leave through shared memory, and not from registers
+    is_padded: bool = False  # whether the last 32 of 128 columns lie past the head size, and are skipped
 
     @property
     def owners(self) -> int:

@@ -25,7 +25,6 @@ from accel.core import private_torch
 from accel.core.traced import are_plain, is_traced
 
 DENSE = Sequences()
-_LOG2_E = 1 / math.log(2)
 
 
 def attend(
@@ -167,7 +166,8 @@ def _backward(
         total = found[3][..., : k.shape[2]].sum_to_size(given_mask.shape)
         results.append(given_mask.new_empty(given_mask.shape).copy_(total))
     if needs[4] and sinks is not None:
-        results.append(_sink_gradients(sinks, sums, deltas))
+        results.append(torch.empty_like(sinks := sinks.contiguous()))
+        plans.sink_gradients(sinks, sums)(sinks, sums, deltas, results[-1])
     return results
 
 
@@ -190,13 +190,6 @@ def _launch_backward(
             private_torch.zero_each([found[1], found[2]])
         plan.key_gradients(*given, found[1], found[2], *rest)
     return found
-
-
-def _sink_gradients(sinks: Tensor, sums: Tensor, deltas: Tensor) -> Tensor:
-    """A sink's value is zero, so each row gives it −(its probability) · delta."""
-    logits, top = sinks.float()[:, None], sums[0].nan_to_num(math.nan, math.inf, 0.0)
-    exponents = (logits - top) * _LOG2_E - sums[1] if len(sums) > 1 else logits * _LOG2_E - top
-    return (exponents.exp2_() * deltas[0]).sum((0, 2)).neg_().to(sinks.dtype)
 
 
 def _fake_weights(q: Tensor, k: Tensor, sums: Tensor, mask: Tensor | None, scale: float, average: bool) -> Tensor:

@@ -88,3 +88,4 @@ def backward(
 
 
 weights = planned(portable.plan_weights)
+sink_gradients = planned(portable.plan_sink_gradients)

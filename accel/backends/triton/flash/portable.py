@@ -173,6 +173,13 @@ def plan_row_products(g: Tensor, out: Tensor, sums: Form) -> Launch:
     return Launch(portable_backward.row_products, g.shape[:2].numel() * -(-g.shape[2] // rows), *fixed)
 
 
+def plan_sink_gradients(sinks: Tensor, sums: Tensor) -> Launch:
+    """The result takes those two, the deltas and the gradient."""
+    planes, batch, heads, queries = sums.shape
+    fixed = sums_layout(sums), batch, queries, planes > 1, 4096
+    return Launch(portable_backward.sink_gradients, heads, *fixed, num_warps=16)
+
+
 def plan_query_gradient(
     operands: tuple[Tensor, ...],
     sums: Form,

@@ -21,6 +21,22 @@ def row_products(G: T, OUT: T, DELTA: T, layouts: T, heads: T, L: T, D: constexp
     tl.store(place(DELTA, delta_layout, b, h, rows), tl.sum(g.to(tl.float32) * out.to(tl.float32), 1), rows < L)
 
 
+@triton.jit(do_not_specialize=[*SIZES, "batch"], do_not_specialize_on_alignment=INDICES)
+def sink_gradients(
+    SINKS: T, LSE: T, DELTA: T, DSINKS: T, layout: T, batch: T, L: T, NATURAL: constexpr, BLOCK: constexpr
+) -> None:
+    """A sink's value is zero, so each row of its head gives it −(its probability) · delta."""
+    h, total = tl.program_id(0), tl.zeros([BLOCK], tl.float32)
+    score, count = tl.load(SINKS + h).to(tl.float32) * (1.0 if NATURAL else tiles.LOG2E), tl.cast(batch, tl.int64) * L
+    for start in range(0, count, BLOCK):
+        rows = start + tl.arange(0, BLOCK)
+        b, i, inside = rows // L, rows % L, rows < count
+        top, rest = tiles.load_sums(place(LSE, layout, b, h, i), layout, inside, NATURAL)
+        p = tiles.probabilities(score, tiles.finite(top), rest, NATURAL)
+        total -= tl.where(inside, p * tl.load(place(DELTA, layout, b, h, i), inside), 0.0)
+    tl.store(DSINKS + h, tl.sum(total))
+
+
 @triton.jit(do_not_specialize=SIZES)
 def round_pieces(PIECES: T, DQ: T, layout: T, heads: T, L: T, scale: T, D: constexpr) -> None:
     """64 rows of dQ, from the sums that `hopper_adding` leaves."""
