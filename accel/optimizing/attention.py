@@ -143,7 +143,8 @@ class AttentionLayer(Replacement):
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         x = next((each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)), None)
-        is_long = self.is_fused and x is not None and x.numel() > FEW_ELEMENTS // 4
+        # Looking at the layer's torch calls takes the host some 200 µs, which a short attention does not win back.
+        is_long = self.is_fused and x is not None and x.numel() >= 8 * FEW_ELEMENTS
         if not (is_long or self.rotations) or not suits_kernels(x):
             return NotImplemented
         forward = type(self.module).forward

@@ -148,12 +148,13 @@ def _matches(wiring: Wiring, seen: Seen) -> bool:
 
 
 class Gelu(Replacement):
-    def __init__(self, module: nn.Module, approximate: str) -> None:
+    def __init__(self, module: nn.Module, approximate: str, is_torchs: bool) -> None:
         super().__init__(module)
+        self.fewest = FEW_ELEMENTS if is_torchs else 0  # one that is written out takes longer to launch than ours
         self.approximate, self.what = approximate, "gelu with tanh" if approximate == "tanh" else "gelu"
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        x = lone_input(args, kwargs, FEW_ELEMENTS)
+        x = lone_input(args, kwargs, self.fewest)
         # Under autocast, code that is written out may give float32.
         if x is None or torch.is_autocast_enabled(x.device.type):
             return NotImplemented
@@ -180,4 +181,5 @@ def recognise_gelu(module: nn.Module) -> Callable[[nn.Module], Replacement] | No
     except Left:
         return None
     found = (each for each in ("none", "tanh") if all(matches(seen, each) for seen in runs))
-    return next((functools.partial(Gelu, approximate=each) for each in found), None)
+    is_torchs = any(step.name == "gelu" for step in runs[0].tape.steps)
+    return next((functools.partial(Gelu, approximate=each, is_torchs=is_torchs) for each in found), None)

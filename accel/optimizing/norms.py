@@ -42,7 +42,8 @@ class Norm(Replacement):
         self.what = f"{'layer_norm' if formula.is_centred else 'rms_norm'} with eps={formula.eps:g}"
         self.what += ", of 1 + weight" * formula.adds_one
         is_torchs = type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward)
-        self.fewest = FEW_ELEMENTS if is_torchs else 0  # a norm that is written out takes longer to launch than ours
+        # A norm that is written out takes longer to launch than ours. torch's own takes some 80 µs less, both ways.
+        self.fewest = 16 * FEW_ELEMENTS if is_torchs else 0
         self._result_types: dict[Any, torch.dtype] = {}
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
