@@ -31,7 +31,7 @@ MODELS = {
     "llama-1b": ("llama", LLAMA | TIED | {"num_attention_heads": 32, "num_key_value_heads": 8}, (4, 2048)),
     "qwen2-1.5b": ("qwen2", QWEN | TIED | {"num_attention_heads": 12, "num_key_value_heads": 2}, (4, 2048)),
 }
-TURNS, NEW_TOKENS = 7, 24
+TURNS, NEW_TOKENS = 9, 24
 
 
 class Version:

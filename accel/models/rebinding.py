@@ -46,6 +46,8 @@ class _Wrapper:
             return self.function(*args, **kwargs)
         _thread.watch = None
         try:
+            if watch.is_away and not (self.is_python or is_grad_enabled()):
+                return watch.handle(self.function, args, kwargs)
             return watch.call(self, args, kwargs)
         finally:
             _thread.watch = watch if watch in _users else None
