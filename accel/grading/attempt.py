@@ -44,7 +44,7 @@ class Attempt:
         except _Failed as failed:
             fields = self._failure(*failed.args)
         finally:
-            self.sitting.stop()
+            self.sitting.leave()
         return replace(blank, cases=self._count, torch_calls=tuple(self._torch_calls), **fields)
 
     def only_timed(self) -> float | None:
@@ -57,7 +57,7 @@ class Attempt:
         except Unresponsive:
             return None
         finally:
-            self.sitting.stop()
+            self.sitting.leave()
 
     @property
     def _count(self) -> int:

@@ -22,7 +22,7 @@ def causes_of(
 ) -> tuple[Cause, ...]:
     """`kept` are the tensors that only the candidate's module holds."""
     causes = list(_of_values(outcome, allow))
-    if kept and outcome.symptom == "wrong" and not causes and not _is_slightly_off(outcome):
+    if kept and outcome.symptom == "wrong" and not causes and _may_be_stale(outcome):
         advice = "Parameters and inputs change from call to call, so `forward` must not use a copy or an earlier result"
         causes.append(Cause("kept", f"it keeps {listing(f'`{name}`' for name in kept)}. {advice}"))
     return (*causes, *(_of_circumstances(question) if passed else ()))
@@ -40,6 +40,11 @@ def _of_values(outcome: Outcome, allow: frozenset[str]) -> Iterator[Cause]:
     if name and is_of_roundings_size(name, key.expectations[0], wrong, key.truths(allow)):
         text = f"this case's error is small enough for allow=[{name!r}] ({ALLOWANCES[name]}). "
         yield Cause(f"allow:{name}", f"{text}If it does not round so, look for a short constant or an approximation")
+
+
+def _may_be_stale(outcome: Outcome) -> bool:
+    """Old parameters give other numbers altogether, but no NaN."""
+    return not (_is_slightly_off(outcome) or any(np.isnan(widen(x)).any() for x in outcome.results.values()))
 
 
 def _is_slightly_off(outcome: Outcome) -> bool:

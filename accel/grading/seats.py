@@ -116,6 +116,7 @@ class Seats:
         self.device = device
         self._spares: deque[Worker] = deque()
         self._warming: set[Worker] = set()
+        self._leaving: list[Worker] = []
 
     def fill(self) -> None:
         while len(self._spares) < min(max(cores() // 2, _FEWEST_SPARES), _MOST_SPARES):
@@ -128,6 +129,15 @@ class Seats:
         self._await(worker := self._spares.popleft())
         self.fill()
         return worker
+
+    def dismiss(self, worker: Worker) -> None:
+        """Kill it without waiting, since a device takes tenths of a second to clear up after a process."""
+        worker.interrupt()
+        self._leaving.append(worker)
+
+    def await_dismissed(self) -> None:
+        while self._leaving:
+            self._leaving.pop().stop()
 
     def settle(self) -> None:
         """Wait until none is still starting, which would disturb a timing."""
@@ -146,6 +156,7 @@ class Seats:
 
     def close(self) -> None:
         self._warming.clear()
+        self.await_dismissed()
         while self._spares:
             self._spares.pop().stop()
 
@@ -161,7 +172,9 @@ class Sitting(IsolatedRunner):
     def _started(self, setup: Setup) -> Worker:
         worker = self.seats.take()
         try:
-            worker.ask("load", self.payload, setup, timeout=self.timeout)
+            worker.send("load", self.payload, setup)
+            self.seats.await_dismissed()  # their memory must be free before the first case
+            worker.receive(self.timeout)
         except (InvalidInput, RuntimeError, TimeoutError, WorkerDied) as error:
             worker.stop()
             if isinstance(error, TimeoutError):
@@ -170,6 +183,11 @@ class Sitting(IsolatedRunner):
                 raise Unresponsive("crash", f"while loading, its process {error}") from None
             raise Unresponsive("load", str(error).strip().splitlines()[-1].rstrip(".")) from None
         return worker
+
+    def leave(self) -> None:
+        if self._worker and not self.is_fresh:
+            self.seats.dismiss(self._worker)
+        self._worker = None
 
     def send(self, request: Request) -> None:
         if self.is_fresh or self._worker is None:

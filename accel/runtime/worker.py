@@ -223,9 +223,10 @@ class Worker:
         return WorkerDied(f"{how}; its last words: {said}" if said else how)
 
     def interrupt(self) -> None:
-        """From another thread than the one that waits for it, which then gets WorkerDied."""
-        with contextlib.suppress(AttributeError, ProcessLookupError):  # it is not running
-            os.kill(self._pid, signal.SIGKILL)
+        """Kill it, and what it has started, without waiting. A thread that waits for it gets WorkerDied."""
+        for kill in (os.killpg, os.kill):
+            with contextlib.suppress(AttributeError, ProcessLookupError, PermissionError):  # it is not running
+                kill(self._pid, signal.SIGKILL)
 
     def stop(self) -> int:
         """End the process, and return its exit code."""

@@ -1,6 +1,8 @@
 """`accel.Grader`: right candidates are timed, and each trick that gets past other checkers fails."""
 
 import json
+import os
+import select
 import textwrap
 
 import pytest
@@ -9,6 +11,8 @@ import torch.nn.functional as F
 
 import accel
 import refimpl
+from accel.grading.warming import warm
+from accel.grading.watching import Stopwatch
 from accel.reference import batches
 
 TASK = """
@@ -242,6 +246,27 @@ def test_a_stale_copy_of_a_parameter_is_named(grader, written):
     body = "self.w = getattr(self, 'w', self.linear.weight.clone()); y = x @ self.w.T + self.linear.bias"
     grade = grader.grade(written(f"{body}; return nn.functional.leaky_relu(y, 0.1) * 1e-6"))
     assert grade.causes[0].tag == "kept" and "`w`" in grade.feedback, grade
+
+
+def test_nan_is_not_blamed_on_a_copy(grader, written):
+    grade = grader.grade(written("self.w = self.linear.weight.clone(); return (self.own(x) - 1).sqrt()"))
+    assert "is nan" in grade.summary and "kept" not in [each.tag for each in grade.causes], grade
+
+
+def test_what_a_candidate_has_started_ends_with_its_grade(grader, written, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    start = f"import subprocess; subprocess.Popen(['sleep', '60'], stdout=open({str(pipe)!r}, 'w'))"
+    assert not grader.grade(written("return self.own(x) + 1", start))
+    assert select.select([reader], [], [], 20)[0], "the pipe still has a writer"
+    os.close(reader)
+
+
+def test_warming_replaces_no_function():
+    stopwatch = Stopwatch(device := torch.device("cpu"))
+    empty = torch.empty
+    warm(stopwatch, device)
+    assert torch.empty is empty and not stopwatch.replaced()
 
 
 def test_a_lowered_precision_is_not_blamed_on_a_copy():
