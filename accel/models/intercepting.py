@@ -107,13 +107,12 @@ class Intercepting(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def is_inside_kernel(skipped: int = 0) -> bool:
+def is_inside_kernel() -> bool:
     """Whether a kernel, forward or backward, makes the present call rather than the model.
 
     The nearer of the two on the stack decides, since a kernel's backward may set off a checkpointed part of the model.
-    Each frame takes time to look at, so the caller says how many are known to be neither.
     """
-    frame: types.FrameType | None = sys._getframe(1 + skipped)
+    frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         if (answer := _is_kernels(frame.f_globals.get("__name__"))) is not None:
             return answer

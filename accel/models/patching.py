@@ -67,11 +67,12 @@ class _Routing(Intercepting):
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A form of call that has been checked once goes straight to its kernel."""
         known = self._supported.get(function)
-        is_known = known and (not kwargs or known.keywords.issuperset(kwargs))
-        if not (known and is_known) or dispatch_modes() or is_jit_tracing() or is_inside_kernel(skipped=2):
+        if not known or (kwargs and not known.keywords.issuperset(kwargs)):
+            return super().call(function, args, kwargs)
+        if dispatch_modes() or is_jit_tracing() or is_inside_kernel():
             return super().call(function, args, kwargs)
         try:
-            result = known.dispatch(*args, **kwargs | {"backend": self.backend} if self.backend else kwargs)
+            result = known.dispatch(*args, **(kwargs | {"backend": self.backend} if self.backend else kwargs))
         except (Passed, InvalidInput, UnsupportedCall):  # the longer way counts it, with the reason
             return super().call(function, args, kwargs)
         self.tally.seen[known.op] += 1

@@ -133,7 +133,7 @@ def plan_all_gradients(call: Call, g: Tensor, dq: Form, dk: Form, dv: Form) -> C
 
 
 def _rows_of_pieces(q: Tensor) -> int:
-    return q.shape[:2].numel() * (q.shape[2] + -q.shape[2] % ROWS.value)
+    return q.shape[:2].numel() * (q.shape[2] + -q.shape[2] % int(ROWS.value))
 
 
 def _has_one_row(mask: Tensor) -> bool:
