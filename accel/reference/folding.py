@@ -2,7 +2,7 @@
 
 - The batch is a few rows, repeated in an order that differs from case to case. A result's repeats are merged.
 - A large operand is a pool of values, repeated to fill it. The pool's length is prime, so no two rows are alike.
-- A large result is folded: element i is added, with a sign, to element i modulo that length. Every element counts.
+- A large result is folded: element i is added, with a sign, to element i modulo that length. Every float counts.
 """
 
 import math
