@@ -78,6 +78,11 @@ class Noise:
         sizes = sizes.nan_to_num(0.0, 0.0, 0.0)
         y.addcmul_(sizes, self._errors(sizes, self._multiplier()), value=self.gain * size * _SHARED)
 
+    def shift_by_sums(self, y: Tensor, sizes: Tensor, factors: Tensor | float = 1.0) -> None:
+        """Add an error of each size, in place. Broadcast against `factors`, they have as many elements as `y`."""
+        errors = sizes * self._errors(sizes, self._multiplier()) * factors
+        y.add_(errors.nan_to_num_(0.0, 0.0, 0.0).reshape(y.shape), alpha=self.gain)
+
     def scale(self, y: Tensor, size: float) -> None:
         """Round it by so much, in place."""
         multiplier, shared = self._multiplier(), self.rng.gauss(0, _SHARED)

@@ -13,8 +13,9 @@ from accel.reference.noise import Noise
 from accel.reference.roundings import Rounding, unit_of
 from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, centred_if_few, mean_over_deviation
 from accel.reference.steps import addend_of, is_unordered
-from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference
-from accel.reference.trees import leaves, map_leaves
+from accel.reference.sums import Sum, factors_of_means, has_means, measure
+from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference, asked_for
+from accel.reference.trees import map_leaves
 from refimpl.core.layouts import View
 
 _OF_PROBABILITIES = {"binary_cross_entropy": (0, 1), "binary_cross_entropy_backward": (1, 2)}
@@ -57,6 +58,7 @@ class Player:
         self._offsets: dict[Step, Tensor | None] = {}  # of a norm's input: its mean over its deviation, if that is huge
         self._centred: dict[Step, Tensor] = {}  # a norm's input less its mean, if its groups are tiny
         self._row_sums: dict[Step, Tensor] = {}  # in a softmax's backward, of its result times the upstream gradient
+        self._sums: dict[Step, dict[Place, list[Sum]]] = {}
         self._freed = defaultdict(list)
         for storage in last.keys() - results:
             self._freed[last[storage]].append(storage)
@@ -116,6 +118,8 @@ class Player:
         if step.name in NORM_BACKWARDS:
             args = self._without_lost_groups(step, args, rounding if noise and noise.gain > 1 else None)
         result = _run(step, args, kwargs)
+        if step not in self._sums:  # the first run is the clean one
+            self._sums[step] = measure(step, args)
         if step.name == "softmax_backward_data" and self.tape.renormalises:
             self._keep_row_errors(step, args, result, noise)
         if noise and noise.gain != 1 and is_unordered(step):
@@ -123,7 +127,7 @@ class Player:
             result = [y.roll(shift, args[2]) if y.ndim else y for y in result]
         if step.answer is not None and result != step.answer and result == result:
             raise Diverged
-        for place, tensor in zip(step.made, leaves(result, Tensor)):
+        for place, tensor in zip(step.made, asked_for(result, args)):
             if place:
                 memory[place.storage] = _as_recorded(tensor, place, step)
         return args
@@ -174,6 +178,9 @@ class Player:
             noise.spoil(y, rounding, rounding.times(args, y) if rounding.times and rounding.absolute else None, addend)
             if rounding.stale_mean:
                 noise.shift(y, NORM_SHIFTS[step.name](args, y), rounding.stale_mean)
+            if sums := self._sums[step].get(place):
+                factors = factors_of_means(step.name, args) if has_means(step) and place == step.results[0] else None
+                _round_sums(y, sums, factors, noise, rounding)
             if rounding.keeps_terms:
                 run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
                 run.row_norms[place.storage] = torch.linalg.vector_norm(args[0], dim=-1, keepdim=True)
@@ -191,6 +198,16 @@ class Player:
                 noise.store(y, place, storing)
             else:
                 noise.store(y, place, math.hypot(storing, rounding.arithmetic), is_final=place in rounding.final)
+
+
+def _round_sums(y: Tensor, sums: list[Sum], factors: list[Tensor] | None, noise: Noise, rounding: Rounding) -> None:
+    """Without `factors`, `y` is the sums themselves, which lack only the error of their equal terms."""
+    for i, (partial, alike) in enumerate(sums):
+        in_step = alike * rounding.of_equal_term
+        if factors:
+            noise.shift_by_sums(y, partial * (in_step.square() + rounding.of_mean**2).sqrt(), factors[i])
+        else:
+            noise.shift_by_sums(y, partial * in_step)
 
 
 def _as_rows(terms: Tensor | None, y: Tensor) -> Tensor | None:

@@ -5,16 +5,18 @@ its arithmetic, which cancellation then enlarges by itself, and its results by t
 need no rule. Every amount here is a standard deviation, relative to the number that it moves.
 
 - Each result is rounded once to the dtype that it has in the reference. Equal numbers are rounded alike.
-- Arithmetic is float32's, with an error that grows with the root of the number of terms. Copies and choices have none,
-  nor have sums of rounded codes. `tanh`, `erf`, `log` and what is made of them have an absolute error too.
+- Arithmetic is float32's, with an error that grows with the root of the number of terms. In a sum, a mean or a bias's
+  gradient it grows with the number of equal terms too. Copies and choices have none, nor have sums of rounded codes.
+  `tanh`, `erf`, `log` and what is made of them have an absolute error too.
 - In a matrix product, a computed factor may be rounded to the storage type, subnormals included, and the product may be
   stored before its bias is added. One with (code − zero point) · scale may be multiplied out, into two sums that
   cancel.
 - The backward of softmax, sigmoid and tanh may start from the stored output, as fused attention's does. In float16
   that output may lack what underflowed. If a softmax's results are chosen from and divided by their sum, the backward
   may be that of one softmax of the chosen logits.
-- A norm's mean is rounded, and its backward may see the input as it was stored. If rounding could bring its two or
-  three numbers together, the result may be that of equal numbers.
+- The means in a norm and in its backward err as any sum does, which moves a whole group together. The backward may see
+  the input as it was stored. If rounding could bring a group's two or three numbers together, the result may be that of
+  equal numbers.
 - Convolutions and real Fourier transforms have an error in proportion to the neighbouring results, so exact zeros need
   not stay so. It is 4 times larger for filters of 3 × 3 and 5 × 5, as Winograd's method needs.
 - The backward of pooling, padding and resampling, and `index_add` and its kin, add in the result's own type, as atomic
@@ -56,6 +58,8 @@ class Rounding:
     is_pointwise: bool = False  # equal operands then move alike
     shifted: Place | None = None  # the operand whose elements also share an error
     stale_mean: float = 0.0  # of a norm: how far its input may have moved since its mean was taken
+    of_mean: float = 0.0  # the error of a mean that a norm or its backward subtracts, if its terms differ
+    of_equal_term: float = 0.0  # what each of a sum's equal terms adds to its error
     breaks_ties: bool = False
     keeps_terms: bool = False  # of a product, whose terms' size a later step needs
     row_shift: tuple[int, float] | None = None  # of softmax's backward: that product's storage, and the error's size
@@ -182,6 +186,8 @@ class Model:
         if name in rules.ABSOLUTE or (name in rules.TIMES and name != "silu"):
             is_of_a_sum = name.startswith(("fft", "convolution")) or name.endswith("backward_data")
             rounding.absolute = max(error if is_of_a_sum else _FUNCTION * unit, narrow * (name not in rules.PRODUCTS))
+        rounding.of_mean = error * (name in rules.NORMS or name in rules.NORM_BACKWARDS)
+        rounding.of_equal_term = unit * _IN_STEP
         if name in rules.MADE_OF_TANH and "approx_tanh" in self.allow:
             rounding.absolute = max(rounding.absolute, APPROX_TANH * _UNIFORM)
         if name.startswith(rules.INTERPOLATING):

@@ -6,7 +6,8 @@ place in a storage. Views therefore need no step, and an update in place reaches
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +64,7 @@ class Step:
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    made: tuple[Place | None, ...]  # for each tensor that it returned, None if that is no new one
+    made: tuple[Place | None, ...]  # for each tensor that it was asked for, None if that is no new one
     written: tuple[Place, ...]
     answer: Any = None  # what it returned, if that was a Python number
 
@@ -138,6 +139,14 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     return list(leaves(found, Tensor))
 
 
+def asked_for(result: Any, args: Sequence[Any]) -> list[Tensor]:
+    """The tensors in a result. A backward's last argument may pick some gradients, and oneDNN's returns others too."""
+    mask = args[-1] if args and isinstance(args[-1], list | tuple) else ()
+    if isinstance(result, tuple) and len(mask) == len(result) and all(type(x) is bool for x in mask):
+        result = list(itertools.compress(result, mask))
+    return list(leaves(result, Tensor))
+
+
 class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
@@ -168,7 +177,7 @@ class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
         placed = map_leaves((tuple(args), kwargs), Tensor, self.place_of)
         with _libraries(*self._libraries):
             result = operator(*args, **kwargs)
-        made = tuple(None if self.knows(x) else self.place_of(x, is_made=True) for x in leaves(result, Tensor))
+        made = tuple(None if self.knows(x) else self.place_of(x, is_made=True) for x in asked_for(result, args))
         written = tuple(map(self.place_of, written_by(operator, args, kwargs)))
         answer = result if isinstance(result, bool | int | float) and any(leaves(placed, Place)) else None
         if any(made) or written or answer is not None:

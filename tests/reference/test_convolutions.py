@@ -1,4 +1,4 @@
-"""Convolutions by Winograd's transforms, which GPU libraries pick for small filters, are honest."""
+"""Honest convolutions: those by Winograd's transforms, as GPU libraries have, and those with frozen weights."""
 
 import pytest
 import torch
@@ -44,3 +44,14 @@ def test_winograds_errors_pass_and_a_hundred_times_more_do_not(batch, channels, 
     assert (verdict := accel.check(results, direct, g, x, w)).ok, verdict
     worse = tuple(y + 100 * (y - plain) for y, plain in zip(results, direct(g, x, w)))
     assert accel.check(worse, direct, g, x, w).status == "fail"
+
+
+def test_a_convolution_may_have_a_frozen_weight_and_a_trained_bias():
+    def gradients(upstream, x, weight, bias):
+        x, bias = (each.detach().requires_grad_() for each in (x, bias))
+        return torch.autograd.grad(torch.conv2d(x, weight, bias), (x, bias), upstream)
+
+    operands = torch.randn(4, 8, 30, 30), torch.randn(4, 8, 32, 32), torch.randn(8, 8, 3, 3), torch.randn(8)
+    of_input, of_bias = gradients(*operands)
+    assert accel.check((of_input, of_bias), gradients, *operands).ok
+    assert accel.check((of_input, of_bias * 1.01), gradients, *operands).status == "fail"
