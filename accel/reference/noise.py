@@ -78,7 +78,7 @@ class Noise:
         sizes = sizes.nan_to_num(0.0, 0.0, 0.0)
         y.addcmul_(sizes, self._errors(sizes, self._multiplier()), value=self.gain * size * _SHARED)
 
-    def shift_by_sums(self, y: Tensor, sizes: Tensor, factors: Tensor | float = 1.0) -> None:
+    def shift_by_sums(self, y: Tensor, sizes: Tensor, factors: Tensor) -> None:
         """Add an error of each size, in place. Broadcast against `factors`, they have as many elements as `y`."""
         errors = sizes * self._errors(sizes, self._multiplier()) * factors
         y.add_(errors.nan_to_num_(0.0, 0.0, 0.0).reshape(y.shape), alpha=self.gain)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from accel.core.placement import is_inexact
+from accel.reference import norms
 from accel.reference.noise import Noise
 from accel.reference.roundings import Rounding, unit_of
-from accel.reference.rules import NORM_BACKWARDS, NORM_SHIFTS, centred_if_few, mean_over_deviation
 from accel.reference.steps import addend_of, is_unordered
-from accel.reference.sums import Sum, factors_of_means, has_means, measure
+from accel.reference.sums import Sum, has_means, measure
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference, asked_for
 from accel.reference.trees import map_leaves
 from refimpl.core.layouts import View
@@ -95,8 +95,8 @@ class Player:
 
     def _call(self, step: Step, call: _Call, memory: dict[int, Tensor], noise: Noise | None, rounding: Any) -> Any:
         written = {place.storage for place in step.written}
-        if step.name in NORM_SHIFTS and (noise is None or rounding.stale_mean):
-            self._collapse_close_groups(step, _view(memory, step.args[0]), noise)
+        if step.name in norms.FORWARDS and (noise is None or rounding.stale_mean):
+            self._collapse_close_groups(step, map_leaves(step.args, Place, lambda x: _view(memory, x)), noise)
 
         def operand(place: Place) -> Tensor:
             x = _view(memory, place)
@@ -115,7 +115,7 @@ class Player:
             args = [
                 x.nan_to_num(0.5).clamp(0, 1) if i in _OF_PROBABILITIES[step.name] else x for i, x in enumerate(args)
             ]
-        if step.name in NORM_BACKWARDS:
+        if step.name in norms.BACKWARDS:
             args = self._without_lost_groups(step, args, rounding if noise and noise.gain > 1 else None)
         result = _run(step, args, kwargs)
         if step not in self._sums:  # the first run is the clean one
@@ -132,12 +132,12 @@ class Player:
                 memory[place.storage] = _as_recorded(tensor, place, step)
         return args
 
-    def _collapse_close_groups(self, step: Step, x: Tensor, noise: Noise | None) -> None:
+    def _collapse_close_groups(self, step: Step, args: Any, noise: Noise | None) -> None:
         """A norm gives ±1 for two numbers, and 0 in the narrow gap where they meet. Samples seldom land in that gap.
 
         So if a loud run has moved a group's numbers further than they are apart, they are made equal, in place.
         """
-        if (found := centred_if_few(step.name, (x, *step.args[1:]))) is None:
+        if (found := norms.centred_if_few(step.name, args)) is None:
             return
         centred, dims = found
         clean = self._centred.setdefault(step, centred)  # the first run is the clean one
@@ -145,7 +145,7 @@ class Player:
         if noise and noise.gain == 1:
             noise.has_scrambled |= bool((moved > apart).any())
         elif noise:
-            x.sub_(centred.where(moved > apart, 0.0).reshape(x.shape))
+            args[0].sub_(centred.where(moved > apart, 0.0).reshape(args[0].shape))
 
     def _keep_row_errors(self, step: Step, args: Any, y: Tensor, noise: Noise | None) -> None:
         """A softmax's backward removes whatever error a row's upstream gradient shares, such as renormalising leaves.
@@ -162,7 +162,7 @@ class Player:
         """A norm's gradient has no agreed answer in a group that varies by less than one rounding of its mean."""
         stored = unit_of(step.args[1].dtype)
         if step not in self._offsets:  # the first run is the clean one
-            ratio = mean_over_deviation(step.name, args)
+            ratio = norms.mean_over_deviation(step.name, args)
             self._offsets[step] = ratio if (ratio * stored > 1).any() else None
         if loud is None or (offsets := self._offsets[step]) is None:
             return args
@@ -177,18 +177,22 @@ class Player:
                 addend = addend.view(-1, *[1] * (y.ndim - 2))
             noise.spoil(y, rounding, rounding.times(args, y) if rounding.times and rounding.absolute else None, addend)
             if rounding.stale_mean:
-                noise.shift(y, NORM_SHIFTS[step.name](args, y), rounding.stale_mean)
+                noise.shift(y, norms.shift(step.name, args, y, least=1.0), rounding.stale_mean)
             if sums := self._sums[step].get(place):
-                factors = factors_of_means(step.name, args) if has_means(step) and place == step.results[0] else None
-                _round_sums(y, sums, factors, noise, rounding)
+                is_normed = has_means(step) and place == step.results[0]
+                factors = norms.factors_of_means(step.name, args) if is_normed else [y.new_ones(())]
+                own = rounding.of_mean if is_normed else 0.0  # a plain sum lacks only the error of its equal terms
+                for (partial, alike), factor in zip(sums, factors):
+                    in_step = alike * rounding.of_equal_term
+                    noise.shift_by_sums(y, partial * (in_step.square() + own**2).sqrt(), factor)
             if rounding.keeps_terms:
                 run.terms[place.storage] = (args[0].abs().square() @ args[1].abs().square()).sqrt_()
                 run.row_norms[place.storage] = torch.linalg.vector_norm(args[0], dim=-1, keepdim=True)
             if rounding.row_shift and (terms := _as_rows(run.terms.pop(rounding.row_shift[0], None), y)) is not None:
                 noise.shift_rows(y, args[1], terms, args[2], rounding.row_shift[1])
-                norms = run.row_norms.pop(rounding.row_shift[0])
-                if rounding.underflow and args[2] in (-1, y.ndim - 1) and norms.numel() == y.shape[:-1].numel():
-                    noise.shift_rows_by_underflow(y, args[1], terms, norms.view(*y.shape[:-1], 1), args[2])
+                lengths = run.row_norms.pop(rounding.row_shift[0])
+                if rounding.underflow and args[2] in (-1, y.ndim - 1) and lengths.numel() == y.shape[:-1].numel():
+                    noise.shift_rows_by_underflow(y, args[1], terms, lengths.view(*y.shape[:-1], 1), args[2])
             # A result's last rounding is the verdict's to allow for. A loud run keeps it, since it can make a tie.
             if place in rounding.final and noise.gain == 1:
                 noise.scale(y, rounding.arithmetic)
@@ -198,16 +202,6 @@ class Player:
                 noise.store(y, place, storing)
             else:
                 noise.store(y, place, math.hypot(storing, rounding.arithmetic), is_final=place in rounding.final)
-
-
-def _round_sums(y: Tensor, sums: list[Sum], factors: list[Tensor] | None, noise: Noise, rounding: Rounding) -> None:
-    """Without `factors`, `y` is the sums themselves, which lack only the error of their equal terms."""
-    for i, (partial, alike) in enumerate(sums):
-        in_step = alike * rounding.of_equal_term
-        if factors:
-            noise.shift_by_sums(y, partial * (in_step.square() + rounding.of_mean**2).sqrt(), factors[i])
-        else:
-            noise.shift_by_sums(y, partial * in_step)
 
 
 def _as_rows(terms: Tensor | None, y: Tensor) -> Tensor | None:

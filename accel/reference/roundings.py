@@ -28,7 +28,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from accel.reference import rules
+from accel.reference import norms, rules
 from accel.reference.steps import addend_of, is_exact, is_summing, is_unordered, terms_of
 from accel.reference.tape import Place, Step, Tape, UnusableReference
 from accel.reference.trees import leaves
@@ -186,7 +186,7 @@ class Model:
         if name in rules.ABSOLUTE or (name in rules.TIMES and name != "silu"):
             is_of_a_sum = name.startswith(("fft", "convolution")) or name.endswith("backward_data")
             rounding.absolute = max(error if is_of_a_sum else _FUNCTION * unit, narrow * (name not in rules.PRODUCTS))
-        rounding.of_mean = error * (name in rules.NORMS or name in rules.NORM_BACKWARDS)
+        rounding.of_mean = error * (name in norms.POSITIONS)
         rounding.of_equal_term = unit * _IN_STEP
         if name in rules.MADE_OF_TANH and "approx_tanh" in self.allow:
             rounding.absolute = max(rounding.absolute, APPROX_TANH * _UNIFORM)
@@ -228,7 +228,7 @@ class Model:
             # A fused forward has its statistics from the input before that was stored, and the backward from after.
             # Adding a bias to stored numbers rounds them all the same way.
             moved[input], rounding.shifted = max(moved[input], _UNIFORM * unit_of(input.dtype)), input
-        elif name in rules.NORM_SHIFTS and (input := step.args[0]).storage in self._computed:
+        elif name in norms.FORWARDS and (input := step.args[0]).storage in self._computed:
             # The forward itself may then normalise the stored input, by those statistics.
             rounding.stale_mean = _UNIFORM * unit_of(input.dtype)
         if name == "softmax_backward_data" and (source := self._products.get(step.args[0].storage)):

@@ -1,12 +1,13 @@
 """What is known of particular aten operators. One that is not named here gets the general model of `roundings`."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from accel.reference import norms
 from refimpl.ops.quantizers.bounds import truncation
 
 # From an operator's arguments and one of its results, what that result's absolute error is multiplied by.
@@ -123,85 +124,6 @@ def _of_both_logs(args: Sequence[Any], y: Tensor) -> Tensor:
     return factors if factors.shape == y.shape else factors.mean()
 
 
-def grouped(name: str, x: Tensor, weight: Tensor | None, form: Any) -> tuple[Tensor, list[int], Tensor | float]:
-    """A norm's input with the dimensions that share statistics, and its weight shaped to multiply the input."""
-    if name == "layer":
-        return x, list(range(x.ndim - len(form), x.ndim)), 1.0 if weight is None else weight
-    gain = 1.0 if weight is None else weight.view(-1, *[1] * (x.ndim - 2))
-    if name == "batch":
-        return x, [0, *range(2, x.ndim)], gain
-    return x.reshape(len(x), form, x[0].numel() // form), [2], gain
-
-
-def _norm(name: str, weight: int, form: int, eps: int, least: float = 0.0) -> Times:
-    """The mean is rounded, which shifts its whole group. Moving the inputs would move the mean with them."""
-
-    def times(args: Sequence[Any], y: Tensor) -> Tensor:
-        if y.shape != args[0].shape or not y.numel() or args[form] is False:
-            return torch.zeros_like(y)
-        x, dims, gain = grouped(name, args[0], args[weight], args[form])
-        variance, mean = torch.var_mean(x, dims, correction=0, keepdim=True)
-        shift: Tensor = (mean.square() + least * variance).sqrt() * (variance + args[eps]).rsqrt()
-        return shift.expand_as(x).reshape(y.shape) * gain
-
-    return times
-
-
-# Each norm: its kind, and the positions of its weight, of what sets its groups, and of its epsilon.
-NORMS = {
-    "native_layer_norm": ("layer", 2, 1, 4),
-    "native_batch_norm": ("batch", 1, 5, 7),
-    "native_group_norm": ("group", 1, 6, 7),
-}
-# How far its result moves if all the inputs move by their own typical size, and the mean stays.
-NORM_SHIFTS = {name: _norm(*positions, least=1.0) for name, positions in NORMS.items()}
-
-_FEW_IN_A_GROUP = 3  # more numbers than this hardly ever come to lie within √ε of each other
-
-
-def centred_if_few(name: str, args: Sequence[Any]) -> tuple[Tensor, list[int]] | None:
-    """A norm's input less its mean, with the dimensions that share statistics. None unless its groups are tiny."""
-    kind, _, form, _ = NORMS[name]
-    if not args[0].numel() or args[form] is False:
-        return None
-    x, dims, _ = grouped(kind, args[0], None, args[form])
-    return (x - x.mean(dims, keepdim=True), dims) if math.prod(x.shape[i] for i in dims) <= _FEW_IN_A_GROUP else None
-
-
-# Each norm's backward: its kind, and the positions of its weight, of what sets its groups, and of its saved mean.
-NORM_BACKWARDS = {
-    "native_layer_norm_backward": ("layer", 5, 2, 3),
-    "native_batch_norm_backward": ("batch", 2, 7, 5),
-    "native_group_norm_backward": ("group", 4, 8, 2),
-}
-
-
-def mean_over_deviation(name: str, args: Sequence[Any]) -> Tensor:
-    """Of each element's group, in the input of a norm's backward."""
-    kind, _, form, mean = NORM_BACKWARDS[name]
-    if not args[1].numel() or args[form] is False:
-        return torch.zeros_like(args[1])
-    x, dims, _ = grouped(kind, args[1], None, args[form])
-    ratio: Tensor = (args[mean] * args[mean + 1]).abs().view([1 if i in dims else n for i, n in enumerate(x.shape)])
-    return ratio.expand_as(x).reshape(args[1].shape)
-
-
-def _norm_backward(name: str, weight: int, form: int, mean: int) -> Times:
-    """The input's gradient is a difference of terms as large as the upstream gradient over the deviation."""
-
-    def times(args: Sequence[Any], y: Tensor) -> Tensor:
-        if y.shape != args[1].shape or not y.numel() or args[form] is False:
-            return torch.zeros_like(y)
-        x, dims, gain = grouped(name, args[1], args[weight], args[form])
-        terms = (args[0] * gain).abs().reshape(x.shape)
-        typical = terms.mean(dims, keepdim=True)
-        centre, reciprocal = (each.reshape(typical.shape) for each in args[mean : mean + 2])
-        size: Tensor = (terms + typical) * reciprocal * (1 + (centre * reciprocal).abs())
-        return size.reshape(y.shape)
-
-    return times
-
-
 TIMES: dict[str, Times] = {
     **dict.fromkeys(["gelu", "mish", "silu"], lambda args, y: args[0]),
     # A slope has the term x · (1 − gate), which cancels until the gate rounds to 1. SiLU's does at 17.
@@ -216,6 +138,6 @@ TIMES: dict[str, Times] = {
     **dict.fromkeys(["fft_r2c", "fft_c2r"], _loudest),
     "convolution": _convolving(_over_plane, 1),
     "convolution_backward": _convolving(_over_planes_of_terms, 2),
-    **{name: _norm(*positions) for name, positions in NORMS.items()},
-    **{name: _norm_backward(*positions) for name, positions in NORM_BACKWARDS.items()},
+    **{name: functools.partial(norms.shift, name) for name in norms.FORWARDS},
+    **{name: functools.partial(norms.gradient_terms, name) for name in norms.BACKWARDS},
 }

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from accel.reference.rules import NORM_BACKWARDS, NORMS, grouped
+from accel.reference import norms
 from accel.reference.tape import Place, Step
 from refimpl.bounds.model import LONGEST_SUM
 
@@ -31,8 +31,8 @@ def measure(step: Step, args: Sequence[Any]) -> dict[Place, list[Sum]]:
     if (dims := _summed_dims(step)) and _is_wide(total := step.results[-1]) and args[0].numel() > _FEW * total.size > 0:
         sums[total] = [_measured(args[0], dims, step.name == "mean")]
     if has_means(step) and _is_wide(step.results[0]):
-        dims, means = _means(step.name, args)
-        sums[step.results[0]] = [_measured(terms, dims, True) for terms, _ in means]
+        means, dims = norms.terms_of_means(step.name, args)
+        sums[step.results[0]] = [_measured(terms, dims, True) for terms in means]
     return sums
 
 
@@ -45,7 +45,7 @@ def _summed_dims(step: Step) -> list[int]:
     """The dimensions of its first operand that are added up to give its last result, if any are."""
     if step.name in ("sum", "mean") and step.args[0].dtype.is_floating_point:
         return list(step.args[1] if len(step.args) > 1 and step.args[1] else range(len(step.args[0].shape)))
-    if (step.name == "convolution_backward" or step.name in NORM_BACKWARDS) and step.args[-1][2]:  # a bias's gradient
+    if (step.name == "convolution_backward" or step.name in norms.BACKWARDS) and step.args[-1][2]:  # a bias's gradient
         ndim = len(step.args[0].shape)
         return list(range(ndim - len(step.args[2]))) if "layer_norm" in step.name else [0, *range(2, ndim)]
     return []
@@ -53,35 +53,14 @@ def _summed_dims(step: Step) -> list[int]:
 
 def has_means(step: Step) -> bool:
     """Whether its first result is a norm by the input's own statistics, or the gradient of that input."""
-    if (positions := NORMS.get(step.name) or NORM_BACKWARDS.get(step.name)) is None:
-        return False
-    is_wanted = step.name in NORMS or step.args[-1][0]
-    return bool(is_wanted and step.args[positions[2]] is not False and step.results[0].size)
-
-
-def factors_of_means(name: str, args: Sequence[Any]) -> list[Tensor]:
-    """What each mean is multiplied by, in each element of the first result, in the shape of the groups."""
-    return [factors for _, factors in _means(name, args)[1]]
-
-
-def _means(name: str, args: Sequence[Any]) -> tuple[list[int], list[tuple[Tensor, Tensor]]]:
-    """The dimensions of a group, and the terms and factors of each mean that is subtracted."""
-    if name in NORMS:
-        kind, weight, form, eps = NORMS[name]
-        x, dims, gain = grouped(kind, args[0], args[weight], args[form])
-        reciprocal = (x.var(dims, correction=0, keepdim=True) + args[eps]).rsqrt().expand_as(x)
-        return dims, [(x, (reciprocal.reshape(args[0].shape) * gain).reshape(x.shape))]
-    kind, weight, form, mean = NORM_BACKWARDS[name]
-    x, dims, gain = grouped(kind, args[1], args[weight], args[form])
-    centre, reciprocal = (each.reshape(_kept(x, dims)) for each in args[mean : mean + 2])
-    upstream, normalised = (args[0] * gain).reshape(x.shape), (x - centre) * reciprocal
-    return dims, [(upstream, reciprocal.expand_as(x)), (upstream * normalised, normalised * reciprocal)]
+    is_wanted = step.name in norms.FORWARDS or (step.name in norms.BACKWARDS and step.args[-1][0])
+    return bool(is_wanted) and norms.has_groups(step.name, step.args)
 
 
 def _measured(terms: Tensor, dims: list[int], is_mean: bool) -> Sum:
     dims = sorted(dim % terms.ndim for dim in dims)
     rows = terms.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
-    count, shape = rows.shape[-1], _kept(terms, dims)
+    count, shape = rows.shape[-1], norms.shape_of_sums(terms, dims)
     pieces = rows.reshape(-1, count).split(max(_PIECE // count, 1))
     partial = torch.cat([piece.cumsum(1).abs_().amax(1) for piece in pieces]) / (count if is_mean else 1)
     return Sum(partial.view(shape), torch.cat([_alike(piece) for piece in pieces]).view(shape))
@@ -94,7 +73,3 @@ def _alike(rows: Tensor) -> Tensor:
     equal_before = torch.arange(ordered.shape[1], device=rows.device) - torch.searchsorted(ordered, ordered)
     pairs = 2 * (equal_before * (ordered.abs() > 0)).sum(1)
     return (stride * pairs.to(rows.dtype).sqrt()).clamp_(max=LONGEST_SUM)
-
-
-def _kept(x: Tensor, dims: list[int]) -> list[int]:
-    return [1 if i in dims else size for i, size in enumerate(x.shape)]
