@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
 from accel.core.errors import UnsupportedCall
@@ -24,6 +24,7 @@ from accel.models.intercepting import (
     is_inside_kernel,
 )
 from accel.models.rebinding import Watch, stay_on_the_stack
+from accel.models.repeats import Block
 from accel.models.selection import Selection, parse_ops
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, built_in
@@ -47,20 +48,20 @@ class Patch(Tally):
 
 
 class _Routing(Intercepting):
-    def __init__(self, tally: Patch, selection: Selection, backend: str | None) -> None:
+    def __init__(self, tally: Patch, selection: Selection, backend: str | None, block: Block | None) -> None:
         super().__init__(self._route, tally, selection, {})
-        self.backend, self.watch = backend, Watch(self, self.call, selection.takes_whole)
+        self.backend, self.watch = backend, Watch(self, self.call, selection, block)
         self._supported = {each: _shortcut(op) for each, (op, _) in FUNCTIONS.items() if selection.takes_whole(op)}
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
             return function(*args, **kwargs or {})
-        is_supported = function in self._supported
-        if self.watch.calls or not is_grad_enabled():
-            self.watch.note(is_supported)
+        is_supported, is_opened = function in self._supported, function in OPENED
+        if not self.watch.is_over:
+            self.watch.note(is_supported, is_opened)
         if is_supported:
             return self.call(function, args, kwargs or {})
-        if function in OPENED:
+        if is_opened:
             return super().__torch_function__(function, kinds, args, kwargs)
         return function(*args, **kwargs) if kwargs else function(*args)
 
@@ -117,8 +118,9 @@ def patch(*, ops: str | Iterable[str] | None = None, backend: str | None = None)
 
     Looking at every torch call costs microseconds each. So after 200 calls in a row without gradients, as in decoding,
     the patch rebinds the names of torch's supported functions until the block ends. If the next 1,000 calls all come by
-    those names, it stops looking at the others. A function that was saved beforehand, and is first called after that,
-    goes to torch.
+    those names, it stops looking at the others. With no `backend`, it does the same from the third run of a block of
+    200 calls on one model, if all of the second came by name. A function that was saved beforehand, and is first
+    called after that, goes to torch.
 
     Args:
         ops: `"all"`, or a list of the operators to route. By default, those that `audit` meets by default.
@@ -133,8 +135,12 @@ def patch(*, ops: str | Iterable[str] | None = None, backend: str | None = None)
         kernels_of(backend)
 
     stay_on_the_stack()
-    with (mode := _Routing(report := Patch(), selection, backend)):
+    # Whoever names a backend wants every call to reach it. The frame between is the context manager's `__enter__`.
+    mode = _Routing(report := Patch(), selection, backend, None if backend else Block(sys._getframe(2), selection))
+    mode.watch.begin()
+    with mode:
         try:
             yield report
+            mode.watch.count_run()
         finally:
-            mode.watch.end()
+            mode.watch.end(is_closing=True)

@@ -1,9 +1,10 @@
-"""Letting a patch stop looking at every torch call, in long runs without gradients.
+"""Letting a patch stop looking at every torch call, in long runs without gradients and in blocks that repeat.
 
-A function mode costs each torch call microseconds, which a decoding loop cannot hide behind the device. Binding the
-supported functions' names to wrappers costs the other calls nothing, but misses one that was saved beforehand, as by
-`self.act = F.gelu`. So after some calls the names are rebound, and the mode stays on to look for such a one. If it has
-then seen none for a while, it leaves the stack, and each wrapper hands it only its own call.
+A function mode costs each torch call microseconds, which decoding or a small model cannot hide behind the device.
+Binding the supported functions' names to wrappers costs the other calls nothing, but misses one that was saved
+beforehand, as by `self.act = F.gelu`. So the names are rebound first, and the mode stays on to look for such a one. If
+it has then seen none for a while, or in a whole earlier run of the block, it leaves the stack, and each wrapper hands
+it only its own call.
 """
 
 import functools
@@ -19,6 +20,8 @@ from torch.compiler import is_compiling
 
 from accel.core import private_torch
 from accel.core.discovery import resolved
+from accel.models.repeats import Block, History
+from accel.models.selection import Selection
 from refimpl.core.operators import all_operators
 
 BEFORE_REBINDING, BEFORE_LEAVING = 200, 1000  # torch calls in a row without gradients
@@ -46,7 +49,7 @@ class _Wrapper:
             return self.function(*args, **kwargs)
         _thread.watch = None
         try:
-            if watch.is_away and not (self.is_python or is_grad_enabled()):
+            if watch.is_away and not (self.is_python or (is_grad_enabled() and watch.gradients_need_mode())):
                 return watch.handle(self.function, args, kwargs)
             return watch.call(self, args, kwargs)
         finally:
@@ -62,34 +65,50 @@ class _Wrapper:
         return hash(self.function)
 
 
+_wrapper_of = functools.cache(_Wrapper)  # with a new one, `torch.compile` would compile its caller again
+
+
 class Watch:
     """For one patch. `handle(function, args, kwargs)` is what its mode does with a supported call."""
 
-    def __init__(self, mode: Any, handle: Callable[..., Any], takes: Callable[[str], bool]) -> None:
-        self.mode, self.handle, self.takes = mode, handle, takes
-        self.calls, self.is_away, self.is_over = 0, False, False
-        self.thread = threading.get_ident()
+    def __init__(self, mode: Any, handle: Callable[..., Any], selection: Selection, block: Block | None) -> None:
+        self.mode, self.handle, self.selection, self.block = mode, handle, selection, block
+        self.calls, self.in_a_row, self.is_away, self.is_over = 0, 0, False, False
+        self.thread, self.history = threading.get_ident(), History()
 
-    def note(self, is_supported: bool) -> None:
-        """The mode has seen a call."""
-        if self.is_over or threading.get_ident() != self.thread:
+    def begin(self) -> None:
+        """Before the mode is entered. The first call would be too late: in `F.gelu(x + 1)` the name is read first."""
+        if self.block and self.block.may_repeat():
+            self._bind()
+
+    def note(self, is_supported: bool, is_opened: bool) -> None:
+        """The mode has seen a call. One that `is_opened` makes further calls, perhaps on another thread."""
+        if threading.get_ident() != self.thread:
             return
-        if is_grad_enabled():
-            self.calls = 0
-            self._unbind()
-        elif is_supported and _thread.watch is self:  # it went past the wrappers
+        if self.block:
+            self.history, self.block = self.block.history(), None
+        self.calls += 1
+        self.history.needs_mode |= is_opened
+        if is_supported and _thread.watch is self:  # it went past the wrappers
+            self.history.needs_mode = True
             self.end()
-        else:
-            self.calls += 1
-            if self.calls == BEFORE_REBINDING and not private_torch.function_modes():
-                self._bind()
+            return
+        self.in_a_row = 0 if is_grad_enabled() else self.in_a_row + 1
+        if not (self.in_a_row or self.history.is_repeat):
+            self._unbind()
+        elif self.in_a_row == BEFORE_REBINDING:
+            self._bind()
+
+    def gradients_need_mode(self) -> bool:
+        """A checkpoint's forward is repeated on another thread, which only the mode reaches."""
+        return not self.history.is_cleared or private_torch.has_saved_tensor_hooks()
 
     def call(self, wrapper: _Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_grad_enabled():  # a checkpoint's forward is repeated on another thread, which only the mode reaches
+        if is_grad_enabled() and self.gradients_need_mode():
+            self.history.needs_mode |= private_torch.has_saved_tensor_hooks()
             self._come_back()
-        elif not self.is_away and self.calls >= BEFORE_LEAVING and private_torch.function_modes() == [self.mode]:
-            self.mode.__exit__(None, None, None)
-            self.is_away = True
+        elif self.history.is_cleared or self.in_a_row >= BEFORE_LEAVING:
+            self._leave()
         if not self.is_away:
             return wrapper.function(*args, **kwargs)
         if not wrapper.is_python:
@@ -97,24 +116,35 @@ class Watch:
         with self.mode:  # such a function names its arguments before it hands them over
             return wrapper.function(*args, **kwargs)
 
-    def end(self) -> None:
-        self.is_over = True
-        self._come_back()
+    def count_run(self) -> None:
+        """The block has ended without an error. Rebinding does not pay in a short one."""
+        was_watched = self in _users or not self.history.runs
+        if self.calls >= BEFORE_REBINDING and was_watched and not self.is_over:
+            self.history.runs += 1
+
+    def end(self, *, is_closing: bool = False) -> None:
+        """A block that `is_closing` pops the top mode, so ours goes back even over one that will outlast it."""
+        self.is_over, self.block = True, None
+        self._come_back(over_others=is_closing)
         self._unbind()
 
-    def _come_back(self) -> None:
-        if self.is_away and not private_torch.function_modes():
+    def _leave(self) -> None:
+        if private_torch.function_modes() == [self.mode]:
+            self.mode.__exit__(None, None, None)
+            self.is_away = True
+
+    def _come_back(self, *, over_others: bool = False) -> None:
+        if self.is_away and (over_others or not private_torch.function_modes()):
             self.mode.__enter__()
             self.is_away = False
 
     def _bind(self) -> None:
+        if self in _users or private_torch.function_modes():
+            return
         with _LOCK:
             if not _users:
-                names = (
-                    name for each in all_operators() for name in each.spec.torch_functions if self.takes(each.name)
-                )
-                _restoring.extend(_rebind(name) for name in names if resolved(name))
-            elif any(each.takes != self.takes for each in _users):  # another thread's wrappers would not serve
+                _restoring.extend(_rebind(*each) for each in _names(self.selection))
+            elif any(each.selection != self.selection for each in _users):  # another thread's wrappers would not serve
                 return
             _users.add(self)
         _thread.watch = self
@@ -129,17 +159,28 @@ class Watch:
                 _restoring.pop()()
 
 
-def _rebind(name: str) -> Callable[[], None]:
-    """The result undoes it. The name is a spec's, such as "torch:Tensor.softmax"."""
+def _names(selection: Selection) -> list[tuple[Any, str]]:
+    taken = (each for each in all_operators() if selection.takes_whole(each.name))
+    return [found for each in taken for name in each.spec.torch_functions if (found := _owner_and_attribute(name))]
+
+
+@functools.cache
+def _owner_and_attribute(name: str) -> tuple[Any, str] | None:
+    """The name is a spec's, such as "torch:Tensor.softmax"."""
     module, _, path = name.partition(":")
     *parents, last = path.split(".")
-    owner: Any = functools.reduce(getattr, parents, importlib.import_module(module))
-    function, is_own = getattr(owner, last), last in vars(owner)
-    setattr(owner, last, _Wrapper(function))
-    return functools.partial(setattr, owner, last, function) if is_own else functools.partial(delattr, owner, last)
+    return (functools.reduce(getattr, parents, importlib.import_module(module)), last) if resolved(name) else None
+
+
+def _rebind(owner: Any, name: str) -> Callable[[], None]:
+    """The result undoes it."""
+    function, is_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, _wrapper_of(function))
+    return functools.partial(setattr, owner, name, function) if is_own else functools.partial(delattr, owner, name)
 
 
 def stay_on_the_stack() -> None:
-    """For a block that is about to be entered inside this thread's patch."""
-    if _thread.watch:
-        _thread.watch.end()
+    """For a block that is about to be entered inside this thread's patches."""
+    for watch in (_thread.watch, *(getattr(mode, "watch", None) for mode in private_torch.function_modes())):
+        if isinstance(watch, Watch):
+            watch.end()

@@ -1,14 +1,17 @@
-"""A patch that has run for long without gradients stops looking at every torch call."""
+"""A patch stops looking at every torch call once it has run for long without gradients, or its block repeats."""
 
+import contextlib
 import threading
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.overrides import has_torch_function_unary
+from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel.models.rebinding import BEFORE_LEAVING
+from accel.models.rebinding import BEFORE_LEAVING, BEFORE_REBINDING
 
 GELU, X = F.gelu, torch.ones(2, 3)
 
@@ -88,3 +91,104 @@ def test_an_error_leaves_nothing_behind():
     with pytest.raises(ZeroDivisionError), accel.patch():
         decode() / 0
     assert_restored()
+
+
+class Model(torch.nn.Module):
+    """Long enough for its block to be remembered. It notes whether the mode saw its last layer."""
+
+    def __init__(self, last=lambda x: F.gelu(x)):
+        super().__init__()
+        self.weight, self.last = torch.nn.Parameter(torch.ones(3)), last
+
+    def forward(self, x):
+        for _ in range(BEFORE_REBINDING // 4):
+            x = F.softmax(F.gelu(x * self.weight + 1), -1)
+        x, self.was_seen = self.last(x), is_looking()
+        return x.sum()
+
+
+CALLS = BEFORE_REBINDING // 2 + 1
+
+
+def step(model, after=lambda loss: None, inside=contextlib.nullcontext, **options):
+    with accel.patch(**options) as routing, inside():
+        after(loss := model(X))
+    assert_restored()
+    return model.was_seen, routing.routed, loss
+
+
+def test_a_training_step_is_not_looked_at_from_its_third_run():
+    model = Model()
+    runs = [step(model) for _ in range(4)]
+    assert [each[:2] for each in runs] == [(True, CALLS)] * 2 + [(False, CALLS)] * 2
+    first, last = (torch.autograd.grad(runs[i][2], model.weight)[0] for i in (0, -1))
+    assert torch.equal(first, last)
+
+
+def test_what_is_known_of_one_model_or_line_does_not_serve_another():
+    model = Model()
+    assert [step(model)[0] for _ in range(3)] == [True, True, False]
+    assert step(Model(GELU))[:2] == (True, CALLS)
+    with accel.patch() as routing:
+        GELU(model(X))
+    assert routing.routed == CALLS + 1
+
+
+@pytest.mark.parametrize(
+    ("last", "options"),
+    [
+        (GELU, {}),
+        (lambda x: F.gelu(x), {"backend": "torch"}),
+        (lambda x: F.gelu(x), {"after": lambda loss: loss.backward()}),
+        (lambda x: checkpoint(lambda y: F.gelu(y), x, use_reentrant=False), {}),
+    ],
+)
+def test_a_step_that_needs_the_mode_keeps_it(last, options):
+    model = Model(last)
+    assert [step(model, **options)[:2] for _ in range(5)] == [(True, CALLS)] * 5
+
+
+def test_a_step_that_raised_has_not_been_seen_whole():
+    model = Model()
+    for _ in range(3):
+        with pytest.raises(ZeroDivisionError):
+            step(model, lambda loss: 1 / 0)
+    assert step(model)[0]
+
+
+def test_a_later_checkpoint_or_audit_brings_the_mode_back():
+    model, reports = Model(), []
+
+    @contextlib.contextmanager
+    def audited():
+        with accel.audit() as report:
+            yield reports.append(report)
+
+    assert [step(model)[0] for _ in range(3)] == [True, True, False]
+    assert step(model, inside=audited)[:2] == (True, CALLS) and reports[0].calls == CALLS
+    model.last = lambda x: checkpoint(lambda y: F.gelu(y), x, use_reentrant=False)
+    ours, new = (step(each, lambda loss: loss.backward())[:2] for each in (model, Model(model.last)))
+    assert ours == new and ours[0]
+
+
+def test_a_mode_that_outlasts_the_block_stays():
+    model = Model()
+    for i in range(3):
+        with accel.patch():
+            model(X)
+            if i == 2:
+                torch.set_default_device("meta")
+    try:
+        assert torch.ones(1).is_meta
+    finally:
+        torch.set_default_device(None)
+    assert_restored()
+
+
+def test_a_remembered_model_can_be_freed():
+    model = Model()
+    for _ in range(3):
+        step(model)
+    gone = weakref.ref(model)
+    del model
+    assert gone() is None
