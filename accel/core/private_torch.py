@@ -32,6 +32,7 @@ def _lacks_memory(x: Tensor) -> bool:
 
 dispatch_modes: Callable[[], int] = probe("torch:_C._len_torch_dispatch_stack", lambda: 1)
 function_modes: Callable[[], list[Any]] = probe("torch.overrides:_get_current_function_mode_stack", list)
+count_of_function_modes: Callable[[], int] = probe("torch:_C._len_torch_function_stack", lambda: len(function_modes()))
 in_functorch: Callable[[], bool] = probe("torch:_C._are_functorch_transforms_active", lambda: True)
 graph_task: Callable[[], int] = probe("torch:_C._current_graph_task_id", lambda: -1)  # from 0 up, in a backward
 without_function_modes: Callable[[], Any] = probe("torch:_C.DisableTorchFunction", contextlib.nullcontext)

@@ -143,4 +143,4 @@ def patch(*, ops: str | Iterable[str] | None = None, backend: str | None = None)
             yield report
             mode.watch.count_run()
         finally:
-            mode.watch.end(is_closing=True)
+            mode.watch.end()

@@ -17,6 +17,7 @@ from typing import Any
 
 from torch import is_grad_enabled
 from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 
 from accel.core import private_torch
 from accel.core.discovery import resolved
@@ -25,6 +26,7 @@ from accel.models.selection import Selection
 from refimpl.core.operators import all_operators
 
 BEFORE_REBINDING, BEFORE_LEAVING = 200, 1000  # torch calls in a row without gradients
+_BEFORE_A_MODEL = 32  # calls that may come before a model's first, such as those that move a batch to the device
 _LOCK = threading.Lock()
 _users: set["Watch"] = set()
 _restoring: list[Callable[[], None]] = []
@@ -49,7 +51,7 @@ class _Wrapper:
             return self.function(*args, **kwargs)
         _thread.watch = None
         try:
-            if watch.is_away and not (self.is_python or (is_grad_enabled() and watch.gradients_need_mode())):
+            if watch.is_away and not (self.is_python or watch.needs_mode()):
                 return watch.handle(self.function, args, kwargs)
             return watch.call(self, args, kwargs)
         finally:
@@ -85,26 +87,28 @@ class Watch:
         """The mode has seen a call. One that `is_opened` makes further calls, perhaps on another thread."""
         if threading.get_ident() != self.thread:
             return
-        if self.block:
-            self.history, self.block = self.block.history(), None
         self.calls += 1
+        if self.block and ((found := self.block.history()) or is_opened or self.calls == _BEFORE_A_MODEL):
+            self.history, self.block = found or self.history, None
         self.history.needs_mode |= is_opened
         if is_supported and _thread.watch is self:  # it went past the wrappers
             self.history.needs_mode = True
             self.end()
             return
         self.in_a_row = 0 if is_grad_enabled() else self.in_a_row + 1
-        if not (self.in_a_row or self.history.is_repeat):
+        if not (self.in_a_row or self.block or self.history.is_repeat):
             self._unbind()
         elif self.in_a_row == BEFORE_REBINDING:
             self._bind()
 
-    def gradients_need_mode(self) -> bool:
-        """A checkpoint's forward is repeated on another thread, which only the mode reaches."""
-        return not self.history.is_cleared or private_torch.has_saved_tensor_hooks()
+    def needs_mode(self) -> bool:
+        """A later mode must see a call first. A checkpoint is repeated on another thread, which only modes reach."""
+        if private_torch.count_of_function_modes() > (not self.is_away):
+            return True
+        return is_grad_enabled() and (not self.history.is_cleared or private_torch.has_saved_tensor_hooks())
 
     def call(self, wrapper: _Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if is_grad_enabled() and self.gradients_need_mode():
+        if self.needs_mode():
             self.history.needs_mode |= private_torch.has_saved_tensor_hooks()
             self._come_back()
         elif self.history.is_cleared or self.in_a_row >= BEFORE_LEAVING:
@@ -122,10 +126,9 @@ class Watch:
         if self.calls >= BEFORE_REBINDING and was_watched and not self.is_over:
             self.history.runs += 1
 
-    def end(self, *, is_closing: bool = False) -> None:
-        """A block that `is_closing` pops the top mode, so ours goes back even over one that will outlast it."""
+    def end(self) -> None:
         self.is_over, self.block = True, None
-        self._come_back(over_others=is_closing)
+        self._come_back()
         self._unbind()
 
     def _leave(self) -> None:
@@ -133,10 +136,18 @@ class Watch:
             self.mode.__exit__(None, None, None)
             self.is_away = True
 
-    def _come_back(self, *, over_others: bool = False) -> None:
-        if self.is_away and (over_others or not private_torch.function_modes()):
-            self.mode.__enter__()
-            self.is_away = False
+    def _come_back(self) -> None:
+        """Under the modes that have been entered since it left, but for a default device, which must be the lowest."""
+        if not self.is_away:
+            return
+        later = [
+            each for each in private_torch.function_modes() if not isinstance(each, private_torch.DefaultDeviceMode)
+        ]
+        for each in later:
+            TorchFunctionMode.__exit__(each, None, None, None)
+        for each in (self.mode, *later):
+            TorchFunctionMode.__enter__(each)
+        self.is_away = False
 
     def _bind(self) -> None:
         if self in _users or private_torch.function_modes():

@@ -1,6 +1,6 @@
 """Knowing when a patch's block repeats an earlier one, as the steps of a training loop do.
 
-Two blocks are the same if one line of the program opens them, and their first torch call comes from the same model.
+Two blocks are the same if one line of the program opens them, and they start with the same model.
 """
 
 import sys
@@ -42,10 +42,10 @@ class Block:
         """As far as can be told before its model is known."""
         return any(each.is_repeat for each in list(_histories.get(self.place, {}).values()))
 
-    def history(self) -> History:
-        """Ask inside the block's first torch call. Without a model it is always a new one."""
+    def history(self) -> History | None:
+        """Ask inside a torch call. None if no model has made that call."""
         if (model := _outermost_model(self.opener)) is None:
-            return History()
+            return None
         if id(model) not in (by_model := _histories.setdefault(self.place, {})):
             weakref.finalize(model, by_model.pop, id(model), None)
         return by_model.setdefault(id(model), History())

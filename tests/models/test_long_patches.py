@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.overrides import has_torch_function_unary
+from torch.overrides import TorchFunctionMode, has_torch_function_unary
 from torch.utils.checkpoint import checkpoint
 
 import accel
@@ -125,6 +125,11 @@ def test_a_training_step_is_not_looked_at_from_its_third_run():
     assert torch.equal(first, last)
 
 
+def test_the_model_need_not_make_the_first_call():
+    model = Model()
+    assert [step(model, inside=torch.no_grad)[:2] for _ in range(3)] == [(True, CALLS), (True, CALLS), (False, CALLS)]
+
+
 def test_what_is_known_of_one_model_or_line_does_not_serve_another():
     model = Model()
     assert [step(model)[0] for _ in range(3)] == [True, True, False]
@@ -169,6 +174,20 @@ def test_a_later_checkpoint_or_audit_brings_the_mode_back():
     model.last = lambda x: checkpoint(lambda y: F.gelu(y), x, use_reentrant=False)
     ours, new = (step(each, lambda loss: loss.backward())[:2] for each in (model, Model(model.last)))
     assert ours == new and ours[0]
+
+
+@torch.no_grad()
+def test_a_mode_that_is_entered_later_sees_each_call_first():
+    class Negating(TorchFunctionMode):
+        def __torch_function__(self, function, kinds, args=(), kwargs=None):
+            return function(-args[0]) if function == GELU else function(*args, **kwargs or {})
+
+    with accel.patch() as routing:
+        count = decode()
+        with Negating():
+            result = F.gelu(X)
+    assert (result < 0).all() and routing.routed == count + 1
+    assert_restored()
 
 
 def test_a_mode_that_outlasts_the_block_stays():
