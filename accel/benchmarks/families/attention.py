@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from accel.benchmarks.running import Arguments, Part, Run, by_spec, last_and_another
-from accel.benchmarks.workload import Contender, Inputs, Method, Workload, calling
+from accel.benchmarks.workload import Contender, Inputs, Method, Workload, calling, compiling
+from accel.core import private_torch
 from refimpl.core.calls import Call
 from refimpl.core.operators import UPSTREAM
 from refimpl.ops.attention.reference import Rules
@@ -100,7 +102,7 @@ def workloads(large: bool) -> Iterator[Workload]:
     for group, shapes in _GROUPS.items():
         for shape in shapes if large else map(Shape.smaller, shapes):
             dtypes, leaves = ("bfloat16" if large else "float32",), () if group == "decoding" else LEAVES
-            method = replace(METHODS[OP], peers=_WITHOUT_SINKS) if shape.sinks else METHODS[OP]
+            method = replace(METHODS[OP], peers=_SINK_PEERS) if shape.sinks else METHODS[OP]
             yield Workload(group, shape.label, OP, shape.arguments, method, dtypes, leaves + ("sinks",) * shape.sinks)
 
 
@@ -197,6 +199,22 @@ def _ignoring_sinks(*args: Any, sinks: Tensor, **kwargs: Any) -> Tensor:
     return F.scaled_dot_product_attention(*args, **kwargs)
 
 
-# torch has no sinks. Its time without them is the least that they could take.
+def _flex(query: Tensor, key: Tensor, value: Tensor, *, sinks: Tensor, is_causal: bool = False, **options: Any) -> Any:
+    """A sink takes its share of a row's weight, which the lse gives."""
+    if not query.is_cuda:
+        raise NotImplementedError("FlexAttention gives no lse on a CPU")
+    lengths = query.shape[-2], key.shape[-2]
+    blocks = create_block_mask(lambda b, h, i, j: i >= j, None, None, *lengths, query.device) if is_causal else None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        out, lse = flex_attention(q, k, v, block_mask=blocks, return_lse=True, **options)
+        scaled: Tensor = out * torch.sigmoid(lse - sinks[:, None]).unsqueeze(-1)
+        return scaled.to(out.dtype)
+
+    return compiling(attend).prepare(query, key, value, sinks)
+
+
+# Only FlexAttention can be given sinks. The others' time without them is the least that they could take.
 _WITHOUT_SINKS = {name: calling(_ignoring_sinks, each.within) for name, each in PEERS.items() if name != "math"}
+_SINK_PEERS = _WITHOUT_SINKS | {"flex": Contender(_flex, private_torch.keeping_saved_buffers)}
 METHODS = {OP: Method(PEERS, _heads, flops)}
