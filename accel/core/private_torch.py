@@ -34,6 +34,9 @@ dispatch_modes: Callable[[], int] = probe("torch:_C._len_torch_dispatch_stack", 
 function_modes: Callable[[], list[Any]] = probe("torch.overrides:_get_current_function_mode_stack", list)
 count_of_function_modes: Callable[[], int] = probe("torch:_C._len_torch_function_stack", lambda: len(function_modes()))
 in_functorch: Callable[[], bool] = probe("torch:_C._are_functorch_transforms_active", lambda: True)
+# These two skip the Python around the public functions. The compiler cannot trace them.
+is_deterministic: Any = probe("torch:_C._get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled)
+is_tracing: Any = probe("torch:_C._is_tracing", resolved("torch.jit:is_tracing"))
 graph_task: Callable[[], int] = probe("torch:_C._current_graph_task_id", lambda: -1)  # from 0 up, in a backward
 without_function_modes: Callable[[], Any] = probe("torch:_C.DisableTorchFunction", contextlib.nullcontext)
 DefaultDeviceMode: Any = probe("torch.utils._device:DeviceContext", ())

@@ -10,9 +10,9 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 
-from accel.core.private_torch import in_forward_mode, tensors_guard
+from accel.core.private_torch import in_forward_mode, is_deterministic, tensors_guard
 from accel.core.tensor_lists import Examined
 from accel.core.traced import DENSE, has_no_memory, is_lazy, is_transformed
 from refimpl.core.axes import Reading
@@ -21,7 +21,6 @@ from refimpl.core.layouts import ALIGNMENT
 if TYPE_CHECKING:
     from accel.dispatch.registry import Kernel
 
-Values = tuple[Any, ...]  # the arguments that were given, in the order given
 Recognizer = Callable[[Sequence[Any]], bool]
 
 _MOST_ROUTES = 512
@@ -34,7 +33,7 @@ class Route:
     """The way of one form of call to its kernel."""
 
     kernel: "Kernel"
-    send: Callable[[Values], Any]
+    send: Callable[..., Any]  # takes the arguments that were given, in the order given
     autocast: str | None  # the device's type, if that has autocast
     floats: frozenset[torch.dtype]  # of the operands that autocast may cast
 
@@ -79,7 +78,7 @@ def form(values: Iterable[Any], key: list[Any]) -> tuple[Any, ...]:
             key += kind, x  # 1, 1.0 and True are equal
         else:
             key += kind, _other(x)
-    key += is_grad_enabled(), are_deterministic_algorithms_enabled(), is_transformed()
+    key += is_grad_enabled(), is_deterministic(), is_transformed()
     return tuple(key)
 
 
@@ -113,7 +112,7 @@ def recognizer(sample: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
         return None
     if is_transformed() or (check := tensors_guard(pick(sample))) is None:
         return None
-    grad, deterministic = is_grad_enabled(), are_deterministic_algorithms_enabled()
+    grad, deterministic = is_grad_enabled(), is_deterministic()
 
     def recognizes(values: Sequence[Any]) -> bool:
         tensors = pick(values)
@@ -128,6 +127,6 @@ def recognizer(sample: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
         for i, first in repeats:
             if values[i] is not values[first]:
                 return False
-        return is_grad_enabled() is grad and are_deterministic_algorithms_enabled() is deterministic
+        return is_grad_enabled() is grad and is_deterministic() is deterministic
 
     return recognizes

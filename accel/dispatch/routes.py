@@ -14,7 +14,7 @@ from accel.core.placement import with_torch_dtypes
 from accel.core.tensor_lists import examined
 from accel.core.traced import DENSE, as_first_seen, has_no_memory, is_lazy, materialized
 from accel.dispatch.autocast import autocast, castable_dtypes, is_cast_already, without_autocast
-from accel.dispatch.cache import CACHE, Measured, Route, Values, form, recognizer
+from accel.dispatch.cache import CACHE, Measured, Route, form, recognizer
 from accel.dispatch.conventions import first_stage
 from accel.dispatch.registry import BUILT_IN, Kernel
 from accel.dispatch.select import choose, guard_limits, tensors_of
@@ -48,7 +48,8 @@ def dispatcher(op: str, nested: Nested | None = None, rewrite: Rewrite | None = 
         key = hint = route = None
         try:
             if args and type(args[0]) in DENSE:
-                hint = (call, backend, args[0].numel(), len(args), *kwargs)
+                second = args[1].numel() if len(args) > 1 and type(args[1]) in DENSE else 0
+                hint = (call, backend, args[0].numel(), second, len(args), *kwargs)
                 for recognizes, known in shortcuts.get(hint, ()):
                     if recognizes(values):
                         route = known
@@ -63,9 +64,9 @@ def dispatcher(op: str, nested: Nested | None = None, rewrite: Rewrite | None = 
             key = None
         if route is not None:
             if not (route.autocast and is_autocast_enabled(route.autocast)):
-                return route.send(values)
+                return route.send(*values)
             if is_cast_already(operator, route.floats, route.autocast):
-                return without_autocast(route.autocast, route.send, values)
+                return without_autocast(route.autocast, route.send, *values)
         for name in kwargs.keys() - accepted:
             raise unknown("option", name, [*operator.kernel_options, "backend"], f"for {op}")
         arguments = operator.bind(values[: len(args)], dict(zip(kwargs, values[len(args) :])))
@@ -98,9 +99,9 @@ def dispatch(operator: Operator, arguments: Mapping[str, Any], backend: str | No
         return _decide(operator, arguments, backend, list(arguments), None)
     if route is not None:
         if not (route.autocast and is_autocast_enabled(route.autocast)):
-            return route.send(tuple(arguments.values()))
+            return route.send(*arguments.values())
         if is_cast_already(operator, route.floats, route.autocast):
-            return without_autocast(route.autocast, route.send, tuple(arguments.values()))
+            return without_autocast(route.autocast, route.send, *arguments.values())
     return _decide(operator, arguments, backend, list(arguments), key)
 
 
@@ -128,7 +129,7 @@ def _decide(operator: Operator, arguments: Mapping[str, Any], backend: str | Non
     route = Route(kernel, _sender(kernel, call, given, bool(key)), caster, castable_dtypes(operator, arguments))
     if key:
         CACHE.remember(key, route, alike, Measured(device, call.dtypes, call.readings))
-    return route.send(tuple(arguments[name] for name in given))
+    return route.send(*(arguments[name] for name in given))
 
 
 def _on_copies(operator: Operator, arguments: Mapping[str, Any], backend: str | None) -> Any:
@@ -166,7 +167,7 @@ def common_device(operator: Operator, arguments: Mapping[str, Any]) -> torch.dev
     return device
 
 
-def _sender(kernel: Kernel, call: Call, given: Sequence[str], is_kept: bool) -> Callable[[Values], Any]:
+def _sender(kernel: Kernel, call: Call, given: Sequence[str], is_kept: bool) -> Callable[..., Any]:
     """Calls the kernel with the tensors among the values, and with the options in their plain Python form."""
     operator, arguments = call.operator, with_torch_dtypes(call.operator, call.arguments)
     places = {
@@ -184,11 +185,11 @@ def _sender(kernel: Kernel, call: Call, given: Sequence[str], is_kept: bool) -> 
         function = functools.partial(_with_plain_lists, function)
     count = len(operator.required)
     if not live and [places.get(name) for name in operator.required] == list(range(count)):
-        return lambda values: function(*values[:count])
+        return function if len(given) == count else lambda *values: function(*values[:count])
     fixed = tuple(None if name in places else arguments[name] for name in operator.required)
     # One index too many, so that even a single argument comes as a tuple.
     pick = itemgetter(*(places.get(name, len(given) + i) for i, name in enumerate(operator.required)), 0)
-    return lambda values: function(*pick(values + fixed)[:-1], **{name: values[place] for name, place in live})
+    return lambda *values: function(*pick(values + fixed)[:-1], **{name: values[place] for name, place in live})
 
 
 def _with_plain_lists(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

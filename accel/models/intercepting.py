@@ -112,7 +112,7 @@ def is_inside_kernel() -> bool:
 
     The nearer of the two on the stack decides, since a kernel's backward may set off a checkpointed part of the model.
     """
-    frame: types.FrameType | None = sys._getframe(1)
+    frame: types.FrameType | None = sys._getframe(2)  # past the method that asks
     while frame is not None:
         if (answer := _is_kernels(frame.f_globals.get("__name__"))) is not None:
             return answer

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch.compiler import is_compiling
 
 from accel.core.errors import UnsupportedCall
-from accel.core.private_torch import dispatch_modes
-from accel.core.traced import is_jit_tracing
+from accel.core.private_torch import dispatch_modes, is_tracing
 from accel.dispatch.registry import kernels_of
 from accel.dispatch.routes import dispatch, dispatcher
 from accel.models.intercepting import (
@@ -28,6 +27,8 @@ from accel.models.repeats import Block
 from accel.models.selection import Selection, parse_ops
 from refimpl.core.errors import InvalidInput
 from refimpl.core.operators import Operator, built_in
+
+_OPS = {op for op, _ in FUNCTIONS.values()}
 
 
 class Patch(Tally):
@@ -50,8 +51,8 @@ class Patch(Tally):
 class _Routing(Intercepting):
     def __init__(self, tally: Patch, selection: Selection, backend: str | None, block: Block | None) -> None:
         super().__init__(self._route, tally, selection, {})
-        self.backend, self.watch = backend, Watch(self, self.call, selection, block)
-        self._supported = {each: _shortcut(op) for each, (op, _) in FUNCTIONS.items() if selection.takes_whole(op)}
+        ops = frozenset(filter(selection.takes_whole, _OPS))
+        self.backend, self.watch, self._supported = backend, Watch(self, self.call, ops, block), _shortcuts(ops)
 
     def __torch_function__(self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
@@ -67,16 +68,16 @@ class _Routing(Intercepting):
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A form of call that has been checked once goes straight to its kernel."""
-        known = self._supported.get(function)
-        if not known or (kwargs and not known.keywords.issuperset(kwargs)):
+        if not (known := self._supported.get(function)) or dispatch_modes() or is_tracing() or is_inside_kernel():
             return super().call(function, args, kwargs)
-        if dispatch_modes() or is_jit_tracing() or is_inside_kernel():
+        op, send, keywords = known
+        if kwargs and not keywords.issuperset(kwargs):
             return super().call(function, args, kwargs)
         try:
-            result = known.dispatch(*args, **(kwargs | {"backend": self.backend} if self.backend else kwargs))
+            result = send(*args, backend=self.backend, **kwargs) if kwargs or self.backend else send(*args)
         except (Passed, InvalidInput, UnsupportedCall):  # the longer way counts it, with the reason
             return super().call(function, args, kwargs)
-        self.tally.seen[known.op] += 1
+        self.tally.seen[op] += 1
         return result
 
     def _route(
@@ -95,6 +96,11 @@ class _Shortcut(NamedTuple):
     op: str
     dispatch: Callable[..., Any]  # refuses the calls that a patch may not route
     keywords: frozenset[str]
+
+
+@functools.cache
+def _shortcuts(ops: frozenset[str]) -> dict[Any, _Shortcut | None]:
+    return {function: _shortcut(op) for function, (op, _) in FUNCTIONS.items() if op in ops}
 
 
 @functools.cache

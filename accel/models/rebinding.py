@@ -16,14 +16,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from accel.core import private_torch
 from accel.core.discovery import resolved
 from accel.models.repeats import Block, History
-from accel.models.selection import Selection
-from refimpl.core.operators import all_operators
+from refimpl.core.operators import built_in
 
 BEFORE_REBINDING, BEFORE_LEAVING = 200, 1000  # torch calls in a row without gradients
 _BEFORE_A_MODEL = 32  # calls that may come before a model's first, such as those that move a batch to the device
@@ -47,7 +46,7 @@ class _Wrapper:
         functools.update_wrapper(self, function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (watch := _thread.watch) is None:
+        if is_dynamo_compiling() or (watch := _thread.watch) is None:
             return self.function(*args, **kwargs)
         _thread.watch = None
         try:
@@ -73,8 +72,8 @@ _wrapper_of = functools.cache(_Wrapper)  # with a new one, `torch.compile` would
 class Watch:
     """For one patch. `handle(function, args, kwargs)` is what its mode does with a supported call."""
 
-    def __init__(self, mode: Any, handle: Callable[..., Any], selection: Selection, block: Block | None) -> None:
-        self.mode, self.handle, self.selection, self.block = mode, handle, selection, block
+    def __init__(self, mode: Any, handle: Callable[..., Any], ops: frozenset[str], block: Block | None) -> None:
+        self.mode, self.handle, self.ops, self.block = mode, handle, ops, block
         self.calls, self.in_a_row, self.is_away, self.is_over = 0, 0, False, False
         self.thread, self.history = threading.get_ident(), History()
 
@@ -154,8 +153,8 @@ class Watch:
             return
         with _LOCK:
             if not _users:
-                _restoring.extend(_rebind(*each) for each in _names(self.selection))
-            elif any(each.selection != self.selection for each in _users):  # another thread's wrappers would not serve
+                _restoring.extend(_rebind(*each) for each in _names(self.ops))
+            elif any(each.ops != self.ops for each in _users):  # another thread's wrappers would not serve
                 return
             _users.add(self)
         _thread.watch = self
@@ -170,17 +169,15 @@ class Watch:
                 _restoring.pop()()
 
 
-def _names(selection: Selection) -> list[tuple[Any, str]]:
-    taken = (each for each in all_operators() if selection.takes_whole(each.name))
-    return [found for each in taken for name in each.spec.torch_functions if (found := _owner_and_attribute(name))]
-
-
 @functools.cache
-def _owner_and_attribute(name: str) -> tuple[Any, str] | None:
-    """The name is a spec's, such as "torch:Tensor.softmax"."""
-    module, _, path = name.partition(":")
-    *parents, last = path.split(".")
-    return (functools.reduce(getattr, parents, importlib.import_module(module)), last) if resolved(name) else None
+def _names(ops: frozenset[str]) -> list[tuple[Any, str]]:
+    """Each owner and attribute. A spec gives them as "torch:Tensor.softmax"."""
+    found = []
+    for name in filter(resolved, (name for op in ops for name in built_in(op).spec.torch_functions)):
+        module, _, path = name.partition(":")
+        *parents, last = path.split(".")
+        found.append((functools.reduce(getattr, parents, importlib.import_module(module)), last))
+    return found
 
 
 def _rebind(owner: Any, name: str) -> Callable[[], None]:

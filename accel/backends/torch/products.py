@@ -45,7 +45,7 @@ def _register(op: str, own: Any) -> None:
             return own if beta == alpha == 1 else functools.partial(own, beta=float(beta), alpha=float(alpha))
         if not (has_wide_results(a) and _is_eager(input, a, b) and _has_bias_epilogue(input, a, b, beta, alpha)):
             return usual
-        return lambda c, a, b: usual(c, a, b) if is_traced(a) else _with_bias(c, a, b)
+        return _with_bias
 
     kernel.__name__ = kernel.__qualname__ = op
     register(op, backend="torch", priority=0)(staged()(kernel))
@@ -134,6 +134,8 @@ def _has_bias_epilogue(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: floa
 
 def _with_bias(c: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """torch's own call and its own backward, each with the setting off."""
+    if is_traced(a):
+        return rounded_once(c, a, b)
     with (block := SUMMING_IN_FLOAT32[a.dtype]):
         out = _addmm(c, a, b)
     if node := out.grad_fn:
