@@ -27,11 +27,18 @@ def losses(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
     return torch.stack(found).detach().cpu()
 
 
+def nudged(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy in which one 16-bit weight in a thousand has its last bit flipped."""
+    model = copy.deepcopy(model)
+    for weight in model.parameters():
+        weight.data.view(torch.int16).bitwise_xor_(torch.rand(weight.shape, device=weight.device) < 1e-3)
+    return model
+
+
 def compare(model: torch.nn.Module, tokens: torch.Tensor) -> None:
-    """A second plain run, with another of torch's attention kernels, shows how far rounding alone moves the curve."""
+    """Training enlarges any small difference. A plain run from nudged weights shows how far that moves the curve."""
     print(accel.optimize(optimized := copy.deepcopy(model)))
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-        curves = {"plain, with flash": losses(copy.deepcopy(model), tokens)}
+    curves = {"plain, nudged": losses(nudged(model), tokens)}
     curves |= {"optimised": losses(optimized, tokens), "plain": losses(model, tokens)}
     for name, curve in curves.items():
         means = " ".join(f"{each:.3f}" for each in curve.view(-1, STRETCH).mean(1))

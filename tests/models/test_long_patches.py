@@ -204,6 +204,13 @@ def test_a_mode_that_outlasts_the_block_stays():
     assert_restored()
 
 
+def test_a_compiled_part_is_not_compiled_again_at_every_step():
+    graphs = []
+    model = Model(torch.compile(lambda x: F.gelu(x), backend=lambda graph, _: graphs.append(graph) or graph))
+    losses = [step(model)[2] for _ in range(8)]
+    assert len(graphs) <= 3 and all(torch.equal(each, losses[0]) for each in losses)
+
+
 def test_a_remembered_model_can_be_freed():
     model = Model()
     for _ in range(3):

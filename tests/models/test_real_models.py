@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import accel
+from accel.models import rebinding
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ON_A_CPU = [pytest.mark.slow] * (DEVICE == "cpu")
@@ -59,6 +60,22 @@ def test_a_training_step_under_patch_and_audit(name, use):
         *_, both, report = step(name, torch.bfloat16, use, accel.patch, accel.audit)
         assert report.ok and report.calls == both.calls == routing.calls, str(report)
         assert report.judged == 2 * report.calls and 0 < report.unjudged_share < 1, str(report)
+
+
+@pytest.mark.parametrize("use", ["plain", *(pytest.param(x, marks=ON_A_CPU) for x in ("autocast", "optimized"))])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_step_is_the_same_once_the_patch_has_stopped_looking(name, use, monkeypatch):
+    monkeypatch.setattr(rebinding, "BEFORE_REBINDING", 50)  # these models are short
+    model = MODELS[name]().to(DEVICE, torch.float32 if use == "autocast" else torch.bfloat16).eval()
+    if use == "optimized":
+        accel.optimize(model)
+    ids, runs = torch.randint(2048, (2, 256 if DEVICE == "cuda" else 8), device=DEVICE), []
+    for _ in range(4):
+        with accel.patch() as routing, torch.autocast(DEVICE, torch.bfloat16, enabled=use == "autocast"):
+            loss = model(ids, labels=ids, use_cache=False).loss
+            is_looking = torch.overrides.has_torch_function_unary(ids)
+        runs.append((routing.calls, routing.routed, loss.item()))
+    assert len(set(runs)) == 1 and routing.routed > 0 and (use == "optimized" or not is_looking)
 
 
 @pytest.mark.slow
