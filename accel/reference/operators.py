@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -37,8 +38,13 @@ _FITS = "is_small_enough"
 _GROUPS = [1, 2, 3, 4, 8]
 
 
-def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str, target: str | None) -> Operator:
-    """It is known by name from then on. `device` is where its truths are to be computed."""
+def make_operator(
+    name: str, example: Example, *, vary_sizes: bool, device: str, target: str | None, started: float
+) -> Operator:
+    """It is known by name from then on. `device` is where its truths are to be computed.
+
+    `started` is when the example began to be read, by `time.monotonic`.
+    """
     with undisturbed(example.tensors[example.form.operands[0]].device):
         if not example.results:
             _refuse_unrepeatable(example)
@@ -54,7 +60,7 @@ def make_operator(name: str, example: Example, *, vary_sizes: bool, device: str,
         oracle = Oracle(example.code, form, device, target)
         small = {n: resized(x, folding.shape(n)) if n in folding.shapes else x for n, x in example.tensors.items()}
         sampled = Sampled(oracle.program(False, {}, is_short=True), small, storage_type(small.values()))
-        oracle = replace(oracle, remarks=tuple(_try_out(oracle, sampled)))
+        oracle = replace(oracle, remarks=tuple(_try_out(oracle, sampled)), preparation=time.monotonic() - started)
         # Only now is it known to be torch code. A kernel in its place might crash this process at other sizes.
         axes = find_axes(example, _fixed_dims(example, sources)) if vary_sizes else Axes()
         sources |= {name: _indexing(example, axes, name, x) for name, x in sources.items() if x.kind == "indices"}

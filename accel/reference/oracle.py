@@ -37,6 +37,7 @@ class Oracle:
     device: str
     target: str | None = None  # how the command line finds the reference again
     remarks: tuple[str, ...] = ()  # what its cases leave out
+    preparation: float = 0.0  # seconds that trying the reference out has taken
 
     def expectation(self, call: Call) -> Expectation:
         return _SampledExpectation(call, self)

@@ -21,6 +21,8 @@ _RUNNING = 25.0  # in the kernel's calls, compiling aside
 _COMPILING = 60.0  # of compiling. Past it the search ends, though not the constructed cases
 _COMPILING_SIZES = 15.0  # of compiling, past which a kernel that does so for each size gets no new sizes
 _IN_ALL = 45.0  # past which the search ends, as with a formula that is slow
+_SAMPLING, _SAMPLING_AT_GIVEN_SIZES = 25.0, 12.0  # against a torch reference
+_USUAL_PREPARATION = 3.0
 _FEWEST_CASES = 30  # that are run however slow they are
 _FEWEST_SAMPLED = 2
 _SLOW = 0.02  # for a typical case
@@ -56,6 +58,17 @@ def parse_budget(given: Any) -> Budget | None:
         f"budget={reprlib.repr(given)}; it must be a time such as '90s', '10m' or '2h', up to 30 days, or a number "
         f"of cases from 1 to {_MOST_CASES:,}."
     )
+
+
+def seconds_of_sampling(preparation: float, sizes_vary: bool) -> float:
+    """For the cases of a torch reference. At given sizes, which may be huge, a slow preparation takes up to half.
+
+    >>> [seconds_of_sampling(each, False) for each in (1, 5, 60)], seconds_of_sampling(60, True)
+    ([12.0, 10.0, 6.0], 25.0)
+    """
+    if sizes_vary:
+        return _SAMPLING
+    return max(_SAMPLING_AT_GIVEN_SIZES - max(preparation - _USUAL_PREPARATION, 0), _SAMPLING_AT_GIVEN_SIZES / 2)
 
 
 class Meter:

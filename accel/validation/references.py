@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,13 +65,14 @@ def reference_kernel(
         raise InvalidInput(f"options={options!r}; it must be a dict from names to lists of values.")
     device = device or _usual_device(code, inputs)
     here, vary_sizes = torch.device(device if is_here else "cpu"), (reference.sizes or _SIZES[is_task]) == "any"
+    started = time.monotonic()
     with blaming(name):
         example = read_example(code, inputs, options, here)
     own, label = _load_kernel(target, code)
     _check_kernel(own, label, code, example.form, here)
     with blaming(name):
         found = reference.code if isinstance(reference.code, str) else target_of(code.source)
-        operator = make_operator(name, example, vary_sizes=vary_sizes, device=device, target=found)
+        operator = make_operator(name, example, vary_sizes=vary_sizes, device=device, target=found, started=started)
     del example
     getattr(torch.get_device_module(here), "empty_cache", tuple)()  # the worker needs that memory
     defaults: LimitWords = {

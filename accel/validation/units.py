@@ -14,7 +14,7 @@ from typing import NamedTuple
 from accel.runtime.interpreter import TOO_SLOW
 from accel.runtime.messages import BOTH_POISONS, Activity, Poison
 from accel.runtime.runner import IsolatedRunner
-from accel.validation.budget import Budget, Meter
+from accel.validation.budget import Budget, Meter, seconds_of_sampling
 from accel.validation.outcome import Outcome
 from accel.validation.pace import Pace
 from accel.validation.paths import Line
@@ -30,7 +30,6 @@ from refimpl.core.case import Case
 from refimpl.verdict.recall import Recall
 
 _MOST_LOST = 45.0  # seconds that may go to hangs and restarts, beyond one time-out, before the rest are dropped
-_SAMPLING = {False: 12.0, True: 25.0}  # seconds for a torch reference, by whether its sizes vary
 _DROPPED = "cases dropped after repeated crashes or hangs"
 
 
@@ -92,7 +91,8 @@ class Unit:
 class _Running:
     def __init__(self, unit: Unit, examiner: Examiner, budget: Budget | None, isolate: bool) -> None:
         self.unit, self.space, self.examiner, self.isolate = unit, unit.space, examiner, isolate
-        self.meter = Meter(budget, _SAMPLING[bool(unit.space.free_axes)] if unit.space.operator.oracle else math.inf)
+        oracle, sizes_vary = unit.space.operator.oracle, bool(unit.space.free_axes)
+        self.meter = Meter(budget, seconds_of_sampling(oracle.preparation, sizes_vary) if oracle else math.inf)
         self.search = Search(
             unit.space, unit.aims, self.meter, Steering(unit.space, unit.thinnest) if unit.may_refuse else None
         )
