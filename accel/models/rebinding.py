@@ -110,7 +110,7 @@ class Watch:
         if self.needs_mode():
             self.history.needs_mode |= private_torch.has_saved_tensor_hooks()
             self._come_back()
-        elif self.history.is_cleared or self.in_a_row >= BEFORE_LEAVING:
+        elif self.history.is_cleared or (self.in_a_row >= BEFORE_LEAVING and not self.history.needs_mode):
             self._leave()
         if not self.is_away:
             return wrapper.function(*args, **kwargs)

@@ -4,6 +4,7 @@ Two blocks are the same if one line of the program opens them, and they start wi
 """
 
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Hashable
@@ -53,9 +54,9 @@ class Block:
 
 def _outermost_model(opener: types.FrameType) -> Module | None:
     """Among those whose methods have been called from `opener` and are still running."""
-    model, frame = None, sys._getframe().f_back
-    while frame is not None and frame is not opener:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(found := frame.f_locals.get("self"), Module):
-            model = found
-        frame = frame.f_back
-    return model if frame is opener else None
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    if opener not in frames:
+        return None
+    # Reading a frame's locals keeps them alive while it runs, so as few are read as can be.
+    methods = (each for each in reversed(frames[: frames.index(opener)]) if each.f_code.co_varnames[:1] == ("self",))
+    return next((owner for each in methods if isinstance(owner := each.f_locals.get("self"), Module)), None)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function_unary
 from torch.utils.checkpoint import checkpoint
 
 import accel
+from accel.models import intercepting
 from accel.models.rebinding import BEFORE_LEAVING, BEFORE_REBINDING
 
 GELU, X = F.gelu, torch.ones(2, 3)
@@ -218,3 +219,16 @@ def test_a_remembered_model_can_be_freed():
     gone = weakref.ref(model)
     del model
     assert gone() is None
+
+
+@torch.no_grad()
+def test_torchs_encoder_layer_is_not_let_onto_its_fused_path():
+    """It takes that path when no mode is on, and then makes no supported call."""
+    layer, steps = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), BEFORE_LEAVING // 10
+    intercepting._unannounced.cache_clear()  # or its copy of torch's attention would hold functions saved beforehand
+    with accel.patch() as routing:
+        for _ in range(BEFORE_REBINDING):
+            X + 1
+        for _ in range(steps):
+            F.gelu(layer(torch.ones(1, 2, 8)))
+    assert routing.routed == 2 * steps
