@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from accel.core.errors import UnsupportedCall
 from accel.core.private_torch import dispatch_modes, is_tracing
@@ -140,6 +140,9 @@ def patch(*, ops: str | Iterable[str] | None = None, backend: str | None = None)
     if backend is not None:
         kernels_of(backend)
 
+    if is_dynamo_compiling():  # the calls that it traces are never routed
+        yield Patch()
+        return
     stay_on_the_stack()
     # Whoever names a backend wants every call to reach it. The frame between is the context manager's `__enter__`.
     mode = _Routing(report := Patch(), selection, backend, None if backend else Block(sys._getframe(2), selection))

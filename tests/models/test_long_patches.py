@@ -232,3 +232,13 @@ def test_torchs_encoder_layer_is_not_let_onto_its_fused_path():
         for _ in range(steps):
             F.gelu(layer(torch.ones(1, 2, 8)))
     assert routing.routed == 2 * steps
+
+
+def test_a_block_may_be_opened_inside_a_whole_graph():
+    @torch.compile(backend="eager", fullgraph=True)
+    def activation(x):
+        with accel.patch():
+            return F.gelu(x)
+
+    assert torch.equal(activation(X), F.gelu(X))
+    assert_restored()
