@@ -12,6 +12,7 @@ from accel.core.placement import is_inexact
 from accel.reference import norms
 from accel.reference.noise import Noise
 from accel.reference.roundings import Rounding, unit_of
+from accel.reference.rules import SOFTMAX_BACKWARDS
 from accel.reference.steps import addend_of, is_unordered
 from accel.reference.sums import Sum, has_means, measure
 from accel.reference.tape import Place, Step, Tape, Tensors, UnusableReference, asked_for
@@ -58,6 +59,7 @@ class Player:
         self._offsets: dict[Step, Tensor | None] = {}  # of a norm's input: its mean over its deviation, if that is huge
         self._centred: dict[Step, Tensor] = {}  # a norm's input less its mean, if its groups are tiny
         self._row_sums: dict[Step, Tensor] = {}  # in a softmax's backward, of its result times the upstream gradient
+        self._tops: dict[Step, Tensor] = {}  # in a softmax's backward, where each row's true maximum is
         self._sums: dict[Step, dict[Place, list[Sum]]] = {}
         self._freed = defaultdict(list)
         for storage in last.keys() - results:
@@ -120,6 +122,8 @@ class Player:
         result = _run(step, args, kwargs)
         if step not in self._sums:  # the first run is the clean one
             self._sums[step] = measure(step, args)
+            if step.name in SOFTMAX_BACKWARDS and result.numel():
+                self._tops[step] = args[1].argmax(args[2], keepdim=True)
         if step.name == "softmax_backward_data" and self.tape.renormalises:
             self._keep_row_errors(step, args, result, noise)
         if noise and noise.gain != 1 and is_unordered(step):
@@ -175,7 +179,10 @@ class Player:
             y = _view(run.memory, place)
             if addend is not None and step.name == "convolution":
                 addend = addend.view(-1, *[1] * (y.ndim - 2))
-            noise.spoil(y, rounding, rounding.times(args, y) if rounding.times and rounding.absolute else None, addend)
+            times = rounding.times(args, y) if rounding.times and rounding.absolute else None
+            if times is not None and step in self._tops:  # noise may have put another element on top
+                times.scatter_(args[2], self._tops[step], times.amax(args[2], keepdim=True))
+            noise.spoil(y, rounding, times, addend)
             if rounding.stale_mean:
                 noise.shift(y, norms.shift(step.name, args, y, least=1.0), rounding.stale_mean)
             if sums := self._sums[step].get(place):

@@ -48,8 +48,9 @@ PRODUCTS: dict[str, tuple[tuple[int, ...], int | None]] = {
 # Libraries compute these to an absolute error, which stays where the result is near 0.
 ABSOLUTE = _names("tanh erf log log2 log10 sin cos elu celu logsumexp logaddexp binary_cross_entropy")
 MADE_OF_TANH = _names("tanh sigmoid gelu gelu_backward mish mish_backward silu silu_backward")
+SOFTMAX_BACKWARDS = _names("softmax_backward_data log_softmax_backward_data")
 # A backward may start from the forward's stored output. Fused attention does, to the same effect.
-FROM_STORED_OUTPUT = _names("softmax_backward_data log_softmax_backward_data sigmoid_backward tanh_backward")
+FROM_STORED_OUTPUT = SOFTMAX_BACKWARDS | _names("sigmoid_backward tanh_backward")
 
 
 def adds_in_place(name: str) -> bool:

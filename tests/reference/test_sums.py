@@ -76,3 +76,30 @@ def test_unequal_terms_get_no_such_room():
     equal, unequal = torch.rand(8, 1).repeat(1, WIDTH), torch.rand(8, WIDTH)
     assert accel.check(total(equal) * (1 + 5e-5), total, equal).ok
     assert accel.check(total(unequal) * (1 + 5e-5), total, unequal).status == "fail"
+
+
+def crowded_tops(kind):
+    """Long rows in which rounding the results hides which logit is the greatest."""
+    if kind == "close":
+        return -torch.rand(32, 8192) * 1e-3
+    x = torch.randn(32, 8192).clamp(max=1)
+    x[:, :12] = 2
+    return x
+
+
+def by_autograd(x, top, is_log):
+    shifted = x - top(x)
+    total = shifted.exp().sum(1, keepdim=True)
+    return shifted - total.log() if is_log else shifted.exp() / total
+
+
+@pytest.mark.parametrize("is_log", [False, True])
+@pytest.mark.parametrize("top", [lambda x: x.amax(1, True), lambda x: x.max(1, True).values])
+@pytest.mark.parametrize("kind", ["close", "tied"])
+def test_a_softmax_may_send_its_rounding_errors_to_the_true_maximum(kind, top, is_log):
+    x, g = crowded_tops(kind), torch.randn(32, 8192)
+    plain = with_gradients(lambda x: x.log_softmax(1) if is_log else x.softmax(1))
+    y, dx = with_gradients(lambda x: by_autograd(x, top, is_log))(g, x)
+    assert (verdict := accel.check((y, dx), plain, g, x)).ok, verdict
+    dx[0, x[0].argmin()] += 1e-3 * dx[0].std()
+    assert not accel.check((y, dx), plain, g, x).ok
