@@ -107,7 +107,7 @@ class Player:
                 return x.copy_(moved) if place in step.written else x if place.storage in written else moved
             return x.double() if call.is_promoting else x
 
-        args = (
+        args: Any = (
             [operand(x) if type(x) is Place else x for x in call.args]
             if call.is_flat
             else map_leaves(call.args, Place, operand)
