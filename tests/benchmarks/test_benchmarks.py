@@ -71,7 +71,7 @@ def test_every_workload_passes_and_its_peers_run():
     ran = set()
     for session, index, entry, mark in verdicts(skip=["bfloat16", "attention/*x128/", "x512x"]):
         assert mark is None or mark.status == "pass", (entry.name, mark)
-        cuda_peers = {"cudnn", "efficient", "liger", *(["flash"] if "dropout" in entry.name else [])}
+        cuda_peers = {"cudnn", "efficient", "flex", "liger", *(["flash"] if "dropout" in entry.name else [])}
         for peer in (None, *(name for name in entry.peers if name not in cuda_peers)):
             try:
                 session.time(index, peer)
