@@ -22,7 +22,7 @@ SNIPPETS = {
 @pytest.fixture
 def generator(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "docs")
-    return lambda name: runpy.run_path(ROOT / "docs" / f"generate_{name}.py")
+    return lambda name: runpy.run_path(str(ROOT / "docs" / f"generate_{name}.py"))
 
 
 @pytest.mark.parametrize("name", ["operators", "api"])
