@@ -89,9 +89,9 @@ class Watch:
         self.calls += 1
         if self.block and ((found := self.block.history()) or is_opened or self.calls == _BEFORE_A_MODEL):
             self.history, self.block = found or self.history, None
-        self.history.needs_mode |= is_opened
+        self.history.has_hidden_calls |= is_opened
         if is_supported and _thread.watch is self:  # it went past the wrappers
-            self.history.needs_mode = True
+            self.history.has_hidden_calls = True
             self.end()
             return
         self.in_a_row = 0 if is_grad_enabled() else self.in_a_row + 1
@@ -108,9 +108,9 @@ class Watch:
 
     def call(self, wrapper: _Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.needs_mode():
-            self.history.needs_mode |= private_torch.has_saved_tensor_hooks()
+            self.history.has_hidden_calls |= private_torch.has_saved_tensor_hooks()
             self._come_back()
-        elif self.history.is_cleared or (self.in_a_row >= BEFORE_LEAVING and not self.history.needs_mode):
+        elif self.history.is_cleared or (self.in_a_row >= BEFORE_LEAVING and not self.history.has_hidden_calls):
             self._leave()
         if not self.is_away:
             return wrapper.function(*args, **kwargs)

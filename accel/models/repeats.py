@@ -18,16 +18,16 @@ class History:
     """Of one block."""
 
     runs: int = 0  # long ones that ended without an error
-    needs_mode: bool = False  # one of them made a call that rebound names would have missed
+    has_hidden_calls: bool = False  # one of them made a call that rebound names would have missed
 
     @property
     def is_repeat(self) -> bool:
-        return self.runs > 0 and not self.needs_mode
+        return self.runs > 0 and not self.has_hidden_calls
 
     @property
     def is_cleared(self) -> bool:
         """Whether a whole run has been watched with the names rebound, which they are from the second on."""
-        return self.runs > 1 and not self.needs_mode
+        return self.runs > 1 and not self.has_hidden_calls
 
 
 _histories: dict[Hashable, dict[int, History]] = {}  # by place, then by the model's id: a model need not be hashable
