@@ -61,7 +61,10 @@ CROWDED_TILINGS = {
     },
     "all_gradients": {64: Tiling(1, 2, 64, 3, 1, adder=72)},
 }
-_ALL_GRADIENTS_TO_96 = Tiling(1, 2, 64, 2, 1, is_padded=True)
+_TILINGS_TO_96 = {  # for head sizes that are padded to 128
+    "forward": Tiling(1, 2, 128, 2, 2, turns=True, is_padded=True),
+    "all_gradients": Tiling(1, 2, 64, 2, 1, is_padded=True),
+}
 # Queries and keys, by head size. With fewer, clearing and rounding the sums of dQ cost more than two products do.
 FEWEST_TO_ADD = {64: 768, 128: 2048, 256: 0}
 _MOST_DIFFERENCE = 2**-8  # in `check`, as a share of the largest value: eight float16 roundings
@@ -80,8 +83,8 @@ class Call(NamedTuple):
     def tiling(self, name: str) -> Tiling | None:
         size = head_size(self.q, self.v)
         is_roomy = self.mask is None and (not self.pattern.dropout or (name, size) == ("all_gradients", 128))
-        if is_roomy and (name, size) == ("all_gradients", 128) and max(self.q.shape[3], self.v.shape[3]) <= 96:
-            return _ALL_GRADIENTS_TO_96
+        if is_roomy and name in _TILINGS_TO_96 and size == 128 and max(self.q.shape[3], self.v.shape[3]) <= 96:
+            return _TILINGS_TO_96[name]
         return (TILINGS if is_roomy else CROWDED_TILINGS)[name].get(size)
 
 

@@ -34,7 +34,7 @@ def _start(rings: T, q: T, p: T, acc: T, use: T, TILING: constexpr, GROUP: const
     if len(rings) > 3:
         pipe.await_tile(rings[3], use)
     signals.await_turn(TILING, GROUP)
-    s = pipe.start_scores(q, rings[1], use)
+    s = pipe.start_scores(q, rings[1], use, TILING.is_padded)
     acc = warpgroup_mma(rounded, pipe.tile(rings[2], use - 1), acc, is_async=True)
     signals.pass_turn(TILING, GROUP)
     return warpgroup_mma_wait(1, [s]), (acc, rounded)
@@ -77,7 +77,7 @@ def _later_step(
     is_large = signals.any_above(added, _LARGEST_SUM, GROUP)  # while the second product still runs
     acc = _await_sum(rings, running, use)
     if is_large | order.is_edge(*position, TILING.step):
-        s = warpgroup_mma_wait(0, [pipe.start_scores(q, rings[1], use)])
+        s = warpgroup_mma_wait(0, [pipe.start_scores(q, rings[1], use, TILING.is_padded)])
         p, top, fade = _softmax(rings, s, scale, use, position, top, GROUP)
         acc, total = acc * _across(fade, acc), gl.fma(total, fade, gl.sum(p, 1))
         p = order.dropped(p, order.dropout_words(dropout, head, *position, p), dropout)
