@@ -84,13 +84,16 @@ def _passes(forward: int, backward: int) -> Callable[[Run], tuple[int, int]]:
 
 
 def _both_ways(contender: Contender) -> Contender:
-    """A fused loss moves work between its forward and its backward, so they are timed as one."""
+    """A fused loss moves work between its forward and its backward, so they are timed as one.
+
+    Each backward then runs only once, so a compiled one may overwrite its logits, as it does in training.
+    """
 
     def prepare(x: Tensor, weight: Tensor, target: Tensor) -> Callable[[], Any]:
         forward = contender.prepare(x.requires_grad_(), weight.requires_grad_(), target)
         return lambda: torch.autograd.grad(forward(), (x, weight))
 
-    return replace(contender, prepare=prepare)
+    return Contender(prepare)
 
 
 def _method(op: str) -> Method:
