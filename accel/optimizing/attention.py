@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 import refimpl
 from accel.core.devices import FEW_ELEMENTS
 from accel.core.errors import UnsupportedCall
+from accel.core.private_torch import without_function_modes
 from accel.functions import FUNCTIONS
 from accel.optimizing import probing
 from accel.optimizing.replacement import Left, Replacement, kernels, suits_kernels
@@ -55,15 +56,20 @@ def _with_our_rotations(forward: Any, names: tuple[str, ...]) -> Any:
 
 
 def _rotate(scope: dict[str, Any], name: str, recognised: Any, *args: Any, **kwargs: Any) -> Any:
+    if scope[name] is recognised and not kwargs and len(args) == _argument_count(recognised):
+        with without_function_modes():  # a mode would be called for each of some hundred shapes and strides read here
+            if suits_kernels(*args) and all(_fits(x, *args[-2:]) for x in args[:-2]):
+                return _rotate_by_kernel(recognised, *args)
+    return scope[name](*args, **kwargs)
+
+
+def _rotate_by_kernel(function: Any, *args: Tensor) -> Any:
     """The heads come first, and then the two tables, (B or 1, L, E)."""
     heads, tables = args[:-2], args[-2:]
-    is_as_tried = scope[name] is recognised and not kwargs and len(args) == _argument_count(recognised)
-    if not (is_as_tried and suits_kernels(*args) and all(_fits(x, *tables) for x in heads)):
-        return scope[name](*args, **kwargs)
     (batch, length, size), rotary = tables[0].shape, kernels("rotary")
     positions = torch.arange(batch * length, device=tables[0].device).view(batch, length) if batch > 1 else None
     cos, sin = (each.reshape(batch * length, size) for each in tables)
-    dtypes = _result_types(recognised, cos.device, torch.is_autocast_enabled(cos.device.type), *(x.dtype for x in args))
+    dtypes = _result_types(function, cos.device, torch.is_autocast_enabled(cos.device.type), *(x.dtype for x in args))
     turned = tuple(rotary.rope_by_halves(x.to(dtype), cos, sin, positions) for x, dtype in zip(heads, dtypes))
     return turned if len(turned) > 1 else turned[0]
 

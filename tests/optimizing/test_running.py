@@ -166,13 +166,24 @@ def hooks_see_real_tensors():
 
 
 @at_any_size()
+def the_rotation_is_not_shown_to_the_mode():
+    """Each shape or stride that it read would cost the host microseconds, and a training step waits for the host."""
+    model, mode = pair(family("llama", num_hidden_layers=1))[0].to(ids().device), attention._OurAttention
+    with mock.patch.object(mode, "__torch_function__", autospec=True, side_effect=mode.__torch_function__) as seen:
+        own_loss(model)
+    functions = [each.args[1] for each in seen.call_args_list]
+    assert torch.nn.functional.scaled_dot_product_attention in functions
+    assert torch.Tensor.data_ptr not in functions and len(functions) < 50
+
+
+@at_any_size()
 def compared_with_the_original():
     report = accel.compare(*pair(family("llama", num_hidden_layers=1)), ids(), labels=ids())
     assert report.ok, report
 
 
 CHECKS = [every_family, an_unseen_model, checkpointing_and_autocast, adapters_before_or_after, sharding, compiling]
-CHECKS += [logits_on_demand, hooks_see_real_tensors, compared_with_the_original]
+CHECKS += [logits_on_demand, hooks_see_real_tensors, the_rotation_is_not_shown_to_the_mode, compared_with_the_original]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
