@@ -1,7 +1,7 @@
 """Every private name of torch's that we use. Any release may drop one, so each is looked up once, beside a safe path.
 
-The safe paths are slower, or see less, but give right results. Those of modules are in `private_modules.py`, and
-Triton's are in its backend's `compat.py`.
+The safe paths are slower, or see less, but give right results. Some are in `private_modules.py` and
+`private_modes.py`, and Triton's are in its backend's `compat.py`.
 """
 
 import contextlib

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.core import private_torch
 from accel.core.devices import absent_dtypes
 from accel.core.placement import is_inexact
+from accel.core.private_modes import QuickDispatchMode
 from accel.reference.forms import Caller, Code, Form, Slot, state_of
 from accel.reference.sampling import undisturbed
 from accel.reference.tape import Tensors, UnusableReference, as_numbers, guarded, is_fp8, name_of_operator, written_by
@@ -58,7 +58,7 @@ class Trial:
     sizes: list[int]  # of what each operator made
 
 
-class _Watching(private_torch.DispatchMode):  # type: ignore[misc]
+class _Watching(QuickDispatchMode):
     """A bad index or probability is fatal on a GPU, so operators that check those are first tried on the CPU."""
 
     def __init__(self) -> None:

@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from accel.core import private_torch
+from accel.core.private_modes import QuickDispatchMode
 from accel.reference.trees import leaves, map_leaves
 from refimpl.core.errors import InvalidInput
 from refimpl.core.layouts import ALIGNMENT
@@ -147,7 +148,7 @@ def asked_for(result: Any, args: Sequence[Any]) -> list[Tensor]:
     return list(leaves(result, Tensor))
 
 
-class _Recorder(private_torch.DispatchMode):  # type: ignore[misc]
+class _Recorder(QuickDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []

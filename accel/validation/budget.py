@@ -80,17 +80,22 @@ class Meter:
         self.budget, self.started = budget, time.monotonic()
         self.cases, self.running, self.compiling = 0, 0.0, 0.0
         self.sizes: dict[tuple[int, ...], None] = {}  # that the kernel has met
-        self.keeps_sizes, self._loading = False, 0.0
+        self.keeps_sizes = False
+        self._held_up = 0.0  # seconds by which loading and compiling have delayed the run
         self._compiled_anew, self._recent = deque[bool](maxlen=_RECENT), deque[float](maxlen=_RECENT)
         self._quickest = math.inf  # seconds for each unit of a case's cost
 
-    def note(self, sizes: tuple[int, ...], cost: int, seconds: Sequence[float]) -> None:
-        """`seconds` are those of a case's calls. A first that takes far longer than the second has compiled."""
+    def note(self, sizes: tuple[int, ...], cost: int, seconds: Sequence[float], waited: float) -> None:
+        """`seconds` are those of a case's calls. A first that takes far longer than the second has compiled.
+
+        The truth is computed meanwhile, so the run may have `waited` for less than that.
+        """
         self.cases += 1
         if self.cases == 1 or not seconds:  # the first loads what any would need
-            self._loading += sum(seconds[:1])
+            self._held_up += min(sum(seconds[:1]), waited)
             return
         compiling = seconds[0] - seconds[-1] if seconds[0] > 5 * seconds[-1] + _SLOW else 0.0
+        self._held_up += min(compiling, waited)
         self.compiling, self.running = self.compiling + compiling, self.running + sum(seconds) - compiling
         if len(seconds) > 1:
             self._recent.append(sum(seconds) - compiling)
@@ -120,7 +125,7 @@ class Meter:
         if self.budget:
             is_spent = self.cases >= self.budget.cases or (self.cases > 2 and self._elapsed >= self.budget.seconds)
             return "the budget was spent" if is_spent else None
-        if self.cases >= _FEWEST_SAMPLED and self._elapsed - self._loading - self.compiling > self.sampling:
+        if self.cases >= _FEWEST_SAMPLED and self._elapsed - self._held_up > self.sampling:
             return f"the cases and their sampled truths took {self.sampling:.0f} s"
         if self.cases < _FEWEST_CASES:
             return None

@@ -51,6 +51,7 @@ class Examiner:
         self.passing: dict[Space, Recipe] = {}  # the first recipe that passed with something to judge
         self.pace = Pace()
         self.is_interpreted = False
+        self.waited = 0.0  # seconds in which there was nothing to do but wait for the kernel
         self._response = Response()  # the last case's
         self._was_refused = False  # the last case. The next may well be, so its truth is not computed ahead
 
@@ -178,11 +179,15 @@ class Examiner:
         return outcome
 
     def _send(self, request: Request) -> None:
+        began = time.monotonic()
         self.runner.send(request)
         self._started = time.monotonic()
+        self.waited += self._started - began
 
     def _receive(self) -> Response:
+        began = time.monotonic()
         response = self.runner.receive(self.pace.patience(self.timeout, is_interpreted=self.is_interpreted))
+        self.waited += time.monotonic() - began
         self.is_interpreted |= response.interpretation.ran
         if response.problem and response.problem.symptom == "timeout":
             self.pace = self.pace.joined(Pace(has_hung=True))

@@ -132,7 +132,7 @@ class _Running:
 
     def _record(self, planned: Planned) -> Record:
         examiner, recipe = self.examiner, planned.recipe
-        started, was_fresh = time.monotonic(), examiner.runner.is_fresh
+        started, waited, was_fresh = time.monotonic(), examiner.waited, examiner.runner.is_fresh
         meanwhile = None if planned.purpose in AWAITED else self._look_ahead
         outcome = examiner.run(self.space, recipe, self._poisons(planned), meanwhile)
         if outcome and self.isolate and (was_fresh or examiner.runner.is_fresh):
@@ -141,7 +141,7 @@ class _Running:
             self.too_slow = cost(self.space, recipe)
         if outcome:
             seconds = [] if recipe["huge"] else outcome.activity.seconds
-            self.meter.note(self._sizes(planned), cost(self.space, recipe), seconds)
+            self.meter.note(self._sizes(planned), cost(self.space, recipe), seconds, examiner.waited - waited)
         self.search.note(planned, outcome)
         earlier, is_first_pass = max(len(examiner.history) - 1, 0), examiner.passing.get(self.space) is recipe
         if outcome and outcome.symptom == "accepted":  # it may have spoilt its own memory

@@ -1,4 +1,4 @@
-"""torch's private names are used in two modules, and everything still works without them."""
+"""torch's private names are used in a few modules, and everything still works without them."""
 
 import re
 

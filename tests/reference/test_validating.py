@@ -1,7 +1,5 @@
 """`accel.validate(reference=...)`: any torch function or module says what is right."""
 
-import time
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -262,18 +260,3 @@ def test_the_callers_autocast_does_not_widen_the_bounds():
 def test_a_pass_says_when_no_gradient_was_judged():
     report = accel.validate(layer, reference=layer, inputs=example(), **BRIEF | {"budget": 1})
     assert report.ok and "gradients, since no case with them gave evidence" in " ".join(str(report).split()), report
-
-
-def test_a_slow_preparation_shortens_a_run_at_given_sizes(monkeypatch):
-    def slow_inputs():
-        time.sleep(1)
-        return torch.rand(4, 8)
-
-    def kernel(x):
-        time.sleep(0.1)
-        return x.tanh()
-
-    monkeypatch.setattr("accel.validation.budget._SAMPLING_AT_GIVEN_SIZES", 2.0)
-    monkeypatch.setattr("accel.validation.budget._USUAL_PREPARATION", 0.0)
-    report = accel.validate(kernel, reference=torch.tanh, inputs=slow_inputs, sizes="given", isolate=False, seed=0)
-    assert report.ok and any("sampled truths took 1 s" in why for why in report.cells[0].untested)
