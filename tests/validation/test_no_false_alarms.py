@@ -202,7 +202,7 @@ def _leaky(X, Y, n, slope, WIDEN: tl.constexpr):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     x = tl.load(X + at, at < n)
     x = x.to(tl.float32) if WIDEN else x + x - x
-    tl.store(Y + at, tl.where(x > 0, x, slope * x), at < n)
+    tl.store(Y + at, tl.where(x.to(tl.float32) > 0, x, slope * x), at < n)
 
 @triton.jit
 def _spin(n):
