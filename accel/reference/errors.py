@@ -19,6 +19,9 @@ _JUMPS = 2.0  # several branches may flip at once in the kernel, with signs that
 _UNSEEN = 8.0  # a jump of more deviations than this is one that the noisy runs did not make
 _ROOM = 1.25  # on the spread, beyond the widest that any noisy run had
 _CHAOS = 0.25  # of an element's size. With such a deviation a pass would be no evidence, whatever the bound
+# Such errors can have long tails. In MobileNetV2's bfloat16 gradients, one right run in 30 failed a bound built on the
+# worst of 32 others. With this factor on that worst, one in 2,000 did.
+_TAIL = 6.0
 _FLOAT64_SHARE = 1e-6  # of a bound in float32, of which the truth's own error is about 2⁻²⁹
 
 
@@ -75,8 +78,9 @@ class Errors:
             own_errors = torch.maximum(own_errors, distance.masked_fill(own == as_numbers(truth.to(dtype)), 0.0))
         bound = torch.maximum(_DEVIATIONS * sloppiness * sampled.sqrt() + _JUMPS * jump + flushed, 2 * own_errors)
         variance = torch.where(own_errors.square() > _DEVIATIONS**2 * variance, own_errors.square(), variance)
-        if self._has_wild_run or self._is_chaotic(sampled):
+        if (is_chaotic := self._is_chaotic(sampled)) or self._has_wild_run:
             largest = torch.maximum(squares.amax(0).sqrt(), own_errors).nan_to_num(0.0, 0.0)
+            largest *= _TAIL if is_chaotic else 1.0
             bound, variance = bound.clamp(min=_JUMPS * largest.max()), variance.clamp(min=largest.square().mean())
         variance = variance * (_ROOM * usual * sloppiness) ** 2 - last.square() / 3  # the verdict adds that back
         error = to_numpy(bound.nan_to_num(math.inf, math.inf))

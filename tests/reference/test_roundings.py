@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from reference.layers import with_gradients
 
 import accel
+from accel.core.placement import to_numpy
 from accel.reference.errors import Errors
 from accel.scoring.library.attention import sdpa_online_softmax, sdpa_tiled_with_sinks
+from refimpl.verdict.judge import judge
 
 
 def test_a_zero_point_may_be_multiplied_out_but_must_be_right():
@@ -63,7 +65,20 @@ def test_in_a_result_with_no_right_digit_an_element_that_no_run_moved_may_move_t
     for _ in range(8):
         errors.add_run(truth * (1 + deviation * torch.randn(501)))
     bound = errors.as_truth(truth.numpy(), [], torch.bfloat16, flushes=False).error
-    assert (bound[0] > 1) == is_spared and bound.max() < 100 * deviation
+    assert (bound[0] > 1) == is_spared and bound.max() < (120 if is_spared else 1)
+
+
+def test_errors_that_leave_no_right_digit_may_have_long_tails():
+    """Each run's errors share a scale, as they do behind a norm whose few inputs may come close together."""
+    torch.manual_seed(0)
+    truth = 1 + torch.rand(500).double()
+    runs = (truth + torch.randn(2032, 500) / torch.rand(2032, 1).sqrt()).bfloat16()
+    errors = Errors(truth)
+    for each in runs[:32]:
+        errors.add_run(each.double())
+    expected = errors.as_truth(truth.numpy(), [], torch.bfloat16, flushes=False)
+    assert sum(judge("dx", to_numpy(each), expected).status == "fail" for each in runs[32:]) <= 2
+    assert judge("dx", to_numpy(1000 * truth.bfloat16()), expected).status == "fail"
 
 
 def test_torchs_own_cancellation_at_negative_logits_is_not_held_against_a_float64_kernel():
