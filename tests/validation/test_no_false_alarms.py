@@ -201,8 +201,8 @@ import torch, triton, triton.language as tl
 def _leaky(X, Y, n, slope, WIDEN: tl.constexpr):
     at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
     x = tl.load(X + at, at < n)
-    x = x.to(tl.float32) if WIDEN else x + x - x
-    tl.store(Y + at, tl.where(x.to(tl.float32) > 0, x, slope * x), at < n)
+    wide = (x if WIDEN else x + x - x).to(tl.float32)
+    tl.store(Y + at, tl.where(wide > 0, wide, slope * wide), at < n)
 
 @triton.jit
 def _spin(n):
