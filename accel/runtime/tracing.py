@@ -6,7 +6,9 @@ import functools
 import gc
 import sys
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
@@ -26,11 +28,10 @@ _LAUNCHERS = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interprete
 class _Function:
     """One of the kernel's functions, and the instructions that the present call has run in it."""
 
-    def __init__(self, code: CodeType) -> None:
+    def __init__(self, code: CodeType, file_label: str) -> None:
         self.code, self.calls, self.steps, self.ran = code, 0, 0, set[int]()
-        self.number = (
-            zlib.crc32(f"{code.co_filename} {code.co_qualname} {code.co_firstlineno}".encode(errors="replace")) << 24
-        )
+        label = f"{file_label} {code.co_qualname} {code.co_firstlineno}"
+        self.number = zlib.crc32(label.encode(errors="replace")) << 24
         self.lines = {at: line for start, stop, line in code.co_lines() for at in range(start, stop, 2)}
 
     def enter(self, frame: FrameType) -> Callable[..., Any]:
@@ -65,6 +66,7 @@ class Tracer:
         self._functions: dict[int, _Function | None] = {}  # by the id of the code, which takes long to hash
         self._kept: list[CodeType] = []  # so that no id is used again
         self._reported: set[int] = set()
+        self._namesakes: dict[str, dict[str, int]] = defaultdict(dict)  # by a file's name: a number for each path
         self._is_collecting = False
 
     @contextlib.contextmanager
@@ -126,11 +128,18 @@ class Tracer:
         is_librarys = module.partition(".")[0] in LIBRARIES and not module.startswith(_OURS)
         is_passing = code.co_filename.startswith("<") and "ipython" not in code.co_filename  # generated as it runs
         is_passing |= code.co_name == "<module>"  # Triton's interpreter defines each kernel again at its first launch
-        function = None if is_librarys or is_passing or _is_importing(frame) else _Function(code)
+        is_kernels = not (is_librarys or is_passing or _is_importing(frame))
+        function = _Function(code, self._label(code.co_filename)) if is_kernels else None
         self._functions[id(code)] = function
         self._kept.append(code)
         if function:
             activity.new_code.append(function.described(frame.f_globals))
+
+    def _label(self, file: str) -> str:
+        """Without its folder: the steps' numbers order the search, which must be the same in any checkout."""
+        name = Path(file).name
+        namesakes = self._namesakes[name]
+        return f"{name} {namesakes.setdefault(file, len(namesakes))}"
 
     def _report(self, entered: list[_Function], launches: set[str], activity: Activity) -> None:
         hashed = {zlib.crc32(each.encode()): each for each in launches}

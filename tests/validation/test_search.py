@@ -3,7 +3,9 @@
 import datetime
 import gc
 import json
+import runpy
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from typer.testing import CliRunner
 import accel
 from accel.cli import app
 from accel.reports.json_report import as_json
+from accel.runtime.messages import Activity
+from accel.runtime.tracing import Tracer
 from accel.validation import budget
 from accel.validation.run import run_campaign
 from accel.validation.selection import select
@@ -25,9 +29,9 @@ def cases_of(report):
     return sum(cell.passed + cell.failed + cell.inconclusive for cell in report.cells)
 
 
-def recipes_run(**settings):
+def recipes_run(kernel=F.leaky_relu, **settings):
     seen = []
-    kernels = select(F.leaky_relu, ["leaky_relu"], "cpu", {"dtypes": ["float32"]})
+    kernels = select(kernel, ["leaky_relu"], "cpu", {"dtypes": ["float32"]})
     run_campaign(kernels, parse_settings(isolate=False, **settings), watch=lambda planned, _: seen.append(planned))
     return seen
 
@@ -128,6 +132,50 @@ def test_a_rare_path_is_followed_to_a_fault_at_one_size():
     assert f"test_search.py {unreached}\n" in str(report)
     (result,) = json.loads(as_json(report))["results"]
     assert result["search"]["unreached"] == {__file__: [unreached]}
+
+
+BRANCHING = """
+import torch
+
+def strided(x):
+    return x.contiguous()
+
+def flat(x):
+    return x.clone()
+
+def long(x):
+    return x * 1
+
+def kernel(x, negative_slope=0.01):
+    if not x.is_contiguous() and negative_slope > 0.1:
+        x = strided(x)
+    if x.ndim == 1 and x.requires_grad:
+        x = flat(x)
+    if x.ndim and x.shape[-1] > 100:
+        x = long(x)
+    return torch.nn.functional.leaky_relu(x, negative_slope)
+"""
+
+
+def saved_in(folder):
+    folder.mkdir()
+    (folder / "kernel.py").write_text(BRANCHING)
+    return runpy.run_path(str(folder / "kernel.py"), run_name="kernel")["kernel"]
+
+
+def test_a_seed_gives_the_same_cases_wherever_the_kernels_file_lies(tmp_path):
+    first, *others = (recipes_run(saved_in(tmp_path / name), seed=0, budget=600) for name in "abcd")
+    assert sum(each.purpose == "rare paths" for each in first) > 10
+    assert all(each == first for each in others)
+
+
+def test_files_of_one_name_in_two_folders_have_their_own_steps(tmp_path):
+    kernels = [saved_in(tmp_path / name) for name in "ab"]
+    with Tracer().tracing(activity := Activity()):
+        for kernel in kernels:
+            kernel(torch.ones(2, 2))
+    steps = Counter(file for file, _ in activity.new_steps.values())
+    assert steps[str(tmp_path / "a" / "kernel.py")] == steps[str(tmp_path / "b" / "kernel.py")] > 0
 
 
 class Litter:
