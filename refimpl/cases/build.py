@@ -115,9 +115,12 @@ def _members(space: Space, recipe: Recipe, rng: np.random.Generator) -> list[Rec
         settled = settle(space, other, {name: recipe[name] for name in recipe if name not in axes}, fit=False)
         members[i] = settled if settled and cost(space, settled) <= 2 * USUAL_COST else recipe
     empty = recipe | {axes[-1]: 0}
-    if pattern != "mixed" and is_valid(space, empty):
-        members = members[:-1]
-        members.insert({"empty first": 0, "empty middle": count // 2, "empty last": count}[pattern], empty)
+    if pattern == "mixed" or not is_valid(space, empty):
+        return members
+    if pattern == "empty inside":
+        return [recipe, *[empty] * (count - 2), recipe]
+    members = members[:-1]
+    members.insert({"empty first": 0, "empty middle": count // 2, "empty last": count}[pattern], empty)
     return members
 
 

@@ -30,6 +30,8 @@ def sizes(p: Planner) -> Iterator[Recipe | None]:
     for pattern in p.space.knobs["members"][1:]:
         count = p.spec.operands[p.spec.first].count or ""
         yield p.quiet({"members": pattern, count: p.space.nearest(count, 3), "steps": p.space.knobs["steps"][-1]})
+        if pattern == "empty inside":  # a launch takes a fixed number of tensors, and an empty one may be its last
+            yield p.quiet({"members": pattern, count: p.space.edges(count)[-1]})
 
 
 def _lengths(p: Planner) -> set[str]:

@@ -31,7 +31,7 @@ BROADCAST_FORMS: dict[str, tuple[int | None, tuple[int, ...]]] = {
 }
 _LONGEST = 70_000
 _MOST_GRADIENTS = 5  # of a torch reference with more, only each alone and all but each are tried
-_MEMBERS = ("same", "mixed", "empty first", "empty middle", "empty last")
+_MEMBERS = ("same", "mixed", "empty first", "empty middle", "empty last", "empty inside")
 # Knobs that only constructed cases turn, at rest.
 RESTING: Recipe = {"special": None, "earlier": (), "invalid": None, "huge": None, "offset": True, "seed": 0}
 LAZY = "lazy operand"  # the one that torch negates, or conjugates, only as it is read

@@ -130,3 +130,13 @@ def test_sizes_between_powers_of_two_are_one_cause():
     report = accel.validate(lambda x: padded_to_a_power_of_two(x, 0.7), "softmax", axes=axes, grad=False, **CORE)
     (finding,) = report.findings
     assert finding.causes == ("fails only when N is not a power of two",) and finding.case.args[0].shape == (1, 3)
+
+
+@pytest.mark.parametrize("slots", [24, 110])
+def test_an_empty_tensor_is_tried_wherever_a_launchs_table_may_end(slots):
+    def kernel(*lists, **options):
+        is_stuck = len(lists[0]) > slots and not lists[0][slots - 1].numel()
+        accel.fused_adagrad(*(each[:slots] if is_stuck else each for each in lists), **options)
+
+    (finding,) = accel.validate(kernel, "fused_adagrad", layouts=[], **CORE).findings
+    assert "fails only when the lists have empty tensors between their ends" in finding.causes

@@ -98,11 +98,13 @@ def _explain(lab: Experiments, recipe: Recipe, knob: str) -> Iterator[Cause]:
             "passes once every operand's storage offset is 0", "offset", "layout", turned(knob), _without_offsets
         )
     elif knob == "members":
-        how = (
-            "the tensors' sizes differ"
-            if value == "mixed"
-            else f"the lists have an {value.replace(' ', ' tensor ')}".replace("tensor middle", "tensor in the middle")
-        )
+        how = {
+            "mixed": "the tensors' sizes differ",
+            "empty first": "the lists have an empty tensor first",
+            "empty middle": "the lists have an empty tensor in the middle",
+            "empty last": "the lists have an empty tensor last",
+            "empty inside": "the lists have empty tensors between their ends",
+        }[value]
         yield Cause(f"fails only when {how}", "members" if value == "mixed" else "empty:N", "members", **plain)
     elif knob == "steps":
         yield Cause("the first step is right; a later one, from the kernel's own state, is wrong", "values", **plain)
