@@ -14,7 +14,7 @@ test: .venv/.ready
 test-slow: .venv/.ready
 	$(BIN)/pytest -n 2 -m slow
 
-# Default runs on the faults that were rebuilt from public bug reports. About ten minutes.
+# Default runs on the faults that were rebuilt from public bug reports. About five minutes.
 blind: .venv/.ready
 	cd tests && ../$(BIN)/python -m blind
 
