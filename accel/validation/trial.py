@@ -13,9 +13,8 @@ from accel.runtime.messages import BOTH_POISONS, Poison, Problem, Request, Respo
 from accel.runtime.runner import Runner
 from accel.validation.invariance import held_to_its_rows
 from accel.validation.outcome import DECLINING, UNRECORDED_WRITE, UNSTEADY, Outcome
-from accel.validation.pace import Pace
+from accel.validation.pace import Pace, outgrown
 from refimpl.cases.build import build, next_step
-from refimpl.cases.constraints import cost
 from refimpl.cases.probing import Probe, Untestable, Wrong
 from refimpl.cases.space import Recipe, Space
 from refimpl.core.arrays import slots, widen
@@ -100,7 +99,7 @@ class Examiner:
                 if step.status == "fail"
                 else replace(step, verdict=Verdict(outcome.verdict.outputs + step.verdict.outputs))
             )
-        if outcome.is_too_slow and space in self.passing and cost(space, recipe) <= cost(space, self.passing[space]):
+        if outcome.is_too_slow and space in self.passing and not outgrown(space, recipe, self.passing[space]):
             return Outcome("fail", case, "timeout", "no result, though a case as large had one in good time")
         if outcome.status == "pass" and not case.invalid and all(recipe[axis] for axis in space.free_axes):
             self.passing.setdefault(space, recipe)
@@ -192,7 +191,7 @@ class Examiner:
         if response.problem and response.problem.symptom == "timeout":
             self.pace = self.pace.joined(Pace(has_hung=True))
         else:
-            self.pace = self.pace.joined(Pace(time.monotonic() - self._started))
+            self.pace = self.pace.joined(Pace.of_call(time.monotonic() - self._started))
         return response
 
     def _failed(self, case: Case, problem: Problem, interpretation: Interpretation) -> Outcome:

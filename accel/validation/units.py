@@ -16,7 +16,7 @@ from accel.runtime.messages import BOTH_POISONS, Activity, Poison
 from accel.runtime.runner import IsolatedRunner
 from accel.validation.budget import Budget, Meter, seconds_of_sampling
 from accel.validation.outcome import Outcome
-from accel.validation.pace import Pace
+from accel.validation.pace import Overruns, Pace
 from accel.validation.paths import Line
 from accel.validation.search import AWAITED, SEARCHED, Aims, Search
 from accel.validation.steering import PURPOSE as STEERED
@@ -97,7 +97,7 @@ class _Running:
             unit.space, unit.aims, self.meter, Steering(unit.space, unit.thinnest) if unit.may_refuse else None
         )
         self.stream, self.upcoming = self.search.cases(unit.cases), list[Planned]()
-        self.lost, self.too_slow = -examiner.timeout, math.inf
+        self.lost, self.overruns = -examiner.timeout, Overruns(unit.space)
 
     def records(self) -> Iterator[Record | Summary]:
         left, untested, stopped = len(self.unit.cases), Counter[str](), None
@@ -122,7 +122,7 @@ class _Running:
         return tuple(planned.recipe[axis] for axis in self.space.free_axes)
 
     def _why_not(self, planned: Planned) -> str | None:
-        if self.too_slow < math.inf and cost(self.space, planned.recipe) >= self.too_slow:
+        if self.overruns.foretell(planned.recipe):
             return TOO_SLOW
         if self.meter.keeps_sizes and self._sizes(planned) not in self.meter.sizes:
             return f"constructed cases, since {self.meter.why_no_new_sizes()}"
@@ -138,7 +138,7 @@ class _Running:
         if outcome and self.isolate and (was_fresh or examiner.runner.is_fresh):
             self.lost += time.monotonic() - started
         if outcome and outcome.is_too_slow:
-            self.too_slow = cost(self.space, recipe)
+            self.overruns.note(recipe, examiner.passing.get(self.space))
         if outcome:
             seconds = [] if recipe["huge"] else outcome.activity.seconds
             self.meter.note(self._sizes(planned), cost(self.space, recipe), seconds, examiner.waited - waited)

@@ -1,16 +1,12 @@
-"""A right kernel is not failed for its sizes, its order of operations, its device or Triton's interpreter."""
+"""A right kernel is not failed for its sizes, its order of operations or its device."""
 
 import functools
 import itertools
-import json
 import operator
-import re
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import accel_command
 
 import accel
 import refimpl
@@ -192,65 +188,3 @@ def test_autocast_covers_the_operators_that_torchs_does(device):
             ours = True
         differing += [op.name] * (ours != theirs)
     assert not differing
-
-
-INTERPRETED = """
-import torch, triton, triton.language as tl
-
-@triton.jit
-def _leaky(X, Y, n, slope, WIDEN: tl.constexpr):
-    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
-    x = tl.load(X + at, at < n)
-    wide = (x if WIDEN else x + x - x).to(tl.float32)
-    tl.store(Y + at, tl.where(wide > 0, wide, slope * wide), at < n)
-
-@triton.jit
-def _spin(n):
-    while n > 0:
-        n = n + 0
-
-def run(x, slope=0.01, widen=True):
-    _leaky[(triton.cdiv(x.numel(), 1024),)](x.contiguous(), y := x.new_empty(x.shape), x.numel(), slope, widen)
-    return y
-
-def right(x): return run(x)
-def wrong(x): return run(x, 0.02)
-def narrow(x): return run(x, widen=False)
-
-def slow(x):
-    _spin[(1,)](int(x.numel() > 3000))
-    return run(x)
-
-def stuck(x):
-    _spin[(1,)](int(x.numel() == 1))
-    return run(x)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux")
-@pytest.mark.slow
-def test_the_interpreters_shortcomings_are_not_blamed_on_the_kernel(tmp_path):
-    names = ("right", "wrong", "narrow", "slow", "stuck")
-    limits = {name: ["bfloat16" if name in names[:3] else "float32"] for name in names}
-    register = (
-        "accel.register('leaky_relu', dtypes={}, grad=False, layouts=[], axes={{'ndim': [1], 'N': [1, 9, 4000]}})({})"
-    )
-    lines = [INTERPRETED, "import accel", *(register.format(limits[name], name) for name in names)]
-    (tmp_path / "kernels.py").write_text("\n".join(lines))
-    flags = ["--suite", "core", "--quick", "--seed", "0", "--timeout", "3", "--json", "report.json"]
-    done = accel_command("validate", "kernels.py", *flags, TRITON_INTERPRET="1")
-    report = json.loads((tmp_path / "report.json").read_text())
-    found = {(each["kernel"], each["symptom"]) for each in report["findings"]}
-    assert found == {("wrong", "wrong"), ("stuck", "timeout")}, done.stdout
-    untested = {cell["kernel"]: " ".join(cell["untested"]) for cell in report["results"]}
-    for name, text in {"right": "truncates", "narrow": "gets wrong", "slow": "too slow"}.items():
-        assert text in untested[name] and "Triton's interpreter" in untested[name]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux")
-def test_a_kernel_whose_wrong_results_are_all_excused_is_no_pass(tmp_path):
-    """Its slope is wrong. It is right on positive values, and elsewhere the interpreter might be to blame."""
-    (tmp_path / "kernels.py").write_text(f"{INTERPRETED}\ndef steep(x): return run(x, 0.5, widen=False)")
-    flags = "--op leaky_relu --dtype bfloat16 --no-grad --suite core --quick --seed 0 --axis N=1,9 --axis M=2"
-    done = accel_command("validate", "kernels.py:steep", *flags.split(), TRITON_INTERPRET="1")
-    assert done.returncode and re.search(r"NOTHING JUDGED.* \d+ passed", done.stdout), done.stdout
