@@ -214,6 +214,8 @@ def _values(operator: Operator, name: str, value: Any) -> tuple[Any, ...]:
     option = operator.spec.options[name]
     if option.type == "pair" and not isinstance(values[0], Iterable):
         values = [values]
+    if "none" in (option.choices or ()) and operator.defaults.get(name, ...) is not None:
+        values = ["none" if each is None else each for each in values]  # the command line reads that word as None
     checked = tuple(dict.fromkeys(checked_option(name, option, each, operator) for each in values))
     for each in checked:
         if type(each) is int and abs(each) > _LARGEST_SIZE:

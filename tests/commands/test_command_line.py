@@ -72,6 +72,14 @@ def test_bad_usage_gets_one_line_and_status_2(arguments, message):
     assert message in result.output
 
 
+@pytest.mark.parametrize(("op", "option"), [("gelu", "approximate=none"), ("cross_entropy", "reduction=sum,none")])
+def test_an_option_whose_value_is_the_word_none(op, option):
+    result = invoke(
+        "validate", "torch", "--op", op, "--option", option, "--budget", "30", "--dtype", "float32", "--seed", "0"
+    )
+    assert result.exit_code == 0, result.output
+
+
 def test_a_file_s_registered_kernels_are_listed_and_validated_with_their_text_kept_harmless():
     Path("mine.py").write_text(
         "import accel\n"
