@@ -1,14 +1,17 @@
 """Reading other libraries' arrays into numpy, exactly and without importing those libraries."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from refimpl.core.dtypes import AS_BITS, COMPLEX, FLOAT8, FORMATS, Array, name_of
 from refimpl.core.errors import InvalidInput
 
+_LONGEST_CHAIN = 4096  # the most roundings that a bound allows a sum, the oracle's too
 _PIECE = 1 << 14
 
 
@@ -67,7 +70,18 @@ def sum_to_shape(array: Array, shape: tuple[int, ...]) -> Array:
     """Undo broadcasting in a gradient: add up along every axis that `shape` lacks or has as 1."""
     extra = array.ndim - len(shape)
     axes = (*range(extra), *(extra + i for i, size in enumerate(shape) if size == 1))
-    return array.sum(axes)[...].reshape(shape)  # type: ignore[no-any-return]
+    return pairwise_sum(array, axes)[...].reshape(shape)  # type: ignore[no-any-return]
+
+
+def pairwise_sum(array: Array, axis: int | tuple[int, ...] | None, *, keepdims: bool = False) -> Any:
+    """`sum`, which does not drift. numpy adds pairwise only along a dense axis, and in one chain along any other."""
+    if isinstance(array, np.ndarray) and array.size > _LONGEST_CHAIN and axis is not None:
+        axes = normalize_axis_tuple(axis, array.ndim)
+        if (terms := math.prod(array.shape[each] for each in axes)) > _LONGEST_CHAIN:
+            moved = np.ascontiguousarray(np.moveaxis(array, axes, range(-len(axes), 0)))
+            sums = moved.reshape(*moved.shape[: -len(axes)], terms).sum(-1)
+            return np.expand_dims(sums, axes) if keepdims else sums
+    return array.sum(axis, keepdims=keepdims)
 
 
 def in_pieces(function: Callable[..., Array], first: Array, *others: Any) -> Array:

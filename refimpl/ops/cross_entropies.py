@@ -8,6 +8,7 @@ import numpy as np
 
 from refimpl.bounds.operands import stored
 from refimpl.cases.distributions import Dims, Draft, normal
+from refimpl.core.arrays import pairwise_sum
 from refimpl.core.axes import Reading
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
@@ -178,7 +179,7 @@ def linear_cross_entropy_backward(
     """
     dz = stored(as_matrix(Loss(target, **options).gradient(grad_output, _logits(input, linear_weight, linear_bias))))
     dx, dw = (dz @ linear_weight).reshape(input.shape), dz.T @ as_matrix(input)
-    return LinearCrossEntropyGradients(dx, dw, None if linear_bias is None else dz.sum(0))
+    return LinearCrossEntropyGradients(dx, dw, None if linear_bias is None else pairwise_sum(dz, 0))
 
 
 def _logits(x: Array, weight: Array, bias: Array | None) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from refimpl.bounds.operands import unspecified
 from refimpl.cases.distributions import Dims, Draft
+from refimpl.core.arrays import pairwise_sum
 from refimpl.core.axes import Reading
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
@@ -65,7 +66,7 @@ def grouped_mm_backward(
     """
     g, of_bias = grad_output, None
     if bias is not None:
-        of_bias = g.sum(1) if offs is None else np.stack([g[rows].sum(0) for rows in _groups(offs)])
+        of_bias = pairwise_sum(g, 1) if offs is None else np.stack([pairwise_sum(g[rows], 0) for rows in _groups(offs)])
     return GroupedGradients(_product(g, mat_b.mT, offs), _product(mat_a.mT, g, offs), of_bias)
 
 

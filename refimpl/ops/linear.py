@@ -8,7 +8,7 @@ import numpy as np
 
 from refimpl.bounds.operands import stored
 from refimpl.cases.distributions import Dims, Draft
-from refimpl.core.arrays import sum_to_shape
+from refimpl.core.arrays import pairwise_sum, sum_to_shape
 from refimpl.core.axes import Reading
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
@@ -87,7 +87,7 @@ def linear_backward(grad_output: Array, input: Array, weight: Array, bias: Array
     """
     g = as_matrix(grad_output)
     dx = (g @ weight).reshape(input.shape)
-    return LinearGradients(dx, g.T @ as_matrix(input), None if bias is None else g.sum(0))
+    return LinearGradients(dx, g.T @ as_matrix(input), None if bias is None else pairwise_sum(g, 0))
 
 
 def as_matrix(x: Array) -> Array:

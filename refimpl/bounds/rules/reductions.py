@@ -13,6 +13,7 @@ from refimpl.bounds.rules.elementwise import unbounded
 from refimpl.bounds.rules.indexing import target
 from refimpl.bounds.spread import FEWEST_TERMS, signs_are_mixed
 from refimpl.bounds.table import RULES, rule
+from refimpl.core.arrays import pairwise_sum
 from refimpl.core.dtypes import Array
 from refimpl.core.errors import InvalidInput
 
@@ -50,7 +51,7 @@ def _numbers(a: Inexact) -> Inexact:
 def total(a: Inexact, axis: Any = None, *, keepdims: bool = False) -> Inexact:
     if a.dtype == bool:  # a count is exact
         return _numbers(a).moved(lambda array: array.sum(axis, keepdims=keepdims))
-    return summed(a.snapshot(), lambda array: array.sum(axis, keepdims=keepdims), count_terms(a, axis))
+    return summed(a.snapshot(), lambda array: pairwise_sum(array, axis, keepdims=keepdims), count_terms(a, axis))
 
 
 @rule(np.mean)

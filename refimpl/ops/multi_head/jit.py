@@ -6,6 +6,7 @@ import numpy as np
 
 from refimpl._numba.loops import compiled
 from refimpl._numba.threads import on_all_cores
+from refimpl.core.arrays import pairwise_sum
 from refimpl.core.dtypes import Array
 from refimpl.ops.multi_head.reference import TransformGradients, head_scale
 
@@ -35,7 +36,7 @@ def transform_bias_rescale_qkv_backward(
 
     on_all_cores(join, range(batch))
     dqkv = packed.reshape(qkv.shape)
-    return TransformGradients(dqkv, dqkv.sum((0, 1)))
+    return TransformGradients(dqkv, pairwise_sum(dqkv, (0, 1)))
 
 
 @compiled

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refimpl.core.arrays import pairwise_sum
 from refimpl.core.dtypes import Array
 from refimpl.defining.references import reference
 from refimpl.ops.attention.reference import (
@@ -60,7 +61,7 @@ def transform_bias_rescale_qkv_backward(
     """
     dq, dk, dv = grad_output
     dqkv = unpadded(np.concatenate([join_heads(x) for x in (dq * head_scale(dq), dk, dv)], -1), lengths)
-    return TransformGradients(dqkv, dqkv.sum((0, 1)))
+    return TransformGradients(dqkv, pairwise_sum(dqkv, (0, 1)))
 
 
 @reference
@@ -134,9 +135,9 @@ def _gradients(
         d_key,
         d_value,
         np.concatenate([rows(dy).mT @ rows(x) for dy, x in zip(d_projected, tokens)]),
-        np.concatenate([rows(dy).sum(0) for dy in d_projected]),
+        np.concatenate([pairwise_sum(rows(dy), 0) for dy in d_projected]),
         rows(g).mT @ rows(attended),
-        rows(g).sum(0),
+        pairwise_sum(rows(g), 0),
     )
 
 
