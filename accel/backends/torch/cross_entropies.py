@@ -8,6 +8,8 @@ from torch import Tensor
 
 from accel.backends.precision import wide
 from accel.backends.torch.linear import linear
+from accel.backends.torch.long_sums import may_drift_along
+from accel.backends.torch.pointwise import log_softmax
 from accel.dispatch.registry import register
 from refimpl.ops.cross_entropies import IGNORED
 
@@ -26,13 +28,32 @@ def cross_entropy(
 ) -> Tensor:
     z = wide(input) if softcap is None else softcap * torch.tanh(wide(input) / softcap)
     options: Any = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": float(label_smoothing)}
-    loss = F.cross_entropy(z, target.long(), wide(weight), **options)
+    classes = min(z.ndim - 1, 1)
+    loss = (_in_steps if may_drift_along(z, classes) else F.cross_entropy)(z, target.long(), wide(weight), **options)
     if z_loss:
         kept = target != ignore_index
-        squares = (z_loss * z.logsumexp(min(z.ndim - 1, 1)).square()).where(kept, 0)
+        squares = (z_loss * z.logsumexp(classes).square()).where(kept, 0)
         total = squares if reduction == "none" else squares.sum()
         loss = loss + (total / kept.sum().clamp(min=1) if reduction == "mean" else total)
     return loss.to(input.dtype)
+
+
+def _in_steps(
+    z: Tensor, target: Tensor, weight: Tensor | None, *, ignore_index: int, reduction: str, label_smoothing: float
+) -> Tensor:
+    """`F.cross_entropy`, on a log-softmax whose sums do not drift."""
+    classes = min(z.ndim - 1, 1)
+    logs, kept = log_softmax(z, classes).contiguous(), target != ignore_index  # or nll_loss's backward may raise
+    loss = F.nll_loss(logs, target, weight, ignore_index=ignore_index, reduction=reduction)
+    if not label_smoothing:
+        return loss
+    logs = logs.movedim(classes, -1)
+    of_all = -(logs if weight is None else logs * weight).sum(-1).where(kept, 0)
+    if reduction != "none":
+        of_all = of_all.sum()
+    if reduction == "mean":
+        of_all = of_all / (kept if weight is None else weight[target * kept] * kept).sum()
+    return (1 - label_smoothing) * loss + label_smoothing / z.shape[classes] * of_all
 
 
 @register("linear_cross_entropy", backend="torch", priority=0, dtypes={"target": ["int64", "int32"]})

@@ -1,5 +1,6 @@
 """A language model's layers other than its products. Each computes in float32 or wider, and rounds once."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel.backends.precision import clamped, wide
+from accel.backends.torch.long_sums import may_drift
 from accel.backends.torch.pointwise import gelu
 from accel.dispatch.registry import register
 
@@ -39,8 +41,16 @@ def add_rms_norm(
 def layer_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    x = wide(input)
-    return F.layer_norm(x, _dims(normalized_shape), *_as(x, weight, bias), eps=eps).to(input.dtype)  # type: ignore[misc]
+    x, shape = wide(input), _dims(normalized_shape)
+    scale, shift = _as(x, weight, bias)
+    if may_drift(x, math.prod(shape), in_lanes=True):
+        y = F.rms_norm(x - x.mean(tuple(range(-len(shape), 0)), keepdim=True), shape, eps=eps)
+    elif may_drift(x, math.prod(x.shape[: -len(shape)])) and torch.is_grad_enabled():  # the parameters' gradients
+        y = F.layer_norm(x, shape, eps=eps)
+    else:
+        return F.layer_norm(x, shape, scale, shift, eps).to(input.dtype)
+    y = y if scale is None else y * scale
+    return (y if shift is None else y + shift).to(input.dtype)
 
 
 @register("swiglu", backend="torch", priority=0)
@@ -79,7 +89,9 @@ def embedding(
     """torch adds up the gradient in the table's dtype, and on CUDA its backward fails at an empty result."""
     if not (input.numel() and weight.numel()):
         return weight.index_select(0, input.flatten()).view(*input.shape, weight.shape[1])
-    table = wide(weight) if weight.requires_grad and torch.is_grad_enabled() else weight
+    table = weight
+    if weight.requires_grad and torch.is_grad_enabled():
+        table = weight.double() if may_drift(weight, input.numel()) else wide(weight)
     return F.embedding(input, table, padding_idx, scale_grad_by_freq=scale_grad_by_freq).to(weight.dtype)
 
 

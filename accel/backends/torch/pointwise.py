@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel.backends.precision import wide
+from accel.backends.torch.long_sums import may_drift_along
 from accel.dispatch.registry import register
 from refimpl.ops.activations import SATURATED
 
@@ -43,9 +44,19 @@ def binary_cross_entropy_with_logits(
 
 @register("softmax", backend="torch", priority=0)
 def softmax(input: Tensor, dim: int = -1) -> Tensor:
+    if may_drift_along(input, dim):
+        weights = _below_top(input, dim).exp()
+        return (weights / weights.sum(dim, keepdim=True)).to(input.dtype)
     return input.softmax(dim) if input.is_cuda else wide(input).softmax(dim).to(input.dtype)
 
 
 @register("log_softmax", backend="torch", priority=0)
 def log_softmax(input: Tensor, dim: int = -1) -> Tensor:
+    if may_drift_along(input, dim):
+        shifted = _below_top(input, dim)
+        return (shifted - shifted.exp().sum(dim, keepdim=True).log()).to(input.dtype)
     return input.log_softmax(dim) if input.is_cuda else wide(input).log_softmax(dim).to(input.dtype)
+
+
+def _below_top(x: Tensor, dim: int) -> Tensor:
+    return wide(x) - x.detach().amax(dim, keepdim=True)
