@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     tag: str = ""
     operand: str = ""  # the one that the tag is about
     signature: str = ""  # an exception's type and message, without the sizes and dtypes that vary from case to case
+    was_killed: bool = False  # a crash by SIGKILL, which is all that a CPU's memory running out may show
 
 
 Step = tuple[str, int]  # an instruction's file and line, or a launched kernel's specialisation and 0

@@ -12,7 +12,7 @@ from accel.runtime.messages import Problem, Request, Response, Setup, Surveyed
 from accel.runtime.module_state import Path, find, summary
 from accel.runtime.payload import Payload, loading_kernel
 from accel.runtime.torch_settings import apply_settings, replaced_operators
-from accel.runtime.worker import Worker, WorkerDied
+from accel.runtime.worker import Worker, WorkerDied, WorkerKilled
 from refimpl.core.errors import InvalidInput
 
 
@@ -114,4 +114,4 @@ class IsolatedRunner:
 
 def _crash(error: Exception) -> Problem:
     how = error if isinstance(error, WorkerDied) else f"failed: {str(error).splitlines()[-1]}"
-    return Problem("crash", f"the kernel's process {how}")
+    return Problem("crash", f"the kernel's process {how}", was_killed=isinstance(error, WorkerKilled))

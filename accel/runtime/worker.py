@@ -32,6 +32,10 @@ class WorkerDied(Exception):
     """Its text completes "the process ..."."""
 
 
+class WorkerKilled(WorkerDied):
+    """By SIGKILL, which is how the system ends a process when memory runs out."""
+
+
 class _ForkServer:
     def __init__(self, defaults: Mapping[str, str], is_pristine: bool) -> None:
         self.owner, self.environment, self.lock = os.getpid(), _environment(), threading.Lock()
@@ -218,9 +222,9 @@ class Worker:
     def _died(self) -> WorkerDied:
         said, code = _tail(self._log), self.stop()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        if code == -signal.SIGKILL:
+        if is_killed := code == -signal.SIGKILL:
             how += ", as happens when memory runs out"
-        return WorkerDied(f"{how}; its last words: {said}" if said else how)
+        return (WorkerKilled if is_killed else WorkerDied)(f"{how}; its last words: {said}" if said else how)
 
     def interrupt(self) -> None:
         """Kill it, and what it has started, without waiting. A thread that waits for it gets WorkerDied."""

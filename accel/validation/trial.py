@@ -203,7 +203,7 @@ class Examiner:
             return Outcome(
                 "fail", case, "accepted", f"{problem.text}, on a call that should raise: {case.invalid}", "invalid"
             )
-        if problem.symptom == "out of memory" and _is_huge(case):
+        if (problem.symptom == "out of memory" or problem.was_killed) and _is_huge(case):
             return Outcome("untested", case, text="huge cases that do not fit in the device's memory")
         return Outcome("fail", case, problem.symptom, problem.text, problem.tag, problem.operand, problem.signature)
 

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import operator
+import os
+import signal
 
 import pytest
 import torch
@@ -188,3 +190,17 @@ def test_autocast_covers_the_operators_that_torchs_does(device):
             ours = True
         differing += [op.name] * (ours != theirs)
     assert not differing
+
+
+@pytest.mark.parametrize(("how", "is_at_fault"), [(signal.SIGKILL, False), (signal.SIGSEGV, True)])
+def test_a_huge_case_that_the_system_ends_for_lack_of_memory_is_untested(how, is_at_fault):
+    def dies(x):
+        if max(x.stride()) > 2**24:
+            os.kill(os.getpid(), how)
+        return F.mish(x)
+
+    limits = {"axes": {"ndim": [2], "M": [5]}, "grad": False, "dtypes": ["float16"]}
+    report = accel.validate(dies, "mish", device="cpu", seed=0, suites=["huge"], fail_fast=True, **limits)
+    assert [each.symptom for each in report.findings] == ["crash"] * is_at_fault
+    assert ("do not fit in the device's memory" in str(report)) != is_at_fault
+    assert not report.ok  # nothing was judged
