@@ -6,7 +6,7 @@ import runpy
 
 import torch
 
-SPATIAL = re.compile(r"height|width|depth|^[DHW]$|^dim[123]$|image_size|length|seq_len")
+SPATIAL = re.compile(r"height|width|depth|\b[DHW]\b|^dim[123]$|image_size|length|seq_len")
 SLIDING = re.compile(r"Conv|Pool[23]d|(Batch|Instance|Group)Norm2d")
 # The most for a batch, a spatial size, a number of channels and any other. The first under which it runs is taken.
 CAPS = [(16, 24, 16, 128), (64, 64, 64, 64), (16, 64, 64, 512), (8, 64, None, 1024), (2, None, None, None)]
